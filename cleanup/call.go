@@ -16,6 +16,7 @@ type entryPoint struct {
 	op          string
 	refused     []string // options
 	removesLink bool     // a symlinked root is just a file, unless something is to be kept
+	layersOnly  bool     // nothing is unmounted but the root and what is inside it
 }
 
 // A call is one of those functions at work.
@@ -24,6 +25,7 @@ type call struct {
 	ctx   context.Context
 	pool  *worker.Pool
 	given string
+	kept  []string // the paths to keep, absolute but otherwise as given
 	mount handoff.Call
 }
 
@@ -38,6 +40,7 @@ func (e entryPoint) do(ctx context.Context, path string, opts []Option, work fun
 		return newError(e.op, path, err)
 	}
 	defer c.pool.Close()
+	defer func() { c.Root.Close() }()
 	if err := c.resolve(e); err != nil {
 		return newError(e.op, path, err)
 	}
@@ -45,13 +48,17 @@ func (e entryPoint) do(ctx context.Context, path string, opts []Option, work fun
 }
 
 func (c *call) resolve(e entryPoint) (err error) {
-	if c.Root, err = rootpath.Resolve(c.ctx, c.pool, c.given, rootpath.Rules{Follow: c.followRoot}); err != nil {
+	rules := rootpath.Rules{
+		Follow: c.followRoot, KeepsMount: c.EmptyMountedRoot, Faked: c.hasMounter,
+		LinkAlone: e.removesLink && !c.KeepDir && len(c.keep) == 0,
+	}
+	if c.Root, err = rootpath.Resolve(c.ctx, c.pool, c.given, rules); err != nil {
 		return err
 	}
-	if c.Root.Link && (!e.removesLink || c.KeepDir || len(c.keep) > 0) {
+	if c.Root.Link {
 		return rootpath.ErrLink
 	}
-	c.mount.Root = c.Root
+	c.mount.Root, c.mount.LayersOnly = c.Root, e.layersOnly
 	return c.resolveKept()
 }
 
@@ -69,7 +76,10 @@ func (c *call) guard() error {
 			return newError("guard", c.Root.Path, fault.Wrap(fault.New(err, "refused: "+err.Error(), ""), ErrGuardRefused))
 		}
 	}
-	return nil
+	if len(c.guards) == 0 {
+		return nil
+	}
+	return c.traceKeptAgain()
 }
 
 func (c *call) guardAndRemove() error {

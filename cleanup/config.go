@@ -16,6 +16,7 @@ import (
 type config struct {
 	remove.Request
 	followRoot   bool
+	hasMounter   bool
 	keep         []string // as the caller gave them
 	guards       []func(context.Context) error
 	listeners    []func(Event)
@@ -53,6 +54,7 @@ func (c *config) addUnmountOptions(opts []mount.Option) error {
 		if name == handoff.StallTimeout && duration > 0 {
 			c.stallTimeout = duration
 		}
+		c.hasMounter = c.hasMounter || name == handoff.WithMounter
 		if name == handoff.StallTimeout || name == handoff.WithMounter {
 			c.reachOptions = append(c.reachOptions, opt)
 		}

@@ -11,24 +11,52 @@ import (
 	"github.com/teardown/teardown/mount"
 )
 
-// resolveKept keeps a path both as it is spelled and where it leads, so that one
-// that runs through a symlink below the root still works afterwards.
+// resolveKept keeps a path as it is spelled, and all that it leads through.
 func (c *call) resolveKept() error {
 	for _, given := range c.keep {
-		kept, err := rootpath.Resolve(c.ctx, c.pool, given, rootpath.Rules{})
+		paths, err := c.spellingsOf(given)
 		if err != nil {
 			return fault.New(err, fmt.Sprintf("the path to keep %q: %v", given, err), fault.Hint(err))
 		}
-		before := len(c.Keep)
-		for _, path := range []string{kept.Path, c.respell(kept.Spelled)} {
-			if path != c.Root.Path && mounttree.Within(path, c.Root.Path) {
-				c.Keep = append(c.Keep, path)
-			}
-		}
-		if len(c.Keep) == before {
+		if len(paths) == 0 {
 			return fault.New(fs.ErrInvalid, fmt.Sprintf("the path to keep %q is not below the root", given),
 				"give its whole path, starting with the root's")
 		}
+		absolute, err := rootpath.Absolute(given)
+		if err != nil {
+			return err
+		}
+		c.Keep.Paths, c.kept = append(c.Keep.Paths, paths...), append(c.kept, absolute)
+	}
+	return c.traceKept()
+}
+
+// spellingsOf returns those names of a path that lie below the root.
+func (c *call) spellingsOf(given string) ([]string, error) {
+	if err := rootpath.Validate(given, rootpath.Rules{}); err != nil {
+		return nil, err
+	}
+	kept, err := rootpath.Resolve(c.ctx, c.pool, given, rootpath.Rules{ReadOnly: true, LinkAlone: true, Faked: c.hasMounter})
+	return slices.DeleteFunc([]string{kept.Path, c.respell(kept.Spelled)}, func(path string) bool {
+		return path == c.Root.Path || !mounttree.Within(path, c.Root.Path)
+	}), err
+}
+
+func (c *call) traceKept() (err error) {
+	if len(c.kept) == 0 {
+		return nil
+	}
+	if c.Keep, err = rootpath.Trace(c.ctx, c.pool, c.Root, c.kept, c.Keep); err != nil {
+		return fault.New(err, "following the paths to keep: "+err.Error(), fault.Hint(err))
+	}
+	return nil
+}
+
+// traceKeptAgain is for after the caller's code, or a long wait: a kept symlink may lead
+// elsewhere by then. What it led to before stays too.
+func (c *call) traceKeptAgain() error {
+	if err := c.traceKept(); err != nil {
+		return newError("verify", c.Root.Path, err)
 	}
 	return nil
 }
@@ -41,9 +69,12 @@ func (c *call) respell(path string) string {
 	return path
 }
 
-func (c *call) keepsMount(m mount.Mount) bool {
-	path := c.respell(m.Path)
-	return slices.ContainsFunc(c.Keep, func(kept string) bool {
+func (c *call) keepsMount(m mount.Mount) bool { return c.keeps(m.Path) }
+
+// keeps reports whether path is kept, lies in something kept, or holds something kept.
+func (c *call) keeps(path string) bool {
+	path = c.respell(path)
+	return slices.ContainsFunc(c.Keep.Paths, func(kept string) bool {
 		return mounttree.Within(path, kept) || mounttree.Within(kept, path)
 	})
 }

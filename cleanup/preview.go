@@ -49,6 +49,9 @@ func Preview(ctx context.Context, root string, opts ...Option) (Plan, error) {
 }
 
 func (c *call) previewRemoval(plan *Plan) error {
+	if err := c.refuseObstacles(); err != nil {
+		return err
+	}
 	if c.mount.Tree != nil {
 		if err := c.respectListed(); err != nil {
 			return err

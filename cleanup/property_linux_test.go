@@ -57,26 +57,33 @@ func (hi *history) expendable() map[int]bool {
 		known = len(mayGo)
 		for id, m := range hi.table {
 			step := hi.madeBy[id]
-			onExpendable := mayGo[m.Parent] && step >= hi.madeBy[m.Parent]
+			original := m.Mountpoint == hi.steps[step].Target
+			// A copy of the tree may go with the copies in it, but not with what the host made there.
+			onExpendable := mayGo[m.Parent] && step >= hi.madeBy[m.Parent] && (!original || hi.orderLost(m))
 			if within(hi.steps[step].Target, layouts.Root) || stepMayGo[step] || onExpendable || hi.underLimit(m) {
 				mayGo[id] = true
-				stepMayGo[step] = stepMayGo[step] || m.Mountpoint == hi.steps[step].Target // the original
+				stepMayGo[step] = stepMayGo[step] || original
 			}
 		}
 	}
 	return mayGo
 }
 
-// underLimit reports whether m is in the root's own directory seen by another path,
-// or covers the source of a bind where the order is lost.
+func (hi *history) orderLost(m *mountinfo.Info) bool {
+	return hi.cloned || hi.steps[hi.madeBy[m.ID]].FromPeer
+}
+
+// underLimit reports whether m is in the root's own directory seen by another path. Where
+// the order is lost, m may also cover the source of a bind, or lie in that of one on the root.
 func (hi *history) underLimit(m *mountinfo.Info) bool {
-	orderLost := hi.cloned || hi.steps[hi.madeBy[m.ID]].FromPeer
-	if orderLost && hi.sitsOn(m, func(site string, n *mountinfo.Info) bool { return within(n.Mountpoint, layouts.Root) && site == n.Root }) {
+	if hi.orderLost(m) && hi.sitsOn(m, func(site string, n *mountinfo.Info) bool {
+		return within(n.Mountpoint, layouts.Root) && site == n.Root || n.Mountpoint == layouts.Root && within(site, n.Root)
+	}) {
 		return true
 	}
 	for ; m != nil; m = hi.table[m.Parent] {
 		if hi.sitsOn(m, func(site string, n *mountinfo.Info) bool {
-			return within(layouts.Root, n.Mountpoint) && within(site, locate(n, layouts.Root))
+			return within(path.Dir(layouts.Root), n.Mountpoint) && within(site, locate(n, layouts.Root))
 		}) {
 			return true
 		}
@@ -105,7 +112,7 @@ type outcome struct {
 	removed bool
 }
 
-// tearDownRandom checks the promises on one layout.
+// tearDownRandom checks the promises on one layout, and again after following the hints.
 func tearDownRandom(t *testing.T, seed uint64, steps []layouts.Step, mounter mount.Mounter) outcome {
 	t.Helper()
 	arena := layouts.NewReal(t)
@@ -115,9 +122,22 @@ func tearDownRandom(t *testing.T, seed uint64, steps []layouts.Step, mounter mou
 		hi.apply(t, arena, step)
 	}
 	var err error
+	with := cleanup.WithUnmount(mount.WithMounter(mounter))
 	tearDown := func() {
-		err = cleanup.Teardown(t.Context(), layouts.Root, cleanup.WithUnmount(mount.WithMounter(mounter)))
+		plan, planErr := cleanup.Preview(t.Context(), layouts.Root, with)
+		h.Must(t, planErr)
+		removed := 0
+		err = cleanup.Teardown(t.Context(), layouts.Root, with, cleanup.OnEvent(func(cleanup.Event) { removed++ }))
 		checkResult(t, err)
+		if err != nil && removed > 0 {
+			t.Errorf("it failed after deleting %d entries", removed)
+		}
+		if errors.Is(err, cleanup.ErrMountBoundary) && len(plan.Refused) == 0 {
+			t.Error("the preview did not foresee the failure")
+		}
+		if remedyErr := followHints(t, err, with); remedyErr != nil {
+			t.Errorf("following the hints gave %v", remedyErr)
+		}
 	}
 	if hi.cloned {
 		layouts.InClone(t, tearDown)
@@ -140,13 +160,41 @@ func checkResult(t *testing.T, err error) {
 	if hiddenFromAbove := slices.Contains(h.Mounts(t, layouts.Arena), path.Dir(layouts.Root)); !hiddenFromAbove {
 		h.WantMounts(t, layouts.Root)
 	}
-	// A directory cannot go while an outside mount sits on it by another path.
+	// A directory cannot go while a mount that is out of reach sits on it by another path.
 	for _, failure := range multierr.Errors(err) {
-		h.WantError(t, failure, unix.EBUSY)
+		h.WantError(t, failure, unix.EBUSY, mount.ErrMountsRemain)
 	}
 	if err == nil {
 		h.WantGone(t, layouts.Root)
 	}
+}
+
+// followHints does what err says, word for word, until there is no error or no hint.
+func followHints(t *testing.T, err error, opts ...cleanup.Option) error {
+	t.Helper()
+	private := false
+	for tries := 0; err != nil && tries < 5; tries++ {
+		for _, each := range multierr.Errors(err) {
+			failure := new(mount.Error)
+			switch errors.As(each, &failure); {
+			case strings.HasPrefix(failure.Hint, "tear it down from a private mount namespace"):
+				private = true
+			case strings.HasPrefix(failure.Hint, "pass Keep with this path"):
+				opts = append(opts, cleanup.Keep(failure.Path))
+			case strings.HasPrefix(failure.Hint, "pass KeepDir"):
+				opts = append(opts, cleanup.KeepDir())
+			default:
+				return each
+			}
+		}
+		tearDown := func() { err = cleanup.Teardown(t.Context(), layouts.Root, opts...) }
+		if private {
+			layouts.InPrivateClone(t, tearDown)
+		} else {
+			tearDown()
+		}
+	}
+	return err
 }
 
 func (hi *history) checkOutside(t *testing.T) {
@@ -160,9 +208,8 @@ func (hi *history) checkOutside(t *testing.T) {
 	}
 }
 
-func tearDownMany(t *testing.T, total int, generate func(seed uint64) []layouts.Step) (refused int) {
+func tearDownMany(t *testing.T, total int, generate func(seed uint64) []layouts.Step) (refused, removed int) {
 	t.Helper()
-	removed := 0
 	for seed := range uint64(total) {
 		got := tearDownRandom(t, seed, generate(seed), mount.System())
 		if byTable := tearDownRandom(t, seed, generate(seed), h.Wrapped{Mounter: mount.System()}); got.refused != byTable.refused {
@@ -175,7 +222,7 @@ func tearDownMany(t *testing.T, total int, generate func(seed uint64) []layouts.
 		}
 	}
 	t.Logf("of %d layouts, %d ended with no mount left, and %d with the directory gone too", total, total-refused, removed)
-	return refused
+	return refused, removed
 }
 
 func TestRandomLayoutsLoseNothing(t *testing.T) {
@@ -185,8 +232,12 @@ func TestRandomLayoutsLoseNothing(t *testing.T) {
 		if total < 10_000 {
 			allowed += 2 * math.Sqrt(allowed) // sampling error: which seeds are refused depends on the kernel
 		}
-		if refused := tearDownMany(t, total, layouts.Random); float64(refused) > allowed {
+		refused, removed := tearDownMany(t, total, layouts.Random)
+		if float64(refused) > allowed {
 			t.Error("more than 2% were refused")
+		}
+		if left := total - refused - removed; float64(left) > allowed/2 {
+			t.Errorf("in %d layouts the mounts went and the directory did not", left)
 		}
 	})
 }

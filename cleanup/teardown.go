@@ -1,12 +1,16 @@
 package cleanup
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"slices"
+	"syscall"
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/handoff"
 	"github.com/teardown/teardown/internal/kernel"
+	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/remove"
 	"github.com/teardown/teardown/mount"
 )
@@ -42,14 +46,17 @@ func (c *call) scoped(opts ...mount.Option) []mount.Option {
 	if c.EmptyMountedRoot {
 		opts = append(opts, mount.KeepRoot())
 	}
-	if len(c.Keep) > 0 {
+	if len(c.kept) > 0 {
 		opts = append(opts, mount.Keep(c.keepsMount))
 	}
 	return opts
 }
 
 func (c *call) unmount() error {
-	return mount.UnmountTree(c.mountCtx(), c.given, c.scoped(c.unmountOptions...)...)
+	if err := mount.UnmountTree(c.mountCtx(), c.given, c.scoped(c.unmountOptions...)...); err != nil {
+		return err
+	}
+	return inTurn(c.traceKeptAgain, c.refuseObstacles)
 }
 
 // verify adds nothing to an unmount by the system's mounter, which has verified
@@ -80,14 +87,48 @@ var errStillMounted = fault.New(mount.ErrMountsRemain, "it is mounted, so nothin
 
 func (c *call) requireNone(opts ...mount.Option) error {
 	mounts, err := mount.List(c.mountCtx(), c.given, c.scoped(opts...)...)
-	if len(mounts) == 0 {
+	if len(mounts) == 0 && err != nil {
 		return err
 	}
-	failures := fault.List{Describe: func(path string, cause error) error { return newError("verify", path, cause) }}
+	failures := verifyFailures()
 	for _, m := range slices.CompactFunc(mounts, func(a, b mount.Mount) bool { return a.Path == b.Path }) {
 		failures.Add(m.Path, errStillMounted)
 	}
+	return cmp.Or(failures.Err(c.Root.Path), c.refuseObstacles())
+}
+
+func verifyFailures() *fault.List {
+	return &fault.List{Describe: func(path string, cause error) error { return newError("verify", path, cause) }}
+}
+
+// refuseObstacles names the mounts of the last look that have to stay, and on which the
+// removal would fail half way.
+func (c *call) refuseObstacles() error {
+	failures, named := verifyFailures(), map[string]bool{}
+	for _, o := range c.mount.Obstacles {
+		name := c.respell(o.Name)
+		if named[name] || c.keeps(name) || c.KeepDir && name == c.Root.Path {
+			continue
+		}
+		named[name] = true
+		failures.Add(name, c.explainObstacle(o))
+	}
 	return failures.Err(c.Root.Path)
+}
+
+// explainObstacle never advises unmounting it, which can take the host's own mounts along.
+func (c *call) explainObstacle(o mounttree.Obstacle) error {
+	hint := "pass Keep with this path to delete the rest"
+	switch {
+	case c.mount.LayersOnly && o.Name == o.Path:
+		return errStillMounted
+	case c.mount.LayersOnly:
+		hint = ""
+	case c.respell(o.Name) == c.Root.Path:
+		hint = "pass KeepDir to delete the rest"
+	}
+	text := fmt.Sprintf("it is also the mount point of %q, which is hidden or is not this tree's, so nothing was deleted", o.Path)
+	return fault.Wrap(fault.New(syscall.EBUSY, text, hint), mount.ErrMountsRemain, ErrMountBoundary)
 }
 
 // respectListed treats the mounts that a fake keeps as the walk would real ones.
@@ -97,7 +138,7 @@ func (c *call) respectListed() error {
 		if n.Path == tree.Root() {
 			return describeRemoval(c.Root.Path, remove.ErrMountedRoot)
 		}
-		c.Keep = append(c.Keep, c.respell(n.Path))
+		c.Keep.Paths = append(c.Keep.Paths, c.respell(n.Path))
 	}
 	if base := tree.Base; base != nil && base.IsNetwork() && base.Path != "/" && !c.AllowNetwork && !c.Root.Missing {
 		return describeRemoval(c.Root.Path, remove.ErrOnNetwork(base.FSType))

@@ -44,7 +44,7 @@ func identify(v reflect.Value) string {
 
 func (b backend) list(t *worker.Task, q Query) ([]mounttree.Mount, error) {
 	if b.other == nil {
-		return kernel.Table(t, q.Root)
+		return kernel.Look(t, q.Root)
 	}
 	listed, err := b.other.List(t.Context, q)
 	mounts := slices.Grow([]mounttree.Mount(nil), len(listed))

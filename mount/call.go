@@ -27,20 +27,24 @@ type call struct {
 var questionOptions = []string{handoff.FollowRoot, handoff.WithMounter, handoff.StallTimeout}
 
 func beginOnTree(ctx context.Context, root string, opts []Option) (*call, error) {
-	c, err := begin(ctx, root, opts, nil)
+	c, err := begin(ctx, root, opts, rootpath.Rules{})
 	if err == nil && c.root.Link {
-		c.pool.Close()
+		c.end()
 		return nil, rootpath.ErrLink
 	}
 	return c, err
 }
 
-func begin(ctx context.Context, given string, opts []Option, only []string) (*call, error) {
+func begin(ctx context.Context, given string, opts []Option, rules rootpath.Rules) (*call, error) {
+	var only []string
+	if rules.ReadOnly {
+		only = questionOptions
+	}
 	cfg, err := newConfig(opts, only)
 	if err != nil {
 		return nil, err
 	}
-	rules := rootpath.Rules{Follow: cfg.followRoot, ReadOnly: only != nil}
+	rules.Follow, rules.KeepsMount, rules.Faked = cfg.followRoot, cfg.keepRoot, cfg.other != nil
 	if err := rootpath.Validate(given, rules); err != nil {
 		return nil, err
 	}
@@ -60,13 +64,26 @@ func begin(ctx context.Context, given string, opts []Option, only []string) (*ca
 	return c, nil
 }
 
+func (c *call) end() {
+	if c.cleanup == nil {
+		c.root.Close()
+	}
+	c.pool.Close()
+}
+
 // readTable asks the mounter, and returns the root as the table spells it.
 func (c *call) readTable() (table *mounttree.Table, root string, err error) {
+	return c.readTableAnd(func(*worker.Task) error { return nil })
+}
+
+func (c *call) readTableAnd(then func(*worker.Task) error) (table *mounttree.Table, root string, err error) {
 	query := Query{Root: c.root.Path, Mode: Mode{Detach: c.detach != Never, Force: c.force != Never}}
 	var mounts []mounttree.Mount
 	err = c.pool.Do(c.ctx, worker.Job{Name: "list " + query.Root, Owner: c.owner, Run: func(t *worker.Task) (err error) {
-		mounts, err = c.list(t, query)
-		return err
+		if mounts, err = c.list(t, query); err != nil {
+			return err
+		}
+		return then(t)
 	}})
 	if err != nil {
 		return nil, "", err
@@ -100,16 +117,39 @@ func checkListing(table *mounttree.Table, mounts []mounttree.Mount) error {
 	return require(table.Distinct(), "the mounter listed two mounts with the same ID")
 }
 
+// readTree confirms the root after the read: the table knows paths alone, and by now
+// the root's may be another directory's.
 func (c *call) readTree() (*mounttree.Tree, error) {
-	table, root, err := c.readTable()
+	var replaced bool
+	table, root, err := c.readTableAnd(func(t *worker.Task) error {
+		err := c.root.Confirm(t)
+		if replaced = errors.Is(err, rootpath.ErrReplaced); replaced {
+			return nil
+		}
+		return err
+	})
 	if err != nil {
 		return nil, err
 	}
-	tree := table.Select(c.selection(root))
+	tree := c.selectFrom(table, c.selection(root))
+	// If somebody has unmounted what held the root, its mounts have gone with that.
+	if replaced && (len(tree.Order) > 0 || table.Node(c.root.Mount()) != nil) {
+		return nil, rootpath.ErrReplaced
+	}
 	if c.cleanup != nil && c.other != nil {
 		c.cleanup.Tree = tree
 	}
 	return tree, nil
+}
+
+func (c *call) selectFrom(table *mounttree.Table, s mounttree.Selection) *mounttree.Tree {
+	if c.cleanup == nil {
+		return table.Select(s)
+	}
+	s.LayersOnly = c.cleanup.LayersOnly
+	tree := table.Select(s)
+	c.cleanup.Obstacles = tree.Obstacles
+	return tree
 }
 
 // probeTree finds the tree without the table, or returns nil. If the tree is not
@@ -122,10 +162,11 @@ func (c *call) probeTree() (*mounttree.Tree, error) {
 	var sure bool
 	err := c.pool.Do(c.ctx, worker.Job{Name: "probe " + c.root.Path, Run: func(t *worker.Task) error {
 		mounts, sure = kernel.Probe(t, c.root.Path, c.keepRoot)
+		sure = sure && c.root.Confirm(t) == nil
 		return nil
 	}})
 	if err != nil || !sure {
 		return nil, err
 	}
-	return mounttree.Link(mounts).Select(mounttree.Selection{Root: c.root.Path, KeepRoot: c.keepRoot}), nil
+	return c.selectFrom(mounttree.Link(mounts), mounttree.Selection{Root: c.root.Path, KeepRoot: c.keepRoot}), nil
 }

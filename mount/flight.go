@@ -57,7 +57,11 @@ func (r *run) job(f *flight) worker.Job {
 	if first.overtakes {
 		name += fmt.Sprint(first.mode)
 	}
-	return worker.Job{Name: name, Owner: r.owner, Run: func(t *worker.Task) error { return r.unmount(t, m, first.mode) }}
+	job := worker.Job{Name: name, Owner: r.owner, Run: func(t *worker.Task) error { return r.unmount(t, m, first.mode) }}
+	if first.node.Adopted() {
+		job.Root = r.tree.Root()
+	}
+	return job
 }
 
 // land takes in the result of a flight.

@@ -36,6 +36,11 @@ type mountKey struct {
 
 func keyOf(n *mounttree.Node) mountKey { return mountKey{n.ID, n.Path} }
 
+// isSuccessor keeps a new mount from being forced or detached for an old one's failures.
+func isSuccessor(m, old mounttree.Mount) bool {
+	return m.UniqueID != old.UniqueID && m.UniqueID != 0 && old.UniqueID != 0 || !m.SameData(&old)
+}
+
 type entry struct {
 	mount    mounttree.Mount
 	lastLook int
@@ -72,7 +77,7 @@ func (l *ledger) reconcile(tree *mounttree.Tree) {
 	var newcomers []*entry
 	for _, n := range tree.Order {
 		e := l.entries[keyOf(n)]
-		if e == nil || e.gone {
+		if e == nil || e.gone || e.flight == nil && isSuccessor(n.Mount, e.mount) {
 			e = &entry{mount: n.Mount}
 			l.entries[keyOf(n)] = e
 			newcomers = append(newcomers, e)

@@ -24,6 +24,10 @@ type Mount struct {
 	// PeerGroup is the group that the mount shares mounts and unmounts with, and
 	// Master the nearest visible group that it receives them from. 0 means none.
 	PeerGroup, Master uint64
+	// UniqueID is the ID that the kernel never reuses (Linux 6.8), or 0 if that is not
+	// known. With it, [System] takes no later mount for this one. A mount that came or
+	// went while it was listed gets an ID that no mount has, and has to be listed again.
+	UniqueID uint64
 }
 
 // IsNetwork reports whether the mount is of a network, cluster or FUSE filesystem.

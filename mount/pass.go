@@ -83,7 +83,7 @@ func (p *pass) queue(t try) {
 	}
 	switch {
 	case !ok:
-		p.refuse(t.node, p.uncuttable())
+		p.refuse(t.node, p.uncuttable(t.node))
 	case target != nil && !p.isCut[target]:
 		p.awaitingCut[target] = append(p.awaitingCut[target], t)
 	default:

@@ -48,8 +48,24 @@ func (l *ledger) nextTryOf(tree *mounttree.Tree, n *mounttree.Node) (try, bool) 
 		return l.escalate(tree, n, e, forcedTries)
 	case e.mode.Force && errors.Is(e.err, syscall.EPERM): // a user namespace may detach but not force
 		return l.escalate(tree, n, e, 0)
-	case isDoubtful(e.err):
-		return try{node: n, mode: e.mode}, e.doubts < doubtfulTries
+	case isDoubtful(e.err) && e.doubts < doubtfulTries:
+		return try{node: n, mode: e.mode}, true
+	case errors.Is(e.err, syscall.EINVAL):
+		return l.unlock(n)
+	}
+	return try{}, false
+}
+
+// unlock is for a mount that came into a user namespace inside another. The kernel
+// lets it go only with a lazy unmount of the outermost of them.
+func (l *ledger) unlock(n *mounttree.Node) (try, bool) {
+	for outer := n.Enclosure; l.cfg.detach != Never && outer != nil && outer.Taken(); outer = outer.Enclosure {
+		switch e := l.entries[keyOf(outer)]; {
+		case !e.rescued:
+			return try{node: outer, mode: Mode{Detach: true}}, true
+		case !errors.Is(e.err, syscall.EINVAL):
+			return try{}, false
+		}
 	}
 	return try{}, false
 }

@@ -16,11 +16,11 @@ import (
 // It takes the options FollowRoot, [WithMounter] and [StallTimeout].
 func IsMountPoint(ctx context.Context, path string, opts ...Option) (bool, error) {
 	const op = "check mount point"
-	c, err := begin(ctx, path, opts, questionOptions)
+	c, err := begin(ctx, path, opts, rootpath.Rules{ReadOnly: true, LinkAlone: true})
 	if err != nil {
 		return false, newError(op, path, err)
 	}
-	defer c.pool.Close()
+	defer c.end()
 	mounted := c.root.Mounted
 	if c.other != nil {
 		table, spelled, err := c.readTable()
@@ -46,11 +46,11 @@ func IsMountPoint(ctx context.Context, path string, opts ...Option) (bool, error
 // [WithMounter] and [StallTimeout].
 func Refs(ctx context.Context, path string, opts ...Option) ([]Mount, error) {
 	const op = "find references"
-	c, err := begin(ctx, path, opts, questionOptions)
+	c, err := begin(ctx, path, opts, rootpath.Rules{ReadOnly: true})
 	if err != nil {
 		return nil, newError(op, path, err)
 	}
-	defer c.pool.Close()
+	defer c.end()
 	if c.root.Link {
 		return nil, newError(op, path, rootpath.ErrLink)
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"syscall"
@@ -114,19 +115,26 @@ func (r *run) explain(n *mounttree.Node) error {
 		hint = "unmounting needs CAP_SYS_ADMIN"
 	case isUnreachable(err) && n.NetworkAncestor() != nil && r.detach == Never:
 		hint = "it lies inside a network or FUSE mount that does not answer; pass Detach to take both"
+	case isDoubtful(err) && hint == "" && n.Enclosure != nil && r.detach == Never:
+		hint = "it is still mounted; in a user namespace, a mount that came from outside is locked, and goes only with the one around it: pass Detach"
 	case isDoubtful(err) && hint == "":
 		hint = "it is still mounted; in a user namespace, a mount that came from outside is locked"
 	}
 	return fault.New(err, err.Error(), hint)
 }
 
-func (c *config) uncuttable() error {
-	if c.strict {
-		return fault.New(ErrPropagation, "it covers a shared mount, whose propagation cannot be cut from here",
-			"leave out StrictIsolation, or unmount it where it was mounted")
+// uncuttable never advises unmounting by hand, which would take the twin. Deleting a mount
+// point from another namespace is the one way to drop a mount that does not propagate.
+func (c *config) uncuttable(n *mounttree.Node) error {
+	const remedy = "tear it down from a private mount namespace (unshare --mount), which detaches it and spreads nowhere"
+	twin := n.ForeignTwin()
+	switch {
+	case twin != "":
+		return fault.New(ErrPropagation, fmt.Sprintf("its unmount would spread to the mount at %q, and the propagation cannot be cut from here", twin), remedy)
+	case c.strict:
+		return fault.New(ErrPropagation, "it covers a shared mount, whose propagation cannot be cut from here", remedy)
 	}
-	return fault.New(ErrPropagation, "its unmount would spread to a mount that has to stay, and the propagation cannot be cut from here",
-		"unmount it where it was mounted")
+	return fault.New(ErrPropagation, "its unmount would spread to a mount that has to stay, and the propagation cannot be cut from here", remedy)
 }
 
 func (r *run) announceCopies() {

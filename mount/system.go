@@ -13,8 +13,9 @@ import (
 
 // System returns the kernel's own [Mounter], which is the default. Its Unmount and
 // MakeSlave check that the path leads to the very mount they were given, through
-// no symlink, and otherwise fail with EINVAL. They know nothing of propagation:
-// that is for [UnmountTree].
+// no symlink, and otherwise fail with EINVAL. A lazy Unmount first makes the mount
+// a recursive slave, so that the mounts inside it take no twin along. The mount's own
+// twins go with it: sparing those is for [UnmountTree].
 func System() Mounter { return system{} }
 
 type system struct{}
@@ -22,7 +23,7 @@ type system struct{}
 func (system) List(ctx context.Context, q Query) ([]Mount, error) {
 	var mounts []Mount
 	err := worker.DoAlone(ctx, "list "+q.Root, func(t *worker.Task) error {
-		table, err := kernel.Table(t, q.Root)
+		table, err := kernel.Look(t, q.Root)
 		for _, m := range table {
 			mounts = append(mounts, Mount(m))
 		}

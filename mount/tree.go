@@ -22,7 +22,7 @@ func UnmountTree(ctx context.Context, root string, opts ...Option) error {
 	if err != nil {
 		return newError("unmount", root, err)
 	}
-	defer c.pool.Close()
+	defer c.end()
 	return newRun(c).unmountAll()
 }
 
@@ -36,7 +36,7 @@ func List(ctx context.Context, root string, opts ...Option) ([]Mount, error) {
 	if err != nil {
 		return nil, newError("list mounts", root, err)
 	}
-	defer c.pool.Close()
+	defer c.end()
 	tree, err := c.probeTree()
 	if err == nil && (tree == nil || len(tree.Order) > 0) {
 		tree, err = c.readTree()
@@ -49,7 +49,7 @@ func List(ctx context.Context, root string, opts ...Option) ([]Mount, error) {
 	for _, n := range tree.Order {
 		if _, ok := n.CutFor(); !ok && !refused[n.Path] {
 			refused[n.Path] = true
-			refusals.Add(n.Path, fault.Wrap(c.uncuttable(), ErrMountsRemain))
+			refusals.Add(n.Path, fault.Wrap(c.uncuttable(n), ErrMountsRemain))
 		}
 	}
 	return exportMounts(tree.Order), refusals.Err(c.root.Path)

@@ -77,7 +77,9 @@ func advise(step string, err error) string {
 	case step == "before-unmount" || step == "before-delete":
 		return "mend the command, or pass it as --try-" + step
 	case errors.Is(err, mount.ErrPropagation):
-		return "unmount it where it was mounted, then run again"
+		return "run again under unshare --mount, which detaches it and spares its twin"
+	case errors.Is(err, cleanup.ErrMountBoundary) && errors.Is(err, syscall.EBUSY):
+		return "leave it out with --keep"
 	case errors.Is(err, mount.ErrInFlight), errors.Is(err, syscall.ENOTCONN), errors.Is(err, syscall.ESTALE):
 		return "bring its server back, or run again with --detach and --force"
 	case errors.Is(err, cleanup.ErrNetworkFilesystem):
@@ -93,7 +95,7 @@ func advise(step string, err error) string {
 	case errors.Is(err, cleanup.ErrMountBoundary):
 		return "it is still a mount point: unmount it, or leave it out with --keep"
 	case errors.Is(err, syscall.EBUSY):
-		return "it is a mount point by another path: pass that to --remove (on RHEL 7, try --may-detach-mounts)"
+		return "it has become a mount point by another path: run again (on RHEL 7, with --may-detach-mounts)"
 	}
 	return ""
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/teardown/teardown/internal/fusetest"
 	h "github.com/teardown/teardown/internal/hosttest"
+	"github.com/teardown/teardown/internal/layouts"
 )
 
 func TestKubeadmProfile(t *testing.T) {
@@ -33,15 +34,38 @@ func TestKubeadmProfile(t *testing.T) {
 	}
 }
 
-// The copy of /dev on the disk cannot go without taking the host's /dev/pts along.
-func TestStrandedCopyIsNamedAndCanBeRemoved(t *testing.T) {
+// The cut that spares the host's /dev/pts strands the copy of /dev on the disk.
+func TestKubeletDirectoryBoundFromADiskTakesOneRun(t *testing.T) {
 	onHost(t, func(t *testing.T) {
 		h.Build(t, "tmpfs /disk", "bind /disk/kubelet "+kubelet)
 		kubeadmNode(t)
-		wantText(t, runJSON(t, 1, "--profile", "kubeadm").Summary, "mounted at /disk/kubelet/plugins/dev\n    try:", "--remove")
-		runJSON(t, 0, "--profile", "kubeadm", "--remove", "/disk/kubelet/plugins/dev")
+		runJSON(t, 0, "--profile", "kubeadm")
 		wantKubeadmReset(t)
 		h.WantMounts(t, "/disk", "/disk")
+	})
+}
+
+func TestAdviceForAMountThatHasToStayLosesNothing(t *testing.T) {
+	t.Run("hidden copy", func(t *testing.T) {
+		onHost(t, func(t *testing.T) {
+			h.Build(t, "bind "+kubelet+" "+kubelet)
+			kubeadmNode(t)
+			r := runJSON(t, 1, "--profile", "kubeadm")
+			wantText(t, r.Summary, "try: leave it out with --keep")
+			wantNothingDeleted(t)
+			runJSON(t, 0, "--profile", "kubeadm", "--keep", string(r.Problems[0].Path))
+			h.WantEntries(t, kubelet, "plugins")
+		})
+	})
+	t.Run("cover on a source", func(t *testing.T) {
+		onHost(t, func(t *testing.T) {
+			kubeadmNode(t)
+			h.Build(t, "bind /source "+kubelet+"/v", "tmpfs /source")
+			wantText(t, runJSON(t, 1, "--profile", "kubeadm").Summary, `"/source"`, "try: run again under unshare --mount")
+			layouts.InPrivateClone(t, func() { runJSON(t, 0, "--profile", "kubeadm") })
+			wantKubeadmReset(t)
+			h.WantMounts(t, "/source", "/source")
+		})
 	})
 }
 

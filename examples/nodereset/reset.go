@@ -84,8 +84,8 @@ func (r *reset) plan(ctx context.Context) error {
 		}
 		r.report.addTarget(t, plan)
 		for _, refusal := range plan.Refused {
-			// The operator's commands may yet take away a mount that cannot be cut.
-			if r.dryRun || !errors.Is(refusal, mount.ErrPropagation) {
+			// The operator's commands may yet take away a mount that we have to leave.
+			if r.dryRun || !errors.Is(refusal, mount.ErrMountsRemain) {
 				refused = multierr.Append(refused, refusal)
 			}
 		}

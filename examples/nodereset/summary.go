@@ -2,7 +2,6 @@ package main
 
 import (
 	"fmt"
-	"path"
 	"strings"
 
 	"github.com/teardown/teardown/mount"
@@ -15,7 +14,7 @@ func (r *report) conclude() {
 	}
 	lines := []string{r.headline()}
 	for _, p := range r.Problems {
-		lines = append(lines, p.lines(r.LeftOutside)...)
+		lines = append(lines, p.lines()...)
 	}
 	for _, point := range r.Detached {
 		lines = append(lines, "  "+quote(string(point))+" was detached, and may still be in use")
@@ -47,7 +46,7 @@ func (r *report) headline() string {
 	return "The node is not reset. " + done
 }
 
-func (p problem) lines(leftOutside []name) []string {
+func (p problem) lines() []string {
 	subject := p.Step
 	if p.Path != "" {
 		subject = quote(string(p.Path))
@@ -55,11 +54,6 @@ func (p problem) lines(leftOutside []name) []string {
 	lines := []string{"  " + subject + ": " + p.Error}
 	for _, h := range p.Holders {
 		lines = append(lines, "    held by "+mount.Holder(h).String())
-	}
-	for _, outside := range leftOutside {
-		if p.Step == "delete" && path.Base(string(outside)) == path.Base(string(p.Path)) {
-			lines = append(lines, "    a copy was left mounted at "+quote(string(outside)))
-		}
 	}
 	if p.Advice != "" {
 		lines = append(lines, "    try: "+p.Advice)

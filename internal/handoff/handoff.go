@@ -14,6 +14,10 @@ import (
 type Call struct {
 	// Root is resolved already, and must not be resolved again.
 	Root rootpath.Root
+	// LayersOnly limits the tree to the mounts on the root itself, and those inside them.
+	LayersOnly bool
+	// Obstacles is set by mount to those of its last look.
+	Obstacles []mounttree.Obstacle
 	// Tree is set by mount to the last that a mounter other than the system's listed.
 	Tree *mounttree.Tree
 }

@@ -77,7 +77,7 @@ func (p process) openFiles() {
 			return
 		}
 		if info, err := p.task.View.OpenProc(p.dir+"/fdinfo/"+fd, unix.O_RDONLY); err == nil {
-			if id, ok := sys.ReadMountID(info); ok {
+			if id, _ := sys.ReadMountID(info); id != 0 {
 				p.blame(id, "open file")
 			}
 			sys.Close(info)

@@ -11,7 +11,7 @@ import (
 // FSType names the filesystem that fd is on, or returns "" for a local one that
 // it cannot name. It asks the filesystem itself only when nothing else will tell.
 func FSType(t *worker.Task, fd int) (string, error) {
-	if m, ok := sys.StatMount(fd); ok {
+	if m, ok := t.View.StatMount(fd); ok {
 		return m.FSType, nil
 	}
 	id, err := t.View.MountID(fd)
@@ -42,5 +42,6 @@ func networkTypeByMagic(fd int) (string, error) {
 		0x0bd00bd0: "lustre", 0x01161970: "gfs2", 0x47504653: "gpfs", 0x19830326: "beegfs",
 		0x20030528: "orangefs", 0xaad7aaea: "panfs", 0x786f4256: "vboxsf", 0xbacbacbc: "vmhgfs",
 		0x7c7c6673: "prl_fs", 0x18031977: "wekafs", 0xbeefdead: "cvfs",
+		0x61636673: "acfs", 0xa501fcf5: "vxfs", 0x013111a8: "ibrix", 0x6a656a63: "fakeowner",
 	}[uint32(fs.Type)], nil
 }

@@ -12,8 +12,8 @@ import (
 // Supported reports whether this system has real mounts to work on.
 const Supported = false
 
-// Table is not supported.
-func Table(*worker.Task, string) ([]mounttree.Mount, error) { return nil, errors.ErrUnsupported }
+// Look is not supported.
+func Look(*worker.Task, string) ([]mounttree.Mount, error) { return nil, errors.ErrUnsupported }
 
 // Probe never has an answer.
 func Probe(*worker.Task, string, bool) ([]mounttree.Mount, bool) { return nil, false }

@@ -21,15 +21,15 @@ const (
 // Probe finds the mounts under a small root by walking it, at a cost that does
 // not grow with the host's table. The result is false if it cannot be sure.
 //
-// An empty result proves that nothing is mounted there. Otherwise it is the mount
-// that holds root, and those on it that are in sight and are not stacked. They
-// may have children, and may hide others.
+// An empty result proves that nothing is mounted there, by this path or any other.
+// Otherwise it is the mount that holds root, and those on it that are in sight and
+// are not stacked. They may have children, and may hide others.
 func Probe(t *worker.Task, root string, keepRoot bool) ([]mounttree.Mount, bool) {
 	parent, name := mounttree.Split(root)
 	if keepRoot {
 		parent, name = root, "."
 	}
-	dir, err := pinWithoutTrigger(parent)
+	dir, err := sys.PinPath(parent)
 	if err != nil {
 		return nil, false
 	}
@@ -45,7 +45,7 @@ func Probe(t *worker.Task, root string, keepRoot bool) ([]mounttree.Mount, bool)
 	case !first.visit(dir, name, true):
 		return nil, false
 	case len(first.mounts) > 0:
-		return withBase(dir, first.mounts)
+		return first.withBase(dir)
 	}
 	// A directory that is renamed during a walk can carry a mount past it.
 	second := probe{view: t.View}
@@ -53,20 +53,10 @@ func Probe(t *worker.Task, root string, keepRoot bool) ([]mounttree.Mount, bool)
 		slices.Equal(first.stamps, second.stamps) && showChanges(first.stamps, start)
 }
 
-func pinWithoutTrigger(path string) (int, error) {
-	parent, name := mounttree.Split(path)
-	dir, err := sys.PinDir(parent)
-	if err != nil || name == "" {
-		return dir, err
-	}
-	defer sys.Close(dir)
-	return sys.Pin(dir, name)
-}
-
-func withBase(dir int, mounts []mounttree.Mount) ([]mounttree.Mount, bool) {
-	base, ok := sys.StatMount(dir)
-	stacked := slices.ContainsFunc(mounts, func(m mounttree.Mount) bool { return m.ParentID != base.ID })
-	return append(mounts, base), ok && !stacked
+func (p *probe) withBase(dir int) ([]mounttree.Mount, bool) {
+	base, ok := p.view.StatMount(dir)
+	stacked := slices.ContainsFunc(p.mounts, func(m mounttree.Mount) bool { return m.ParentID != base.ID })
+	return append(p.mounts, base), ok && !stacked
 }
 
 // A stamp changes when a directory's entries do.
@@ -95,7 +85,7 @@ type probe struct {
 }
 
 func (p *probe) visit(dir int, name string, mayBeDir bool) bool {
-	pin, err := p.view.PinInMount(dir, name)
+	pin, err := sys.PinIfNeverMounted(dir, name)
 	switch {
 	case err == unix.EXDEV:
 		return len(p.mounts) < probeMounts && p.addMount(dir, name)
@@ -120,7 +110,7 @@ func (p *probe) addMount(dir int, name string) bool {
 		return false
 	}
 	defer sys.Close(pin)
-	m, ok := sys.StatMount(pin)
+	m, ok := p.view.StatMount(pin)
 	p.mounts = append(p.mounts, m)
 	return ok && !m.IsNetwork() // which may block, and is rescued by the table
 }

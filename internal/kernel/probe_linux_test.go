@@ -25,7 +25,7 @@ func look(t *testing.T, s mounttree.Selection) (probed, listed *mounttree.Tree) 
 		if mounts, sure := kernel.Probe(task, s.Root, s.KeepRoot); sure {
 			probed = mounttree.Link(mounts).Select(s)
 		}
-		mounts, err := kernel.Table(task, s.Root)
+		mounts, err := kernel.Look(task, s.Root)
 		listed = mounttree.Link(mounts).Select(s)
 		return err
 	}))

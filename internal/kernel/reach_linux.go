@@ -1,6 +1,8 @@
 package kernel
 
 import (
+	"cmp"
+	"errors"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -33,7 +35,7 @@ func Check(t *worker.Task, m mounttree.Mount) error {
 		return err
 	}
 	defer sys.Close(dir)
-	if err := g.checkID(dir, name); err != nil {
+	if err := g.check(dir, name); err != nil {
 		return err
 	}
 	return g.recheckIfDelayed(dir)
@@ -58,25 +60,96 @@ func orElsewhere(err error) error {
 	return err
 }
 
-func (g target) checkID(dir int, name string) error {
-	mountID := g.task.View.LocalMountID
-	if g.mount.IsNetwork() {
-		mountID = g.task.View.MountIDAt
+// check looks name up, and reports whether it leads to the mount.
+func (g target) check(dir int, name string) error {
+	m := g.mount
+	switch { // one statx will do, where it can neither block nor fail
+	case m.IsNetwork():
+	case m.UniqueID != 0:
+		if unique, err := sys.UniqueMountID(dir, name); err == nil && unique != 0 {
+			return elsewhereUnless(unique == m.UniqueID)
+		}
+	default:
+		if id, ok := sys.QuickIdentity(dir, name); ok {
+			return elsewhereUnless(id.Mount == m.ID && g.mayHold(id.File))
+		}
 	}
-	id, err := mountID(dir, name)
+	pin, err := sys.Pin(dir, name)
 	if sys.RootRefuses(dir, err) { // it cannot even be pinned, but umount2 still takes it
 		return g.checkByTable(dir)
+	} else if err != nil {
+		return orElsewhere(err)
 	}
-	if err == nil && id != g.mount.ID {
-		return errElsewhere
+	defer sys.Close(pin)
+	return g.checkPin(pin)
+}
+
+func elsewhereUnless(same bool) error {
+	if same {
+		return nil
+	}
+	return errElsewhere
+}
+
+// checkPin does not need an answer from the filesystem, which may be dead.
+func (g target) checkPin(pin int) error {
+	m := g.mount
+	if id, err := g.task.View.MountID(pin); err != nil || id != m.ID {
+		return cmp.Or(err, errElsewhere)
+	}
+	if m.UniqueID == 0 {
+		return g.checkDevice(pin)
+	}
+	unique := sys.UniqueMountIDByHandle(pin)
+	if unique == 0 && !m.IsNetwork() {
+		unique, _ = sys.UniqueMountID(pin, "")
+	}
+	if unique != 0 {
+		return elsewhereUnless(unique == m.UniqueID)
+	}
+	return g.checkStillMounted()
+}
+
+// checkStillMounted completes a check of the reusable ID, which no other mount can
+// have for as long as this one is there.
+func (g target) checkStillMounted() error {
+	if g.mount.UniqueID == 0 {
+		return nil
+	}
+	_, err := g.task.View.ListedID(g.mount.UniqueID)
+	if err == unix.ENOSYS {
+		return elsewhereUnless(g.mount.UniqueID != inFlux)
 	}
 	return orElsewhere(err)
 }
 
-// recheckIfDelayed is for lookups that took long enough for the mount to be replaced.
-// An equal ID proves little then, because the kernel reuses IDs at once.
+func (g target) checkDevice(pin int) error {
+	if !g.showsItsDevice() {
+		return nil
+	}
+	file, err := sys.FileAt(pin, "")
+	if err == unix.EIO { // a shut-down XFS
+		return nil
+	}
+	return cmp.Or(err, elsewhereUnless(g.mayHold(file)))
+}
+
+// mayHold compares the device, which is all there is beside the ID before Linux 6.8.
+func (g target) mayHold(file sys.FileID) bool {
+	return !g.showsItsDevice() || file.Device == unix.Mkdev(g.mount.Major, g.mount.Minor)
+}
+
+// showsItsDevice reports whether stat gives the table's device. Subvolumes have their own.
+func (g target) showsItsDevice() bool {
+	return mounttree.IsPlainLocal(g.mount.FSType) && g.mount.FSType != "btrfs"
+}
+
+// delayed reports whether the lookups took long enough to be worth a read of the table.
+func (g target) delayed() bool { return time.Since(g.began) >= slow }
+
+// recheckIfDelayed also compares the mount's root, if there is no unique ID to go by.
 func (g target) recheckIfDelayed(dir int) error {
-	if time.Since(g.began) < slow {
+	if g.mount.UniqueID != 0 || !g.delayed() {
 		return nil
 	}
 	return g.checkByTable(dir)
@@ -99,8 +172,11 @@ func (g target) checkByTable(dir int) error {
 	if top == nil || top.ID != m.ID || !top.SameData(&m) || around != nil && around.ID != dirMount {
 		return errElsewhere
 	}
-	return nil
+	return g.checkStillMounted()
 }
+
+// errRootRefuses is how pin fails on NFSv3 whose export has been deleted or withdrawn.
+var errRootRefuses = errors.New("its root cannot be opened")
 
 // pin returns a descriptor of the mount's root, which keeps it busy.
 func (g target) pin() (int, error) {
@@ -110,14 +186,12 @@ func (g target) pin() (int, error) {
 	}
 	defer sys.Close(dir)
 	pin, err := sys.Pin(dir, name)
-	if err != nil {
+	if sys.RootRefuses(dir, err) {
+		return -1, fault.Wrap(err, errRootRefuses)
+	} else if err != nil {
 		return -1, orElsewhere(err)
 	}
-	id, err := g.task.View.MountID(pin)
-	if err == nil && id != g.mount.ID {
-		err = errElsewhere
-	}
-	if err == nil {
+	if err = g.checkPin(pin); err == nil {
 		err = g.recheckIfDelayed(dir)
 	}
 	if err != nil {

@@ -2,6 +2,7 @@ package kernel
 
 import (
 	"cmp"
+	"errors"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -11,15 +12,24 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
+// quickTries is how often a check is repeated before the table is read instead. Most
+// changes that spoil one are our own unmounts, and a try costs as much as five lines.
+const quickTries = 64
+
 // MakeSlave makes m and all below it slaves, so that no unmount there spreads.
 func MakeSlave(t *worker.Task, m mounttree.Mount) error {
-	pin, err := newTarget(t, m).pin()
+	g := newTarget(t, m)
+	pin, err := g.pin()
 	if err != nil {
 		return err
 	}
 	defer sys.Close(pin)
-	path, err := t.View.PathOf(pin)
-	if err = cmp.Or(err, t.Err()); err != nil {
+	return g.cut(pin)
+}
+
+func (g target) cut(pin int) error {
+	path, err := g.task.View.PathOf(pin)
+	if err = cmp.Or(err, g.task.Err()); err != nil {
 		return err
 	}
 	return unix.Mount("", path, "", unix.MS_REC|unix.MS_SLAVE, "")
@@ -32,11 +42,9 @@ func Unmount(t *worker.Task, m mounttree.Mount, mode Mode) error {
 		u.flags = unix.MNT_FORCE
 	}
 	if mode.Detach {
-		// A lazy unmount does not mind a descriptor, and needs no lookup with one.
 		u.flags |= unix.MNT_DETACH
-		if pin, err := u.pin(); err == nil {
-			defer sys.Close(pin)
-			return u.byPin(pin)
+		if err := u.byPin(); !errors.Is(err, errRootRefuses) {
+			return err
 		}
 	}
 	return u.byName()
@@ -47,7 +55,19 @@ type unmount struct {
 	flags int
 }
 
-func (u unmount) byPin(pin int) error {
+// byPin is for a lazy unmount, which does not mind a descriptor and needs no lookup
+// with one. It takes every descendant with its twins, also one that has just arrived,
+// or that mountinfo omits since it was renamed out of a bind. So it always cuts first.
+func (u unmount) byPin() error {
+	pin, err := u.pin()
+	if err != nil {
+		return err
+	}
+	defer sys.Close(pin)
+	// A sandbox may forbid mount(2) alone. A mount that is not shared can do without it.
+	if err := u.cut(pin); err != nil && (u.mount.PeerGroup != 0 || err != unix.EPERM && err != unix.EACCES && err != unix.ENOSYS) {
+		return err
+	}
 	path, err := u.task.View.PathOf(pin)
 	if err != nil {
 		return err
@@ -75,15 +95,9 @@ func (u unmount) once() error {
 	if err != nil {
 		return err
 	}
-	if err := u.checkID(dir, name); err != nil {
-		return err
-	}
 	path := parent + "/" + name
-	flags, gone, err := u.mark(path)
+	flags, gone, err := u.checkAndMark(dir, name, path)
 	if gone || err != nil {
-		return err
-	}
-	if err := u.recheckIfDelayed(dir); err != nil {
 		return err
 	}
 	stop := unpinIfSlow(dir)
@@ -92,6 +106,28 @@ func (u unmount) once() error {
 		return unix.EAGAIN // the thread did not get to run in time
 	}
 	return err
+}
+
+// checkAndMark makes sure that the mark is on the mount that was checked. If that goes
+// between the two, the mark lands on the layer beneath or on a newcomer, and a check
+// after the mark would clear it. So the proof is that no mount changed meanwhile.
+func (u unmount) checkAndMark(dir int, name, path string) (flags int, gone bool, err error) {
+	w, err := newWatch(u.task)
+	if err != nil {
+		return 0, false, err
+	}
+	defer w.close()
+	for tries := 1; ; tries++ {
+		if err := u.check(dir, name); err != nil {
+			return 0, false, err
+		}
+		if flags, gone, err = u.mark(path); gone || err != nil || !w.changed() {
+			return flags, gone, err
+		}
+		if tries == quickTries || u.delayed() {
+			return flags, false, u.checkByTable(dir)
+		}
+	}
 }
 
 // mark returns the flags for the call that takes the mount, unless somebody else

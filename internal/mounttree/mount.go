@@ -18,6 +18,7 @@ type Mount struct {
 	Major, Minor      uint32
 	FSRoot            string
 	PeerGroup, Master uint64
+	UniqueID          uint64
 }
 
 // SetPropagation fills in PeerGroup and Master from mountinfo's optional fields.
@@ -79,7 +80,8 @@ func IsNetwork(fstype string) bool {
 	switch family {
 	case "nfs", "nfs4", "cifs", "smb3", "smbfs", "ceph", "9p", "virtiofs", "lustre", "fuse", "fuseblk",
 		"afs", "coda", "ncpfs", "gfs2", "ocfs2", "gpfs", "beegfs", "pvfs2", "orangefs", "glusterfs",
-		"wekafs", "panfs", "cvfs", "vboxsf", "vmhgfs", "prl_fs", "drvfs":
+		"wekafs", "panfs", "cvfs", "vboxsf", "vmhgfs", "prl_fs", "drvfs",
+		"acfs", "vxfs", "ibrix", "fhgfs", "fakeowner":
 		return true
 	}
 	return false

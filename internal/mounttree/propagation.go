@@ -11,7 +11,8 @@ func (tree *Tree) judge() {
 	if len(tree.Order) == 0 {
 		return
 	}
-	index := tree.Table.indexTwins()
+	index := tree.twinIndex()
+	clear(index.sets) // the tree may have grown
 	for _, n := range tree.Order {
 		n.twins = index.of(n)
 	}
@@ -31,6 +32,13 @@ func (tree *Tree) judge() {
 		// An anchored twin is worth a cut where one can be made, but not a refusal.
 		precaution := len(n.twins.foreign) > 0 && n.Enclosure != nil
 		n.NeedsCut = loses || precaution || tree.selection.Strict && n.Parent.inTree || n.twinsItsEnclosure()
+		// Where there is nothing to cut, n is refused, and that error speaks for its twins.
+		if (!n.NeedsCut || n.Enclosure == nil) && !n.twins.spreads {
+			n.twins.spreads = true
+			for _, twin := range n.twins.outside {
+				twin.reached = true
+			}
+		}
 	}
 }
 
@@ -52,7 +60,7 @@ func (tree *Tree) claimCopies() (found bool) {
 		if n.twins == nil || len(n.twins.foreign) == 0 {
 			continue
 		}
-		firstCover := n.age < n.twins.firstOutside && n.stackedInRoot(tree.selection.Root)
+		firstCover := n.cameFirst() && n.stackedInRoot(tree.selection.Root)
 		n.twins.foreign = slices.DeleteFunc(n.twins.foreign, func(twin *Node) bool {
 			twin.goes = twin.goes || tree.isCopy(twin, n, firstCover)
 			found = found || twin.goes
@@ -66,16 +74,24 @@ func (tree *Tree) isCopy(twin, n *Node, firstCover bool) bool {
 	switch {
 	case twin.kept:
 		return false
-	case !n.Parent.inTree:
-		return true // it sits on the root's own directory, seen by another path
+	case twin.own, !n.Parent.inTree && !n.adopted:
+		return true // it is on the root's own directory, seen by another path
 	case twin.Parent == nil, !twin.SameData(&n.Mount):
 		return false
 	}
-	return twin.Parent.goes && twin.age > twin.Parent.age ||
+	// An original is older than its copies. So the oldest at a site was made where it
+	// is, also if that is on a copy of the tree.
+	original := twin.age == n.twins.firstOutside && twin.age < n.age
+	// A bind on one mount point is a volume or a subPath, never a data disk.
+	onDisk := n.Parent.Path == tree.selection.Root && !tree.selection.LayersOnly
+	return twin.Parent.goes && twin.age > twin.Parent.age && !original ||
 		twin.tucked() && twin.age > n.age ||
-		n.Parent.Path == tree.selection.Root && twin.madeInRootSince(n.Parent) ||
+		onDisk && n.cameFirst() && twin.madeInRootSince(n.Parent) ||
 		firstCover && twin.copiedBackFrom(n)
 }
+
+// cameFirst reports whether n is older than every outside mount at its site.
+func (n *Node) cameFirst() bool { return n.age < n.twins.firstOutside }
 
 // tucked reports whether n lies beneath an older mount, where only propagation
 // puts one. That may have come from outside as well, and says nothing of the older one.
@@ -163,4 +179,12 @@ func (n *Node) CutForSubtree() (target *Node, ok bool) {
 		}
 	})
 	return target, true
+}
+
+// ForeignTwin returns the path of a mount that n's unmount must not take, or "".
+func (n *Node) ForeignTwin() string {
+	if n.twins == nil || len(n.twins.foreign) == 0 {
+		return ""
+	}
+	return n.twins.foreign[0].Path
 }

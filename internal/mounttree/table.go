@@ -17,11 +17,14 @@ type Node struct {
 	NeedsCut  bool
 	Enclosure *Node
 
-	age    int  // position in the table: lower is older, where the order was not lost
-	inTree bool // at or below the root, and within reach
-	kept   bool // asked for by the caller, or holding such a mount
-	goes   bool // an outside copy that may go with its twin
-	twins  *twinSet
+	age     int  // position in the table: lower is older, where the order was not lost
+	inTree  bool // at or below the root and within reach, or adopted
+	adopted bool // in the tree though its path is not below the root
+	kept    bool // asked for by the caller, or holding such a mount
+	own     bool // on the root's own directory by another path, or inside such a mount
+	goes    bool // an outside copy that may go with its twin
+	reached bool // an outside twin of a mount whose unmount spreads
+	twins   *twinSet
 }
 
 // A Table is a mount table linked into the kernel's tree.

@@ -11,9 +11,11 @@ type Selection struct {
 	KeepRoot bool
 	Keep     func(Mount) bool // may be nil
 	Strict   bool
+	// LayersOnly takes only the mounts on the root itself, and what is inside them.
+	LayersOnly bool
 }
 
-// A Tree is the part of a table at and below a root.
+// A Tree is the part of a table at and below a root, by whichever path that is seen.
 type Tree struct {
 	Table *Table
 	// Base is the mount that holds the root's directory and stays, or nil if that is not listed.
@@ -23,10 +25,14 @@ type Tree struct {
 	Order []*Node
 	// Enclosures lists the mounts that may have to be cut, inner ones first.
 	Enclosures []*Node
+	// Obstacles lists the mounts, other than kept ones, that will still stop a removal
+	// when Order has gone.
+	Obstacles []Obstacle
 
 	tops      []*Node // the mounts on the root's own filesystem, kept ones too
 	selection Selection
 	outsiders map[device]bool
+	index     *twinIndex
 }
 
 // Select marks the tree in the table, so a table serves one Select only.
@@ -37,9 +43,20 @@ func (t *Table) Select(s Selection) *Tree {
 	}
 	tree := &Tree{Table: t, Base: t.At(dir), selection: s}
 	tree.tops = t.tops(tree.Base, s.Root)
+	if s.LayersOnly {
+		tree.tops = slices.DeleteFunc(tree.tops, func(n *Node) bool {
+			if n.Path != s.Root {
+				tree.Obstacles = append(tree.Obstacles, Obstacle{n.Path, n.Path})
+			}
+			return n.Path != s.Root
+		})
+	}
 	tree.markKept(tree.tops)
 	tree.list(tree.tops)
-	tree.judge()
+	aliases := tree.findAliases()
+	if tree.judge(); tree.adopt(aliases) {
+		tree.judge()
+	}
 	return tree
 }
 
@@ -60,11 +77,9 @@ func (t *Table) strays(base *Node) []*Node {
 	return slices.DeleteFunc(slices.Clone(t.orphans), func(n *Node) bool { return n.ParentID == base.ParentID })
 }
 
-// markKept sorts siblings so that each comes after the one that hides it, and
-// works out which stay. It reports whether any does.
+// markKept works out which mounts stay, and reports whether any does.
 func (tree *Tree) markKept(siblings []*Node) (stays, kept bool) {
-	slices.SortFunc(siblings, func(a, b *Node) int { return cmp.Or(cmp.Compare(a.Path, b.Path), b.age-a.age) })
-	findHiders(siblings)
+	sortSiblings(siblings)
 	for _, n := range siblings {
 		n.inTree = true
 		n.Stays, n.kept = tree.markKept(n.Children)
@@ -79,12 +94,14 @@ func (tree *Tree) markKept(siblings []*Node) (stays, kept bool) {
 	return stays, kept
 }
 
-func findHiders(sorted []*Node) {
-	if len(sorted) < 2 {
+// sortSiblings puts each mount after the one that hides it, and notes which that is.
+func sortSiblings(siblings []*Node) {
+	if len(siblings) < 2 {
 		return
 	}
-	byPath := make(map[string]*Node, len(sorted))
-	for _, n := range sorted {
+	slices.SortFunc(siblings, func(a, b *Node) int { return cmp.Or(cmp.Compare(a.Path, b.Path), b.age-a.age) })
+	byPath := make(map[string]*Node, len(siblings))
+	for _, n := range siblings {
 		for dir := n.Path; n.HiddenBy == nil && len(dir) > 1; dir, _ = Split(dir) {
 			n.HiddenBy = byPath[dir]
 		}
@@ -171,3 +188,6 @@ func (tree *Tree) Root() string { return tree.selection.Root }
 
 // Taken reports whether n is to be unmounted.
 func (n *Node) Taken() bool { return n.inTree && !n.Stays }
+
+// Adopted reports whether n is in the tree though its path is not below the root.
+func (n *Node) Adopted() bool { return n.adopted }

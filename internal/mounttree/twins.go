@@ -34,8 +34,10 @@ type twinSet struct {
 	inside  []*Node // mounts that are to go anyway
 	outside []*Node
 	foreign []*Node // those of outside that no rule has let go
-	// firstOutside is the age of the oldest outside mount at the site, be it a twin or not.
+	// firstOutside is the age of the oldest mount at the site that is not the tree's,
+	// be it a twin or not.
 	firstOutside int
+	spreads      bool // some mount of inside goes without a cut
 }
 
 type twinKey struct {
@@ -48,6 +50,13 @@ type twinIndex struct {
 	masters map[uint64]uint64
 	sets    map[twinKey]*twinSet
 	orphans []*Node
+}
+
+func (tree *Tree) twinIndex() *twinIndex {
+	if tree.index == nil {
+		tree.index = tree.Table.indexTwins()
+	}
+	return tree.index
 }
 
 func (t *Table) indexTwins() *twinIndex {
@@ -82,7 +91,7 @@ func (x *twinIndex) of(n *Node) *twinSet {
 func (x *twinIndex) collect(key twinKey) *twinSet {
 	set := &twinSet{firstOutside: math.MaxInt}
 	for _, n := range x.bySite[key.site] {
-		if !n.Taken() {
+		if !n.Taken() && !n.own {
 			set.firstOutside = min(set.firstOutside, n.age)
 		}
 		if x.receives(n.Parent, key.group) {

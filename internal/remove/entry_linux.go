@@ -12,7 +12,7 @@ var (
 	errIsFile    = fault.New(unix.ENOTEMPTY, "it is a file, and only empty directories are to be removed", "")
 	errHasFiles  = fault.New(unix.ENOTEMPTY, "the directory is not empty", "its files were written while nothing was mounted there")
 	errElsewhere = fault.New(unix.EBUSY, unix.EBUSY.Error(),
-		"it is a mount point by another path, or in another namespace while fs.may_detach_mounts is 0")
+		"it is a mount point by another path, which Teardown takes or names; or in another namespace, while fs.may_detach_mounts is 0")
 )
 
 // removedIfEmpty spares an empty directory its listing. It needs no boundary

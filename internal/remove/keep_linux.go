@@ -1,16 +1,17 @@
 package remove
 
-import "github.com/teardown/teardown/internal/mounttree"
-
-type keeping int
-
-const (
-	notKept   keeping = iota
-	holdsKept         // on the way to a kept path
-	kept
+import (
+	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/rootpath"
 )
 
-type keepSet map[string]keeping
+const (
+	notKept   = rootpath.Need(0)
+	holdsKept = rootpath.Passage
+	kept      = rootpath.Whole
+)
+
+type keepSet map[string]rootpath.Need
 
 func newKeepSet(paths []string) keepSet {
 	set := keepSet{}
@@ -23,10 +24,12 @@ func newKeepSet(paths []string) keepSet {
 	return set
 }
 
-// keeping looks up an entry of the current directory.
-func (w *walker) keeping(name string) keeping {
-	if !w.at.holdsKept {
-		return notKept
+// keeping looks up an entry of the current directory: by its path, which also covers
+// one that was made after the kept paths were traced, and by the directory's identity.
+func (w *walker) keeping(name string) rootpath.Need {
+	need := w.Keep.Entries[rootpath.Entry{Dir: w.at.id, Name: name}]
+	if w.at.holdsKept {
+		need = max(need, w.keep[w.pathOf(name)])
 	}
-	return w.keep[w.pathOf(name)]
+	return need
 }

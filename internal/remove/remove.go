@@ -21,8 +21,7 @@ type Request struct {
 	AllowNetwork     bool
 	EmptyDirsOnly    bool
 	Unlock           bool
-	// Keep holds real paths below the root.
-	Keep []string
+	Keep             rootpath.Route
 	// RootOnly removes the root itself, and fails if it holds anything.
 	RootOnly bool
 	// DryRun reports entries as removed, in the order of a single walker, without

@@ -9,6 +9,7 @@ import (
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
 )
@@ -33,6 +34,7 @@ type round struct {
 
 	rootParent int
 	rootName   string
+	rootPin    int
 	rootID     sys.FileID
 
 	progress  atomic.Bool
@@ -41,7 +43,7 @@ type round struct {
 }
 
 func (r *removal) run(t *worker.Task) error {
-	keep := newKeepSet(r.Keep)
+	keep := newKeepSet(r.Keep.Paths)
 	for n, idle := 1, 0; ; n++ {
 		this := &round{removal: r, task: t, keep: keep}
 		if err := this.walk(); err != nil || t.Err() != nil {
@@ -63,24 +65,24 @@ func (r *removal) run(t *worker.Task) error {
 }
 
 func (r *round) walk() error {
-	parent, name, err := r.Root.PinParent(r.task.View)
-	if err != nil {
-		return unlessMissing(err)
-	}
-	defer sys.Close(parent)
-	root, err := r.pinRoot(parent, name)
+	parent, root, err := r.Root.Pin(r.task)
 	if err == unix.EXDEV {
 		return r.atMountedRoot()
 	} else if err != nil {
 		return unlessMissing(err)
 	}
+	defer sys.Close(parent)
 	defer sys.Close(root)
 	if err := r.admit(root); err != nil {
 		return err
 	}
-	r.rootParent, r.rootName = parent, name
+	_, name := mounttree.Split(r.Root.Path)
+	r.rootParent, r.rootName, r.rootPin = parent, name, root
 	if r.rootID, err = sys.FileAt(root, ""); err != nil {
 		return unlessMissing(err)
+	}
+	if r.rootID == r.task.View.ID.Root.File {
+		return rootpath.ErrSlash // a mount that did not say so when it was resolved
 	}
 	w := r.newRootWalker()
 	switch {
@@ -99,13 +101,6 @@ func unlessMissing(err error) error {
 		return nil
 	}
 	return err
-}
-
-func (r *round) pinRoot(parent int, name string) (int, error) {
-	if r.EmptyMountedRoot {
-		return sys.Pin(parent, name)
-	}
-	return r.task.View.PinInMount(parent, name)
 }
 
 func (r *round) atMountedRoot() error {

@@ -36,7 +36,7 @@ func (w *walker) unlockOne(name string) bool {
 
 func (w *walker) pinEntry(name string) (int, error) {
 	if w.at.parent == nil {
-		return w.pinRoot(w.fd(), name)
+		return sys.Dup(w.rootPin)
 	}
 	return w.task.View.PinInMount(w.fd(), name)
 }

@@ -125,7 +125,7 @@ func (w *walker) finish() {
 
 // enter removes name if that takes one step, and otherwise descends into it.
 func (w *walker) enter(name string) {
-	if w.removedIfEmpty(name) {
+	if w.keeping(name) == notKept && w.removedIfEmpty(name) {
 		return
 	}
 	var fd int
@@ -148,6 +148,11 @@ func (w *walker) descend(name string, fd int) bool {
 	if err != nil {
 		sys.Close(fd)
 		w.failed(name, err)
+		return false
+	}
+	if w.Keep.Ends[id] { // a kept directory under another name
+		sys.Close(fd)
+		w.at.stays.Store(true)
 		return false
 	}
 	w.at = &directory{parent: w.at, name: name, id: id, fd: fd, holdsKept: w.keeping(name) == holdsKept}
@@ -178,9 +183,9 @@ func (w *walker) readBatch() {
 	var subdirs []string
 	for entry := range batch.Entries() {
 		switch w.at.resume = entry.Next; {
-		case entry.IsDot():
 		case w.keeping(entry.Name) == kept:
 			w.at.stays.Store(true)
+		case entry.IsDot():
 		case entry.MayBeDir():
 			subdirs = append(subdirs, entry.Name)
 		default:

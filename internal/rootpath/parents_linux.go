@@ -23,8 +23,10 @@ func pinDir(view *sys.View, absolute string) (dir pinnedDir, err error) {
 	plain := true
 	dir.path = path.Clean(absolute)
 	if dir.fd, err = sys.PinDir(absolute); err == unix.ELOOP || isMissing(err) {
-		plain, dir.path = false, realPath(absolute)
-		dir.fd, err = sys.PinDirFollowing(absolute)
+		if dir.path, err = realPath(absolute); err == nil {
+			dir.fd, err = sys.PinDirFollowing(absolute)
+		}
+		plain = false
 	}
 	if err != nil {
 		return dir, err
@@ -43,7 +45,7 @@ func pinDir(view *sys.View, absolute string) (dir pinnedDir, err error) {
 func leadsTo(view *sys.View, realPath string, want sys.Identity) error {
 	dir, err := sys.PinDir(realPath)
 	if err != nil {
-		return errOutOfView
+		return orOutOfView(err)
 	}
 	defer sys.Close(dir)
 	id, err := view.Identify(dir, "")
@@ -55,37 +57,41 @@ func leadsTo(view *sys.View, realPath string, want sys.Identity) error {
 
 // realPath replaces symlinks by their text. From the first element that is
 // missing, the rest is left as it stands, ".." too.
-func realPath(absolute string) string {
+func realPath(absolute string) (string, error) {
 	resolved, pending := "/", elements(absolute)
 	for links := 0; len(pending) > 0; {
-		isDir, target := inspect(resolved, pending[0])
+		isDir, target, err := inspect(resolved, pending[0])
 		switch {
+		case unlessMissing(err) != nil:
+			return "", err
 		case isDir:
 			resolved, pending = path.Join(resolved, pending[0]), pending[1:]
 			continue
 		case target == "" || links == maxLinks:
-			return strings.TrimSuffix(resolved, "/") + "/" + strings.Join(pending, "/")
+			return strings.TrimSuffix(resolved, "/") + "/" + strings.Join(pending, "/"), nil
 		case path.IsAbs(target):
 			resolved = "/"
 		}
 		links++
 		pending = append(elements(target), pending[1:]...)
 	}
-	return resolved
+	return resolved, nil
 }
 
-func inspect(parent, name string) (isDir bool, target string) {
+func inspect(parent, name string) (isDir bool, target string, err error) {
 	dir, err := sys.PinDir(parent)
 	if err != nil {
-		return false, ""
+		return false, "", err
 	}
 	defer sys.Close(dir)
-	if child, err := sys.Open(dir, name, unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW); err == nil {
+	child, err := sys.Open(dir, name, unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW)
+	if err == nil {
 		sys.Close(child)
-		return true, ""
+	} else if err == unix.ENOTDIR {
+		target, err = readLinkIfAny(dir, name)
+		return false, target, err
 	}
-	target, _ = sys.Readlink(dir, name)
-	return false, target
+	return err == nil, "", err
 }
 
 func elements(p string) (names []string) {

@@ -1,6 +1,7 @@
 package rootpath
 
 import (
+	"cmp"
 	"io/fs"
 	"path"
 	"strings"
@@ -9,7 +10,6 @@ import (
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/kernel"
-	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
 )
@@ -17,25 +17,30 @@ import (
 var errOutOfView = fault.New(fs.ErrInvalid, "it leads into another mount namespace, or under a mount that hides it",
 	"use InNamespace to work in another namespace")
 
-// prepare does on the calling thread what depends on its working directory.
-func prepare(view *sys.View, given string, rules Rules) (func(*worker.Task) (Root, error), string, error) {
+// prepare does on the calling thread what depends on its working directory, and nothing
+// that can block.
+func prepare(view *sys.View, given string, rules Rules, a *anchors) (func(*worker.Task) (Root, error), string, error) {
 	if path.IsAbs(given) {
-		return func(t *worker.Task) (Root, error) { return resolver{t, rules}.resolve(given, 0) }, given, nil
+		return func(t *worker.Task) (Root, error) { return resolver{t, rules, a}.resolve(given, 0) }, given, nil
 	}
 	absolute, err := Absolute(given)
 	if err != nil {
 		return nil, "", err
 	}
-	cwdID, err := view.Identify(unix.AT_FDCWD, "")
-	if err != nil {
-		return nil, "", err
-	}
-	cwd := strings.TrimSuffix(absolute, given)
+	pinCwd := view.WorkingDirectory()
 	return func(t *worker.Task) (Root, error) {
-		if err := leadsTo(t.View, cwd, cwdID); err != nil {
+		cwd, err := pinCwd()
+		if err != nil {
 			return Root{}, err
 		}
-		return resolver{t, rules}.resolve(absolute, 0)
+		id, err := t.View.Identify(cwd, "")
+		if sys.Close(cwd); err == nil {
+			err = leadsTo(t.View, strings.TrimSuffix(absolute, given), id)
+		}
+		if err != nil {
+			return Root{}, err
+		}
+		return resolver{t, rules, a}.resolve(absolute, 0)
 	}, absolute, nil
 }
 
@@ -52,8 +57,9 @@ func Absolute(given string) (string, error) {
 }
 
 type resolver struct {
-	task  *worker.Task
-	rules Rules
+	task    *worker.Task
+	rules   Rules
+	anchors *anchors // nil if the rules are read-only
 }
 
 func (r resolver) resolve(absolute string, links int) (Root, error) {
@@ -62,23 +68,114 @@ func (r resolver) resolve(absolute string, links int) (Root, error) {
 		return r.resolveDir(absolute, links)
 	}
 	dir, err := pinDir(r.task.View, parent)
-	root := Root{Path: strings.TrimSuffix(dir.path, "/") + "/" + name, parent: dir.id}
+	root := Root{Path: strings.TrimSuffix(dir.path, "/") + "/" + name}
 	if err != nil {
 		return root.missingIf(err)
 	}
 	defer sys.Close(dir.fd)
-	if root.Mounted, err = r.task.View.IsMountPoint(dir.fd, name); err != nil {
+	if dir.id.Mount == 0 && !r.rules.Faked {
+		return Root{}, sys.ErrNoMountID
+	}
+	// From here on the root is this one entry, whatever becomes of its name.
+	pin, err := sys.Pin(dir.fd, name)
+	if root.Mounted = sys.RootRefuses(dir.fd, err); root.Mounted {
+		return root, r.anchor(dir, -1, true)
+	} else if err != nil {
 		return root.missingIf(err)
 	}
-	if !root.Mounted {
-		if target, err := sys.Readlink(dir.fd, name); err == nil {
-			return r.resolveLink(root, dir, name, target, links)
+	defer sys.Close(pin)
+	if dir.id.Mount != 0 {
+		mount, err := r.task.View.MountID(pin)
+		if err != nil {
+			return Root{}, err
+		}
+		root.Mounted = mount != dir.id.Mount
+	}
+	if !root.Mounted && (r.rules.Follow || !r.rules.LinkAlone) {
+		target, err := readLinkIfAny(dir.fd, name)
+		if err != nil {
+			return root.missingIf(err)
+		}
+		if target != "" && r.rules.Follow {
+			return r.followLink(dir, name, target, links)
+		}
+		if root.Link = target != ""; root.Link {
+			root.Link = leadsSomewhere(dir.fd, name)
 		}
 	}
-	if r.rules.ReadOnly {
-		return root, nil
+	if root.Path, err = spellingOf(r.task.View, pin, root.Path); err != nil {
+		return Root{}, err
 	}
-	return root, r.refuseSlash(dir.fd, name, root.Mounted)
+	return root, r.anchor(dir, pin, root.Mounted)
+}
+
+// readLinkIfAny returns "" for anything but a symlink.
+func readLinkIfAny(dir int, name string) (string, error) {
+	target, err := sys.Readlink(dir, name)
+	if err == unix.EINVAL {
+		return "", nil
+	}
+	return target, err
+}
+
+func leadsSomewhere(dir int, link string) bool {
+	end, err := sys.Open(dir, link, unix.O_PATH)
+	if err == nil {
+		sys.Close(end)
+	}
+	return !isMissing(err) && err != unix.ELOOP
+}
+
+// spellingOf returns the path of pin as the mount table has it. That differs from the
+// one that led there on a filesystem that folds case.
+func spellingOf(view *sys.View, pin int, given string) (string, error) {
+	name, err := view.NameOf(pin)
+	if err != nil || name == "" || name == given {
+		return given, err
+	}
+	// Or it has just been renamed. Then the given path no longer leads there.
+	again, err := sys.PinPath(given)
+	if err != nil {
+		return given, unlessMissing(err)
+	}
+	defer sys.Close(again)
+	if now, err := view.NameOf(again); err != nil || now != name {
+		return given, err
+	}
+	return name, nil
+}
+
+// anchor notes what the root is, so that it can be told from a successor. pin is -1 for
+// a mount whose root cannot be opened.
+func (r resolver) anchor(dir pinnedDir, pin int, mounted bool) (err error) {
+	a := r.anchors
+	if a == nil || dir.id.Mount == 0 {
+		return nil
+	}
+	if a.fstype, err = kernel.FSType(r.task, dir.fd); err != nil {
+		return err
+	}
+	if a.parent, err = a.take(r.task.View, dir.fd); err != nil {
+		return err
+	}
+	if pin == -1 {
+		return nil
+	}
+	var self *anchor
+	if mounted {
+		self, err = mountAnchor(r.task, pin)
+	} else {
+		self, err = a.take(r.task.View, pin)
+	}
+	switch {
+	case err != nil:
+		return err
+	case self.File == r.task.View.ID.Root.File: // under another name, such as a bind of it
+		return ErrSlash
+	case !mounted || r.rules.KeepsMount:
+		a.self, a.keepsMount = self, r.rules.KeepsMount
+	}
+	return nil
 }
 
 func (r resolver) resolveDir(absolute string, links int) (Root, error) {
@@ -93,14 +190,12 @@ func (r resolver) resolveDir(absolute string, links int) (Root, error) {
 	return r.resolve(dir.path, links)
 }
 
-func (r resolver) resolveLink(link Root, dir pinnedDir, name, target string, links int) (Root, error) {
+func (r resolver) followLink(dir pinnedDir, name, target string, links int) (Root, error) {
 	end, err := sys.Open(dir.fd, name, unix.O_PATH)
 	if err == nil {
 		defer sys.Close(end)
-	}
-	if !r.rules.Follow {
-		link.Link = !isMissing(err) && err != unix.ELOOP
-		return link, nil
+	} else if sys.Exhausted(err) {
+		return Root{}, err
 	}
 	if links == maxLinks {
 		return Root{}, unix.ELOOP
@@ -110,44 +205,38 @@ func (r resolver) resolveLink(link Root, dir pinnedDir, name, target string, lin
 	}
 	root, resolveErr := r.resolve(target, links+1)
 	root.Followed = true
-	if resolveErr == nil && err == nil && !r.holds(root, end) {
-		return Root{}, errOutOfView
+	if resolveErr == nil && err == nil && dir.id.Mount != 0 {
+		resolveErr = r.checkHolds(root, end)
 	}
 	return root, resolveErr
 }
 
-// holds reports whether root is on the same mount as fd. The text of a link in
+// checkHolds checks that root is on the same mount as fd. The text of a link in
 // /proc need not lead where the link does.
-func (r resolver) holds(root Root, fd int) bool {
-	parent, name := mounttree.Split(root.Path)
-	dir, err := sys.PinDir(parent)
+func (r resolver) checkHolds(root Root, fd int) error {
+	pin, err := sys.PinPath(root.Path)
 	if err != nil {
-		return false
-	}
-	defer sys.Close(dir)
-	byText, textErr := r.task.View.MountIDAt(dir, path.Clean(name))
-	byLink, linkErr := r.task.View.MountID(fd)
-	return textErr == nil && linkErr == nil && byText == byLink
-}
-
-// refuseSlash catches / under another name, such as a bind of it.
-func (r resolver) refuseSlash(dir int, name string, mounted bool) error {
-	pin, err := sys.Pin(dir, name)
-	if isMissing(err) || sys.RootRefuses(dir, err) {
-		return nil
-	} else if err != nil {
-		return err
+		return orOutOfView(err)
 	}
 	defer sys.Close(pin)
-	if mounted {
-		// A network mount may be dead, so it is never asked.
-		if fstype, err := kernel.FSType(r.task, pin); err != nil || mounttree.IsNetwork(fstype) {
-			return err
-		}
+	byText, textErr := r.task.View.MountID(pin)
+	byLink, linkErr := r.task.View.MountID(fd)
+	if err = cmp.Or(textErr, linkErr); err == nil && byText != byLink {
+		return errOutOfView
 	}
-	file, err := sys.FileAt(pin, "")
-	if err == nil && file == r.task.View.ID.Root.File {
-		return errSlash
+	return err
+}
+
+func orOutOfView(err error) error {
+	if isMissing(err) || err == unix.ELOOP || err == unix.EACCES {
+		return errOutOfView
+	}
+	return err
+}
+
+func unlessMissing(err error) error {
+	if isMissing(err) {
+		return nil
 	}
 	return err
 }
@@ -159,29 +248,4 @@ func (root Root) missingIf(err error) (Root, error) {
 		return root, nil
 	}
 	return Root{}, err
-}
-
-var errReplaced = fault.New(unix.ESTALE, "its parent directory was replaced or mounted over during the call", "")
-
-// PinParent opens the directory in which the root was found, and no other that
-// its path may lead to by now. It fails with ENOENT if there is none.
-func (root Root) PinParent(view *sys.View) (dir int, name string, err error) {
-	parent, name := mounttree.Split(root.Path)
-	switch dir, err = sys.PinDir(parent); {
-	case err == unix.ENOENT, err == unix.ENOTDIR && root.Missing:
-		return -1, "", unix.ENOENT
-	case err == unix.ELOOP, err == unix.ENOTDIR:
-		return -1, "", errReplaced
-	case err != nil:
-		return -1, "", err
-	}
-	id, err := view.Identify(dir, "")
-	if err == nil && id == root.parent {
-		return dir, name, nil
-	}
-	sys.Close(dir)
-	if err == nil {
-		err = errReplaced
-	}
-	return -1, "", err
 }

@@ -7,12 +7,13 @@ import (
 	"path"
 	"path/filepath"
 
+	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
 )
 
 // prepare serves fake mounters only, so it need not be safe against races.
-func prepare(_ *sys.View, given string, rules Rules) (func(*worker.Task) (Root, error), string, error) {
+func prepare(_ *sys.View, given string, rules Rules, _ *anchors) (func(*worker.Task) (Root, error), string, error) {
 	given = filepath.Clean(given)
 	return func(*worker.Task) (Root, error) { return resolve(given, rules), nil }, Spell(given), nil
 }
@@ -27,7 +28,7 @@ func resolve(given string, rules Rules) Root {
 	if rules.Follow && err == nil {
 		return Root{Path: Spell(target), Followed: true}
 	}
-	root.Link, root.Missing = err == nil, rules.Follow
+	root.Link, root.Missing = err == nil && !rules.LinkAlone, rules.Follow
 	return root
 }
 
@@ -41,3 +42,26 @@ func resolveParents(given string) string {
 	}
 	return path.Join(resolveParents(dir), name)
 }
+
+// Absolute puts the working directory before a relative path.
+func Absolute(given string) (string, error) { return filepath.Abs(given) }
+
+func trace(_ *worker.Task, root Root, paths []string, route *Route) error {
+	for _, given := range paths {
+		if end := resolve(given, Rules{Follow: true}).Path; end != root.Path && mounttree.Within(end, root.Path) {
+			route.Paths = append(route.Paths, end)
+		}
+	}
+	return nil
+}
+
+type anchors struct{}
+
+// Close does nothing.
+func (Root) Close() {}
+
+// Confirm has nothing to compare.
+func (Root) Confirm(*worker.Task) error { return nil }
+
+// Mount is not known.
+func (Root) Mount() uint64 { return 0 }

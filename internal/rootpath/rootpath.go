@@ -7,11 +7,12 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/teardown/teardown/internal/fault"
-	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
 )
 
@@ -19,8 +20,15 @@ import (
 type Rules struct {
 	// Follow follows a symlink in the last element.
 	Follow bool
-	// ReadOnly accepts /, and a last element . or ..
+	// ReadOnly accepts /, and a last element . or .. The Root cannot be pinned or confirmed.
 	ReadOnly bool
+	// KeepsMount makes what is mounted on the path the root, not the directory beneath.
+	KeepsMount bool
+	// LinkAlone says that a symlink which is not followed is just a file. Link is then
+	// never set, so where it leads, be that a hung mount, is never looked at.
+	LinkAlone bool
+	// Faked does without mount IDs where there are none, for a mounter that needs none.
+	Faked bool
 }
 
 // A Root is a resolved path.
@@ -38,14 +46,16 @@ type Root struct {
 	// Followed is set if Path is where a symlink led.
 	Followed bool
 
-	parent sys.Identity //nolint:unused // off Linux
+	anchors *anchors
 }
 
 var (
 	// ErrLink is the refusal for a Root that is a Link.
 	ErrLink = fault.New(os.ErrInvalid, "it is a symlink", "pass FollowRoot to work on its target")
-
-	errSlash = fault.Invalid("it is the root directory")
+	// ErrReplaced means that a Root's path no longer leads to what was resolved.
+	ErrReplaced = fault.New(syscall.ESTALE, "it or its parent directory was replaced or mounted over during the call", "")
+	// ErrSlash is the refusal for / under any name.
+	ErrSlash = fault.Invalid("it is the root directory")
 )
 
 // Resolve resolves a path in the pool's view. It must be called on the caller's
@@ -54,7 +64,15 @@ func Resolve(ctx context.Context, pool *worker.Pool, given string, rules Rules) 
 	if err := Validate(given, rules); err != nil {
 		return Root{}, err
 	}
-	resolve, absolute, err := prepare(pool.View, given, rules)
+	if !path.IsAbs(given) {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+	}
+	var anchored Root
+	if !rules.ReadOnly {
+		anchored.anchors = new(anchors)
+	}
+	resolve, absolute, err := prepare(pool.View, given, rules, anchored.anchors)
 	if err != nil {
 		return Root{}, err
 	}
@@ -63,12 +81,14 @@ func Resolve(ctx context.Context, pool *worker.Pool, given string, rules Rules) 
 		root, err = resolve(t)
 		return err
 	}})
+	if err == nil && root.Path == "/" && !rules.ReadOnly {
+		err = ErrSlash
+	}
 	if err != nil {
+		anchored.Close()
 		return Root{}, err
 	}
-	if root.Path == "/" && !rules.ReadOnly {
-		return Root{}, errSlash
-	}
+	root.anchors = anchored.anchors
 	// With ".." in it, cleaning the path could name another directory.
 	if root.Spelled = root.Path; !slices.Contains(strings.Split(absolute, "/"), "..") {
 		root.Spelled = path.Clean(absolute)
@@ -87,7 +107,7 @@ func Validate(given string, rules Rules) error {
 	case rules.ReadOnly:
 		return nil
 	case last == "/":
-		return errSlash
+		return ErrSlash
 	case last == "." || last == "..":
 		return fault.Invalid(`the path ends in "` + last + `"`)
 	}

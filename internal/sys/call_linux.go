@@ -1,6 +1,7 @@
 package sys
 
 import (
+	"errors"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -19,7 +20,7 @@ func Retry(call func() error) error {
 // Only ENOSYS is remembered: EPERM may be about one file or one thread.
 type optional struct{ absent atomic.Bool }
 
-var openat2Call, statxCall, statmountCall optional
+var openat2Call, statxCall optional
 
 func (o *optional) try(call func() error) error {
 	if o.absent.Load() {
@@ -33,6 +34,28 @@ func (o *optional) try(call func() error) error {
 }
 
 func unavailable(err error) bool { return err == unix.ENOSYS || err == unix.EPERM }
+
+// absent reports whether err says that this system lacks something, or forbids it.
+// Any other error is a failure to look, and must never read as "nothing there".
+func absent(err error) bool {
+	for _, errno := range []unix.Errno{unix.ENOSYS, unix.EPERM, unix.EACCES, unix.ENOENT, unix.ENOTDIR, unix.EOPNOTSUPP, unix.EOVERFLOW, unix.EINVAL} {
+		if errors.Is(err, errno) {
+			return true
+		}
+	}
+	return false
+}
+
+// Exhausted reports whether err is for want of descriptors or memory, and so says
+// nothing about what was looked at.
+func Exhausted(err error) bool { return err == unix.EMFILE || err == unix.ENFILE || err == unix.ENOMEM }
+
+func unlessAbsent(err error) error {
+	if err == nil || absent(err) {
+		return nil
+	}
+	return err
+}
 
 // Close closes a descriptor that was not written to.
 func Close(fd int) { _ = unix.Close(fd) }

@@ -3,6 +3,16 @@
 // may block on a dead filesystem unless it says otherwise.
 package sys
 
+import (
+	"errors"
+
+	"github.com/teardown/teardown/internal/fault"
+)
+
+// ErrNoMountID is the refusal of a system such as an older gVisor.
+var ErrNoMountID = fault.New(errors.ErrUnsupported,
+	"cannot tell mounts apart: neither /proc, name_to_handle_at nor statx gives a mount ID", "mount /proc, or use a newer sandbox")
+
 // A ViewID tells apart the views in which one path can mean different things.
 type ViewID struct {
 	Namespace uint64 // 0 where /proc is not to be had

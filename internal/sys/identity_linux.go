@@ -3,35 +3,25 @@ package sys
 import (
 	"bytes"
 	"cmp"
-	"errors"
 	"strconv"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/teardown/teardown/internal/fault"
 )
-
-var errNoMountID = fault.New(errors.ErrUnsupported,
-	"cannot tell mounts apart: /proc, name_to_handle_at and statx are all unavailable", "mount /proc")
 
 // MountID returns the mountinfo ID of the mount that fd is on. It prefers the
 // ways that never reach the filesystem: 9p asks its server on every statx.
 func (v *View) MountID(fd int) (uint64, error) {
-	for _, way := range []func(int) (uint64, bool){v.mountIDByFdinfo, mountIDByHandle, mountIDByStatx} {
-		if id, ok := way(fd); ok {
+	failure := ErrNoMountID
+	for _, way := range []func(int) (uint64, error){v.mountIDByFdinfo, mountIDByHandle, mountIDByStatx} {
+		switch id, err := way(fd); {
+		case err == nil && id != 0: // qemu-user says 0 for every mount
 			return id, nil
+		case err != nil && !absent(err):
+			failure = err
 		}
 	}
-	return 0, errNoMountID
-}
-
-// LocalMountID is a faster MountID for name in dir, when that is not expected
-// to be a network mount.
-func (v *View) LocalMountID(dir int, name string) (uint64, error) {
-	if st, err := statx(dir, name, 0); err == nil && st.Mask&unix.STATX_MNT_ID != 0 {
-		return st.Mnt_id, nil
-	}
-	return v.MountIDAt(dir, name)
+	return 0, failure
 }
 
 // MountIDAt is MountID for name in dir.
@@ -45,36 +35,69 @@ func (v *View) MountIDAt(dir int, name string) (uint64, error) {
 }
 
 // mountIDByFdinfo needs Linux 3.15, or RHEL 7.
-func (v *View) mountIDByFdinfo(fd int) (uint64, bool) {
+func (v *View) mountIDByFdinfo(fd int) (uint64, error) {
 	info, err := v.OpenThreadFile("fdinfo/"+strconv.Itoa(fd), unix.O_RDONLY)
 	if err != nil {
-		return 0, false
+		return 0, err
 	}
 	defer Close(info)
 	return ReadMountID(info)
 }
 
-// ReadMountID reads the mount ID from an open fdinfo file.
-func ReadMountID(info int) (uint64, bool) {
+// ReadMountID reads the mount ID from an open fdinfo file, or 0 if it has none.
+func ReadMountID(info int) (uint64, error) {
 	var buffer [256]byte
-	n, _ := unix.Read(info, buffer[:])
+	n, err := unix.Read(info, buffer[:])
 	_, rest, _ := bytes.Cut(buffer[:max(n, 0)], []byte("\nmnt_id:"))
 	digits, _, _ := bytes.Cut(rest, []byte("\n"))
-	id, err := strconv.ParseUint(string(bytes.TrimSpace(digits)), 10, 64)
-	return id, err == nil
+	id, _ := strconv.ParseUint(string(bytes.TrimSpace(digits)), 10, 64)
+	return id, err
 }
 
 // mountIDByHandle works on filesystems that NFS can export.
-func mountIDByHandle(fd int) (uint64, bool) {
+func mountIDByHandle(fd int) (uint64, error) {
 	_, id, err := unix.NameToHandleAt(fd, "", unix.AT_EMPTY_PATH)
-	return uint64(id), err == nil
+	return uint64(id), err
 }
 
-// mountIDByStatx needs Linux 5.8. Older kernels succeed and leave the mask bit
-// clear. The ID comes unasked, and FUSE answers other users only if asked nothing.
-func mountIDByStatx(fd int) (uint64, bool) {
+// mountIDByStatx needs Linux 5.8. The ID comes unasked, and FUSE answers other
+// users only if asked nothing.
+func mountIDByStatx(fd int) (uint64, error) {
 	st, err := statx(fd, "", 0)
-	return st.Mnt_id, err == nil && st.Mask&unix.STATX_MNT_ID != 0
+	return mountIn(&st, unix.STATX_MNT_ID), err
+}
+
+// mountIn returns 0 if the kernel is too old for that kind of ID: it then succeeds
+// and leaves the mask bit clear.
+func mountIn(st *unix.Statx_t, kind uint32) uint64 {
+	if st.Mask&kind == 0 {
+		return 0
+	}
+	return st.Mnt_id
+}
+
+// UniqueMountID returns the ID that is never reused (Linux 6.8) of the mount that
+// name in dir is on, or of dir's if name is empty. It is 0 if there is none. It uses
+// statx, which hung 9p blocks and a shut-down XFS fails.
+func UniqueMountID(dir int, name string) (uint64, error) {
+	st, err := statx(dir, name, unix.STATX_MNT_ID_UNIQUE)
+	return mountIn(&st, unix.STATX_MNT_ID_UNIQUE), unlessAbsent(err)
+}
+
+// UniqueMountIDByHandle is the way to that ID that asks the filesystem nothing (Linux 6.12).
+func UniqueMountIDByHandle(fd int) (id uint64) {
+	const handleMountIDUnique, handleFID, handleBytes = 0x001, 0x200, 128
+	handle := struct {
+		size, _ uint32
+		_       [handleBytes]byte
+	}{size: handleBytes}
+	var empty byte
+	_, _, errno := unix.Syscall6(unix.SYS_NAME_TO_HANDLE_AT, uintptr(fd), uintptr(unsafe.Pointer(&empty)),
+		uintptr(unsafe.Pointer(&handle)), uintptr(unsafe.Pointer(&id)), unix.AT_EMPTY_PATH|handleMountIDUnique|handleFID, 0)
+	if errno != 0 {
+		return 0
+	}
+	return id
 }
 
 func statx(dir int, name string, mask int) (st unix.Statx_t, err error) {
@@ -83,21 +106,31 @@ func statx(dir int, name string, mask int) (st unix.Statx_t, err error) {
 	return st, err
 }
 
+func fileIn(st *unix.Statx_t) FileID { return FileID{unix.Mkdev(st.Dev_major, st.Dev_minor), st.Ino} }
+
 // FileAt identifies name in dir, or dir itself if name is empty. With statx it
 // answers from the cache.
 func FileAt(dir int, name string) (FileID, error) {
 	if st, err := statx(dir, name, unix.STATX_INO); !unavailable(err) {
-		return FileID{unix.Mkdev(st.Dev_major, st.Dev_minor), st.Ino}, err
+		return fileIn(&st), err
 	}
 	var st unix.Stat_t
 	err := Retry(func() error { return unix.Fstatat(dir, name, &st, unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW) })
 	return FileID{uint64(st.Dev), st.Ino}, err //nolint:unconvert // 32 bits on MIPS
 }
 
-// Identify is FileAt together with the mount.
+// QuickIdentity is Identify in a single call, which needs Linux 5.8.
+func QuickIdentity(dir int, name string) (Identity, bool) {
+	st, err := statx(dir, name, unix.STATX_INO)
+	id := Identity{mountIn(&st, unix.STATX_MNT_ID), fileIn(&st)}
+	return id, err == nil && id.Mount != 0
+}
+
+// Identify is FileAt together with the mount, which is 0 where there is no way to
+// tell mounts apart. Only a fake mounter gets further than that.
 func (v *View) Identify(dir int, name string) (id Identity, err error) {
-	if st, err := statx(dir, name, unix.STATX_INO); err == nil && st.Mask&unix.STATX_MNT_ID != 0 {
-		return Identity{st.Mnt_id, FileID{unix.Mkdev(st.Dev_major, st.Dev_minor), st.Ino}}, nil
+	if id, ok := QuickIdentity(dir, name); ok {
+		return id, nil
 	}
 	if id.File, err = FileAt(dir, name); err != nil {
 		return id, err
@@ -107,5 +140,18 @@ func (v *View) Identify(dir int, name string) (id Identity, err error) {
 	} else {
 		id.Mount, err = v.MountIDAt(dir, cmp.Or(name, "."))
 	}
+	if err == ErrNoMountID {
+		err = nil
+	}
 	return id, err
+}
+
+// Incarnation returns what tells fd from a later file that gets the same Identity:
+// its unique mount ID and its time of birth. Each is 0 where it is not to be had.
+func Incarnation(fd int) (mount uint64, born int64, err error) {
+	st, err := statx(fd, "", unix.STATX_MNT_ID_UNIQUE|unix.STATX_BTIME)
+	if st.Mask&unix.STATX_BTIME != 0 {
+		born = st.Btime.Sec*1e9 + int64(st.Btime.Nsec)
+	}
+	return mountIn(&st, unix.STATX_MNT_ID_UNIQUE), born, unlessAbsent(err)
 }

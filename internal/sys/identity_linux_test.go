@@ -23,11 +23,11 @@ func TestEachWayToAMountIDAgreesWithTheTable(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for name, way := range map[string]func(int) (uint64, bool){"fdinfo": view.mountIDByFdinfo, "handle": mountIDByHandle, "statx": mountIDByStatx} {
-		if id, ok := way(fd); ok && id != uint64(want.ID) || !ok && name == "fdinfo" {
-			t.Errorf("%s: got %d, %v, want %d", name, id, ok, want.ID)
+	for name, way := range map[string]func(int) (uint64, error){"fdinfo": view.mountIDByFdinfo, "handle": mountIDByHandle, "statx": mountIDByStatx} {
+		if id, err := way(fd); id != uint64(want.ID) && (id != 0 || name == "fdinfo") {
+			t.Errorf("%s: got %d, %v, want %d", name, id, err, want.ID)
 		}
-		if _, ok := way(-1); ok {
+		if _, err := way(-1); err == nil {
 			t.Errorf("%s has an answer for a bad descriptor", name)
 		}
 	}

@@ -4,6 +4,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/teardown/teardown/internal/mounttree"
 )
 
 const pinDir = unix.O_PATH | unix.O_DIRECTORY
@@ -25,6 +27,17 @@ func PinDir(path string) (int, error) {
 		return walk(path, pinDir|unix.O_NOFOLLOW)
 	}
 	return fd, err
+}
+
+// PinPath is Pin for a clean absolute path that has no symlinks in its parents.
+func PinPath(path string) (int, error) {
+	parent, name := mounttree.Split(path)
+	dir, err := PinDir(parent)
+	if err != nil || name == "" {
+		return dir, err
+	}
+	defer Close(dir)
+	return Pin(dir, name)
 }
 
 // PinDirFollowing opens the directory at an absolute path of any length,
@@ -68,6 +81,27 @@ func (v *View) PinInMount(dir int, name string) (int, error) {
 		return v.pinByMountID(dir, name)
 	}
 	return fd, err
+}
+
+// PinIfNeverMounted is Pin for an entry that is no mount point by any path, in any
+// namespace. It fails with EXDEV if a mount shows there, and with EAGAIN if it cannot
+// rule out one that does not. It has no fallback for kernels before 5.12.
+func PinIfNeverMounted(dir int, name string) (int, error) {
+	// Under RESOLVE_NO_XDEV a lockless lookup gives up at any entry that is mounted on,
+	// through whichever mount. RESOLVE_CACHED turns that into EAGAIN, as it does a
+	// cache miss, or a mount made anywhere on the machine during the lookup.
+	const flags, resolveCached, tries = unix.O_PATH | unix.O_NOFOLLOW, 0x20, 8
+	for range tries {
+		pin, err := openat2(dir, name, flags, unix.RESOLVE_NO_XDEV|resolveCached)
+		if err != unix.EAGAIN {
+			return pin, err
+		}
+		if pin, err = openat2(dir, name, flags, unix.RESOLVE_NO_XDEV); err != nil {
+			return -1, err
+		}
+		Close(pin)
+	}
+	return -1, unix.EAGAIN
 }
 
 // OpenDirInMount is PinInMount for a directory that is to be listed. On anything

@@ -9,13 +9,14 @@ import (
 	"github.com/teardown/teardown/internal/mounttree"
 )
 
-// statmountRequest is struct mnt_id_req, as of Linux 6.8.
-type statmountRequest struct {
-	size, _  uint32
-	id, mask uint64
+// mountRequest is struct mnt_id_req, as of Linux 6.8.
+type mountRequest struct {
+	size, _   uint32
+	id, param uint64
 }
 
-// statmountReply is struct statmount. Its strings are given as offsets into text.
+// statmountReply is struct statmount. Its strings are given as offsets into the
+// text that follows it.
 type statmountReply struct {
 	_                    [2]uint32
 	mask                 uint64
@@ -28,7 +29,6 @@ type statmountReply struct {
 	peerGroup, master, _ uint64
 	fsRoot, path         uint32
 	_                    [50]uint64
-	text                 [2 * unix.PathMax]byte
 }
 
 const (
@@ -39,72 +39,77 @@ const (
 	statmountFSType     = 0x20
 )
 
+func mountCall(number uintptr, id, param uint64, reply unsafe.Pointer, size uintptr) (n int, err error) {
+	request := mountRequest{id: id, param: param}
+	request.size = uint32(unsafe.Sizeof(request))
+	err = Retry(func() error {
+		result, _, errno := unix.Syscall6(number, uintptr(unsafe.Pointer(&request)), uintptr(reply), size, 0, 0, 0)
+		if n = int(result); errno != 0 {
+			return errno
+		}
+		return nil
+	})
+	return n, err
+}
+
+// findStatmount reports whether statmount and listmount exist and are safe to call.
+func (v *View) findStatmount() bool {
+	if !v.unfiltered() {
+		return false
+	}
+	_, err := mountCall(unix.SYS_STATMOUNT, 0, 0, nil, 0)
+	return !unavailable(err)
+}
+
 // StatMount describes the mount that fd is on without reading the mount table
 // (Linux 6.8). Source is left empty, and FSType has no subtype. The result is
 // false on any failure: the table is always there to ask.
-func StatMount(fd int) (mounttree.Mount, bool) {
+func (v *View) StatMount(fd int) (mounttree.Mount, bool) {
 	const wanted = statmountSuperblock | statmountBasics | statmountFSRoot | statmountPath | statmountFSType
-	if !statmountExists() {
+	if !v.hasStatmount() { // which spares older kernels a statx on a mount that may be dead
 		return mounttree.Mount{}, false
 	}
-	id, ok := uniqueMountID(fd)
-	if !ok {
-		return mounttree.Mount{}, false
+	id := UniqueMountIDByHandle(fd)
+	if id == 0 {
+		id, _ = UniqueMountID(fd, "")
 	}
-	request := statmountRequest{id: id, mask: wanted}
-	request.size = uint32(unsafe.Sizeof(request))
-	reply := new(statmountReply)
-	err := statmountCall.try(func() error {
-		_, _, errno := unix.Syscall6(unix.SYS_STATMOUNT, uintptr(unsafe.Pointer(&request)),
-			uintptr(unsafe.Pointer(reply)), unsafe.Sizeof(*reply), 0, 0, 0)
-		return asError(errno)
+	reply := new(struct {
+		statmountReply
+		text [2 * unix.PathMax]byte
 	})
-	if err != nil || reply.mask&wanted != wanted {
+	if _, err := mountCall(unix.SYS_STATMOUNT, id, wanted, unsafe.Pointer(reply), unsafe.Sizeof(*reply)); err != nil || reply.mask&wanted != wanted {
 		return mounttree.Mount{}, false
+	}
+	text := func(offset uint32) string {
+		text, _, _ := bytes.Cut(reply.text[offset:], []byte{0})
+		return string(text)
 	}
 	m := mounttree.Mount{
-		ID: uint64(reply.id), ParentID: uint64(reply.parentID),
-		Path: reply.string(reply.path), FSRoot: reply.string(reply.fsRoot), FSType: reply.string(reply.fstype),
+		ID: uint64(reply.id), ParentID: uint64(reply.parentID), UniqueID: id,
+		Path: text(reply.path), FSRoot: text(reply.fsRoot), FSType: text(reply.fstype),
 		Major: reply.major, Minor: reply.minor, PeerGroup: reply.peerGroup, Master: reply.master,
 	}
 	return m, m.Path != "" // empty for the mount that a chroot lies on
 }
 
-func (r *statmountReply) string(offset uint32) string {
-	text, _, _ := bytes.Cut(r.text[offset:], []byte{0})
-	return string(text)
-}
-
-// uniqueMountID returns the ID that statmount takes, which is not mountinfo's.
-func uniqueMountID(fd int) (uint64, bool) {
-	// name_to_handle_at (Linux 6.12) is the way that never asks a server.
-	const handleMountIDUnique, handleFID, handleBytes = 0x001, 0x200, 128
-	handle := struct {
-		size, _ uint32
-		_       [handleBytes]byte
-	}{size: handleBytes}
-	var id uint64
-	var empty byte
-	_, _, errno := unix.Syscall6(unix.SYS_NAME_TO_HANDLE_AT, uintptr(fd), uintptr(unsafe.Pointer(&empty)),
-		uintptr(unsafe.Pointer(&handle)), uintptr(unsafe.Pointer(&id)), unix.AT_EMPTY_PATH|handleMountIDUnique|handleFID, 0)
-	if errno == 0 {
-		return id, true
+// ListedID returns mountinfo's ID for a unique one, without touching the mount. It
+// fails with ENOENT if that has gone, and with ENOSYS if there is no statmount.
+func (v *View) ListedID(unique uint64) (uint64, error) {
+	if !v.hasStatmount() {
+		return 0, unix.ENOSYS
 	}
-	st, err := statx(fd, "", unix.STATX_MNT_ID_UNIQUE)
-	return st.Mnt_id, err == nil && st.Mask&unix.STATX_MNT_ID_UNIQUE != 0
+	var reply statmountReply
+	_, err := mountCall(unix.SYS_STATMOUNT, unique, statmountBasics, unsafe.Pointer(&reply), unsafe.Sizeof(reply))
+	return uint64(reply.id), err
 }
 
-// statmountExists spares older kernels a statx on a mount that may be dead.
-func statmountExists() bool {
-	return !unavailable(statmountCall.try(func() error {
-		_, _, errno := unix.Syscall6(unix.SYS_STATMOUNT, 0, 0, 0, 0, 0, 0)
-		return asError(errno)
-	}))
-}
-
-func asError(errno unix.Errno) error {
-	if errno == 0 {
-		return nil
+// ListMounts returns the unique IDs of the next mounts after the given one, in the
+// order of mountinfo. It fails with ENOSYS if there is no listmount.
+func (v *View) ListMounts(after uint64, ids []uint64) ([]uint64, error) {
+	const wholeTable = ^uint64(0) // LSMT_ROOT
+	if !v.hasStatmount() {
+		return nil, unix.ENOSYS
 	}
-	return errno
+	n, err := mountCall(unix.SYS_LISTMOUNT, wholeTable, after, unsafe.Pointer(&ids[0]), uintptr(len(ids)))
+	return ids[:max(n, 0)], err
 }

@@ -1,9 +1,12 @@
 package sys
 
 import (
+	"cmp"
 	"fmt"
 	"runtime"
 	"strconv"
+	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -21,11 +24,14 @@ type View struct {
 	proc int // a procfs that shows this process, or none
 	// Both are none when ordinary threads are in this view already.
 	namespace, root int
+	// hasStatmount is asked anew by each call, since a filter can come at any time.
+	hasStatmount func() bool
 }
 
 // Capture returns the view of the calling thread.
 func Capture() (*View, error) {
-	v := &View{namespace: none, root: none}
+	v := &View{proc: none, namespace: none, root: none}
+	v.hasStatmount = sync.OnceValue(v.findStatmount)
 	if err := v.capture(); err != nil {
 		v.Close()
 		return nil, err
@@ -38,17 +44,20 @@ func (v *View) capture() (err error) {
 	// goroutine is at home. Its /proc comes first: the caller's may be missing, or
 	// belong to another PID namespace.
 	var home ViewID
-	var procAtHome bool
+	var procErr error
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		procAtHome = v.openProc()
+		procErr = v.openProc()
 		home, err = v.identifyThread()
 	}()
 	<-done
-	if !procAtHome && v.openProc() {
-		home = ViewID{} // only the caller sees a /proc, so workers have to be taken there
-	} else if err != nil {
+	if procErr == nil && v.proc == none {
+		if procErr = v.openProc(); v.proc != none {
+			home, err = ViewID{}, nil // only the caller sees a /proc, so workers have to be taken there
+		}
+	}
+	if err = cmp.Or(procErr, err); err != nil {
 		return err
 	}
 	if v.ID, err = v.identifyThread(); err != nil || v.ID == home {
@@ -57,19 +66,22 @@ func (v *View) capture() (err error) {
 	return v.keepThread()
 }
 
-func (v *View) openProc() bool {
+// openProc succeeds without one if there is no /proc that shows this process.
+func (v *View) openProc() error {
+	proc, err := Open(unix.AT_FDCWD, "/proc", pinDir)
+	if err != nil {
+		return unlessAbsent(err)
+	}
 	var fs unix.Statfs_t
 	var self unix.Stat_t
-	proc, err := Open(unix.AT_FDCWD, "/proc", pinDir)
-	if err == nil && unix.Fstatfs(proc, &fs) == nil && fs.Type == unix.PROC_SUPER_MAGIC &&
-		unix.Fstatat(proc, "self", &self, 0) == nil {
-		v.proc = proc
-		return true
+	if err = unix.Fstatfs(proc, &fs); err == nil && fs.Type == unix.PROC_SUPER_MAGIC {
+		if err = unix.Fstatat(proc, "self", &self, 0); err == nil {
+			v.proc = proc
+			return nil
+		}
 	}
-	if v.proc = none; err == nil {
-		Close(proc)
-	}
-	return false
+	Close(proc)
+	return unlessAbsent(err)
 }
 
 func (v *View) identifyThread() (id ViewID, err error) {
@@ -78,13 +90,14 @@ func (v *View) identifyThread() (id ViewID, err error) {
 	}
 	// Linux before 3.8 and some sandboxes have no such file. The root's mount then
 	// stands for the namespace.
-	if namespace, err := v.OpenThreadFile("ns/mnt", unix.O_PATH); err == nil {
-		defer Close(namespace)
-		st, err := Stat(namespace)
-		id.Namespace = st.Ino
-		return id, err
+	namespace, err := v.OpenThreadFile("ns/mnt", unix.O_PATH)
+	if err != nil {
+		return id, unlessAbsent(err)
 	}
-	return id, nil
+	defer Close(namespace)
+	st, err := Stat(namespace)
+	id.Namespace = st.Ino
+	return id, err
 }
 
 func (v *View) keepThread() error {
@@ -204,4 +217,30 @@ func (v *View) PathOf(fd int) (string, error) {
 		return "/proc/self/fd/" + strconv.Itoa(fd), nil
 	}
 	return "self/fd/" + strconv.Itoa(fd), nil
+}
+
+// NameOf returns the path of fd as the mount table would spell it, or "" if it has
+// none or /proc cannot tell.
+func (v *View) NameOf(fd int) (string, error) {
+	if v.proc == none {
+		return "", nil
+	}
+	name, err := Readlink(v.proc, "self/fd/"+strconv.Itoa(fd))
+	if err == unix.ENAMETOOLONG || strings.HasSuffix(name, " (deleted)") {
+		return "", nil
+	}
+	return name, unlessAbsent(err)
+}
+
+// WorkingDirectory returns a way for any thread to pin the calling one's working
+// directory, for as long as that thread stays locked. Opening "." can block.
+func (v *View) WorkingDirectory() (pin func() (int, error)) {
+	if v.proc == none {
+		return func() (int, error) { return Pin(unix.AT_FDCWD, ".") }
+	}
+	thread, err := Readlink(v.proc, "thread-self")
+	if err != nil { // before Linux 3.17
+		thread = "self/task/" + strconv.Itoa(unix.Gettid())
+	}
+	return func() (int, error) { return v.OpenProc(thread+"/cwd", unix.O_PATH) }
 }

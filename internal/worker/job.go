@@ -28,6 +28,8 @@ type Job struct {
 	Name string
 	// Owner identifies the mounter that does the work. It is empty for the kernel.
 	Owner string
+	// Root, if set, is a tree that the job's unmount counts for, though it lies elsewhere.
+	Root string
 	// Run does the work. What it stores may be read only if Do returns nil.
 	Run func(*Task) error
 }
@@ -38,6 +40,7 @@ type Task struct {
 	View *sys.View
 
 	key      key
+	root     string
 	done     chan struct{}
 	err      error
 	lastBeat atomic.Int64 // time since epoch
@@ -56,7 +59,7 @@ func (t *Task) silence() time.Duration { return time.Since(epoch) - time.Duratio
 func (p *Pool) Do(ctx context.Context, job Job) error {
 	taskCtx, abandon := context.WithCancel(ctx)
 	defer abandon()
-	task := &Task{Context: taskCtx, View: p.View, key: key{p.View.ID, job.Owner, job.Name}, done: make(chan struct{})}
+	task := &Task{Context: taskCtx, View: p.View, key: key{p.View.ID, job.Owner, job.Name}, root: job.Root, done: make(chan struct{})}
 	endTurn, err := p.admit(ctx, task)
 	if err != nil {
 		return err

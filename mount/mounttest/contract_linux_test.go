@@ -199,7 +199,11 @@ func TestParseReadsWhatTheKernelWrites(t *testing.T) {
 		h.Build(t, "rbind /dev /r/dev", "slave /r/dev", "bind /proc/self/ns/net /r/ns")
 		fake := capture(t)
 		got, _ := fake.List(t.Context(), mount.Query{})
-		if want, _ := mount.System().List(t.Context(), mount.Query{}); !slices.Equal(got, want) {
+		want, _ := mount.System().List(t.Context(), mount.Query{})
+		for i := range want {
+			want[i].UniqueID = 0 // mountinfo has none
+		}
+		if !slices.Equal(got, want) {
 			t.Errorf("got %v\nwant %v", got, want)
 		}
 		h.Must(t, mount.UnmountTree(t.Context(), "/r", mount.WithMounter(fake)))

@@ -56,7 +56,7 @@ func (m *Mounter) List(ctx context.Context, _ mount.Query) ([]mount.Mount, error
 }
 
 // Unmount fails with EINVAL unless target's path leads to it, and with EBUSY if it
-// has children or is held.
+// has children or is held. A lazy one cuts first, as the system's does.
 func (m *Mounter) Unmount(ctx context.Context, target mount.Mount, mode mount.Mode) error {
 	if err := m.record(ctx, Call{"Unmount", target.Path, mode}); err != nil {
 		return err
@@ -64,7 +64,12 @@ func (m *Mounter) Unmount(ctx context.Context, target mount.Mount, mode mount.Mo
 	if err := m.inject(target.Path); err != nil {
 		return err
 	}
-	return m.on(target, func(n *node) error { return m.world.unmount(n, mode.Detach) })
+	return m.on(target, func(n *node) error {
+		if mode.Detach {
+			m.world.cut(n)
+		}
+		return m.world.unmount(n, mode.Detach)
+	})
 }
 
 // MakeSlave fails with EINVAL unless target's path leads to it.
@@ -73,9 +78,7 @@ func (m *Mounter) MakeSlave(ctx context.Context, target mount.Mount) error {
 		return err
 	}
 	return m.on(target, func(n *node) error {
-		for _, each := range n.subtree() {
-			m.world.setPropagation(each, Slave)
-		}
+		m.world.cut(n)
 		return nil
 	})
 }

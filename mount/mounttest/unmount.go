@@ -5,6 +5,12 @@ import (
 	"syscall"
 )
 
+func (w *world) cut(n *node) {
+	for _, each := range n.subtree() {
+		w.setPropagation(each, Slave)
+	}
+}
+
 func (w *world) unmount(n *node, lazy bool) error {
 	if !lazy && (len(n.children) > 0 || w.held(n)) {
 		return syscall.EBUSY

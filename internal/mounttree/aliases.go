@@ -1,0 +1,193 @@
+package mounttree
+
+import (
+	"path"
+	"slices"
+)
+
+// An alias is a mount that sits on the root's own directory, or on something in it,
+// as seen through another mount of that filesystem. It stops a removal as surely as
+// one under the root's own path does.
+type alias struct {
+	*Node
+	name string // the same place by the root's path
+}
+
+// An Obstacle is a mount that stays, on an entry that a removal would have to delete.
+type Obstacle struct {
+	Name string // the entry, by the root's path
+	Path string // where the mount shows
+}
+
+// findAliases returns the outermost aliases, and marks those that are the tree's.
+func (tree *Tree) findAliases() (aliases []alias) {
+	base, s := tree.Base, tree.selection
+	if base == nil || base.device() == (device{}) || !path.IsAbs(base.FSRoot) {
+		return nil // a chroot's table, or a fake's, does not say where the directory lies
+	}
+	location := base.locate(s.Root)
+	for i := range tree.Table.nodes {
+		view := &tree.Table.nodes[i]
+		if view == base || view.inTree || view.device() != base.device() || !Within(location, view.FSRoot) && !Within(view.FSRoot, location) {
+			continue
+		}
+		for _, n := range view.Children {
+			if at := view.locate(n.Path); Within(at, location) && (at != location || !s.KeepRoot) {
+				aliases = append(aliases, alias{n, Rebase(at, location, s.Root)})
+			}
+		}
+	}
+	if len(aliases) == 0 {
+		return nil
+	}
+	twinned := map[string]bool{}
+	for _, n := range tree.tops {
+		twinned[n.Path] = true
+	}
+	for _, a := range aliases {
+		if !a.own && tree.owns(a, twinned[a.name]) {
+			a.Walk(func(n *Node) { n.own = true })
+		}
+	}
+	return slices.DeleteFunc(aliases, func(a alias) bool { return a.Parent.own })
+}
+
+// owns reports whether an alias is the tree's. It is not if the root itself lies in a
+// view of somebody else's directory: /jail/dev/pts has no claim on the host's /dev/pts.
+func (tree *Tree) owns(a alias, twinned bool) bool {
+	base, view := tree.Base, a.Parent
+	switch {
+	case a.holds(base), tree.selection.LayersOnly && a.name != tree.selection.Root:
+		return false
+	case view.age > base.age:
+		return base.Master == 0 || base.Master != view.PeerGroup
+	}
+	return base.PeerGroup != 0 && tree.twinIndex().receives(view, base.PeerGroup) && (twinned || a.age > base.age)
+}
+
+func (n *Node) holds(inner *Node) bool {
+	for inner != nil && inner != n {
+		inner = inner.Parent
+	}
+	return inner == n
+}
+
+// adopt adds to the tree what is its own outside the root's path, and would not go by
+// propagation: a cut strands the copies below it, and a private view has no twins. It
+// reports whether there was any, and notes the aliases that have to stay.
+func (tree *Tree) adopt(aliases []alias) bool {
+	staying := map[string]bool{}
+	for _, n := range tree.Staying() {
+		staying[n.Path] = true
+	}
+	aliases = slices.DeleteFunc(aliases, func(a alias) bool { return a.vanishes() || withinAny(a.name, staying) })
+	stranded := tree.strandedCopies()
+	for _, a := range aliases {
+		if a.own && !tree.keepsAny(a) {
+			stranded = append(stranded, a.Node)
+		}
+	}
+	stranded = tree.Table.inReach(stranded)
+	for _, top := range stranded {
+		top.Walk(func(n *Node) { n.inTree, n.adopted = true, true })
+		top.Walk(func(n *Node) { sortSiblings(n.Children) })
+	}
+	stranded = slices.DeleteFunc(stranded, func(n *Node) bool { return n.Parent.adopted })
+	tree.tops = append(tree.tops, stranded...)
+	tree.list(stranded)
+	for _, a := range aliases {
+		if !a.adopted {
+			tree.Obstacles = append(tree.Obstacles, Obstacle{a.name, a.Path})
+		}
+	}
+	return len(stranded) > 0
+}
+
+func withinAny(path string, dirs map[string]bool) bool {
+	for path != "/" && !dirs[path] {
+		path, _ = Split(path)
+	}
+	return path != "/"
+}
+
+// vanishes reports whether n goes along with the tree as it stands.
+func (n *Node) vanishes() bool {
+	return n.goes && n.reached && !slices.ContainsFunc(n.Children, func(child *Node) bool { return !child.vanishes() })
+}
+
+// keepsAny asks under both names, since the caller may know only the root's.
+func (tree *Tree) keepsAny(a alias) (kept bool) {
+	if keep := tree.selection.Keep; keep != nil {
+		a.Walk(func(n *Node) {
+			renamed := n.Mount
+			renamed.Path = Rebase(n.Path, a.Path, a.name)
+			kept = kept || keep(renamed) || keep(n.Mount)
+		})
+	}
+	return kept
+}
+
+// strandedCopies returns the copies elsewhere, as in the directory that is bound on the
+// root, that hold nothing but copies and are left only because of a cut inside them.
+func (tree *Tree) strandedCopies() (stranded []*Node) {
+	if tree.selection.Strict {
+		return nil
+	}
+	for i := range tree.Table.nodes {
+		n := &tree.Table.nodes[i]
+		if n.goes && !n.own && !n.inTree && n.Parent != nil && !n.Parent.goes && !n.vanishes() && n.spreadsFreely() {
+			onlyCopies := true
+			n.Walk(func(inner *Node) { onlyCopies = onlyCopies && inner.goes })
+			if onlyCopies {
+				stranded = append(stranded, n)
+			}
+		}
+	}
+	return stranded
+}
+
+// spreadsFreely reports whether the stack that n begins needs no cut. Outside the
+// tree there is nothing around it to cut.
+func (n *Node) spreadsFreely() bool {
+	for n != nil && n.reached {
+		n = n.cover()
+	}
+	return n == nil
+}
+
+// inReach returns those of the mounts that a path leads to, once the others have gone.
+// Each comes after the one that hides it.
+func (t *Table) inReach(mounts []*Node) (reachable []*Node) {
+	wanted, seen := map[*Node]bool{}, map[*Node]bool{}
+	for _, n := range mounts {
+		wanted[n] = true
+	}
+	for _, n := range mounts {
+		view := n.Parent
+		if seen[view] {
+			continue
+		}
+		if seen[view] = true; view.inTree || !t.passesThrough(view) {
+			continue
+		}
+		sortSiblings(view.Children)
+		for _, sibling := range view.Children {
+			hidden := sibling.HiddenBy != nil && !wanted[sibling.HiddenBy]
+			if wanted[sibling] = wanted[sibling] && !hidden; wanted[sibling] && !sibling.inTree {
+				reachable = append(reachable, sibling)
+			}
+		}
+	}
+	return reachable
+}
+
+// passesThrough reports whether a lookup of n's path enters n.
+func (t *Table) passesThrough(n *Node) bool {
+	at := t.slash()
+	for at != n {
+		if at = step(t.childrenOf(at), n.Path); at == nil {
+			return false
+		}
+	}
+	return true
+}
