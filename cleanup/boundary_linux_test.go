@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"testing"
 	"time"
 
@@ -13,7 +12,6 @@ import (
 
 	"github.com/teardown/teardown/cleanup"
 	"github.com/teardown/teardown/internal/fusetest"
-	"github.com/teardown/teardown/internal/host"
 	h "github.com/teardown/teardown/internal/hosttest"
 	"github.com/teardown/teardown/mount"
 )
@@ -78,39 +76,14 @@ func TestOverlayFilesAreNoMounts(t *testing.T) {
 
 func TestBtrfsSubvolumeIsNoMountAsRoot(t *testing.T) {
 	onEachKernel(t, func(t *testing.T) {
-		mountImage(t, "btrfs", "/disk")
+		h.MountImage(t, "btrfs", "/disk")
 		h.Mkdir(t, "/disk/r")
-		run(t, "btrfs", "subvolume", "create", "/disk/r/sub")
+		h.RunProgram(t, "btrfs", "subvolume", "create", "/disk/r/sub")
 		h.Write(t, "/disk/r/sub/d/f")
 	}, func(t *testing.T) {
 		h.Must(t, cleanup.SafeRemoveAll(t.Context(), "/disk/r"))
 		h.WantGone(t, "/disk/r")
 	})
-}
-
-func mountImage(t *testing.T, fstype, path string) {
-	t.Helper()
-	h.NeedRoot(t, "a disk image")
-	const image = host.ScratchDir + "/image"
-	h.Must(t, errors.Join(os.WriteFile(image, nil, 0o600), os.Truncate(image, 128<<20)))
-	run(t, "mkfs."+fstype, "-q", image)
-	device, _ := h.Loop(t, image)
-	h.Mkdir(t, path)
-	h.Expect(path)
-	if err := unix.Mount(device, path, fstype, 0, ""); errors.Is(err, unix.ENODEV) {
-		h.Skip(t, "the kernel has no "+fstype)
-	} else {
-		h.Must(t, err)
-	}
-}
-
-func run(t *testing.T, program string, args ...string) {
-	t.Helper()
-	if output, err := exec.Command(program, args...).CombinedOutput(); errors.Is(err, exec.ErrNotFound) {
-		h.Skip(t, program+" is not installed")
-	} else if err != nil {
-		t.Fatalf("%s: %v\n%s", program, err, output)
-	}
 }
 
 func TestRootOnAShareIsRefusedAsRoot(t *testing.T) {

@@ -9,7 +9,9 @@ import (
 	h "github.com/teardown/teardown/internal/hosttest"
 )
 
-func TestMain(m *testing.M) { h.Main(m, fusetest.Program, removeProgram, teardownProgram) }
+func TestMain(m *testing.M) {
+	h.Main(m, fusetest.Program, removeProgram, teardownProgram, detachProgram)
+}
 
 // kernels leave one way each of telling mounts apart.
 var kernels = map[string]func(t *testing.T){

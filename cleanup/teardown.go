@@ -9,7 +9,6 @@ import (
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/handoff"
-	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/remove"
 	"github.com/teardown/teardown/mount"
@@ -69,8 +68,8 @@ func (c *call) verify() error {
 }
 
 func (c *call) verifyWithKernel() error {
-	if !kernel.Supported {
-		return nil // the removal will say so
+	if c.Root.Mount() == 0 {
+		return nil // it was missing, or the removal will say that this system cannot do it
 	}
 	return c.requireNone(mount.StallTimeout(c.stallTimeout))
 }

@@ -89,7 +89,7 @@ func lockFlags(t *testing.T, path string, add uint32) uint32 {
 
 func TestImmutableEntriesAsRoot(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
-		mountImage(t, "ext4", "/d")
+		h.MountImage(t, "ext4", "/d")
 		h.Build(t, "file /d/r/file", "file /d/r/log", "file /d/r/dir/f", "file /d/linked", "file /d/bound", "bind /d/bound /d/r/locked/bound")
 		h.Must(t, os.Link("/d/linked", "/d/r/linked"))
 		for _, path := range []string{"/d/r/file", "/d/r/dir", "/d/linked", "/d/bound", "/d/r/locked"} {

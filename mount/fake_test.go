@@ -241,3 +241,19 @@ func TestBadOptionsAndListingsTouchNothing(t *testing.T) {
 		t.Errorf("called %v", calls)
 	}
 }
+
+func TestClusterFilesystemsCountAsShares(t *testing.T) {
+	for fstype, want := range map[string]bool{"acfs": true, "vxfs": true, "ibrix": true, "fhgfs": true, "fakeowner": true, "xfs": false} {
+		if got := (mount.Mount{FSType: fstype}).IsNetwork(); got != want {
+			t.Errorf("%s: got %v", fstype, got)
+		}
+	}
+}
+
+// Devices of 0:0 do not make every mount a view of the root's own directory.
+func TestListingWithoutDevicesHasNoOtherViews(t *testing.T) {
+	bare := fixedList{mounts: []mount.Mount{{ID: 1, Path: r}, {ID: 2, Path: "/other"}, {ID: 3, ParentID: 2, Path: "/other/v"}}}
+	if listed, err := mount.List(t.Context(), r, mount.WithMounter(bare), mount.KeepRoot()); len(listed) > 0 || err != nil {
+		t.Errorf("got %v, %v", listed, err)
+	}
+}

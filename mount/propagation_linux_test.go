@@ -2,6 +2,7 @@ package mount_test
 
 import (
 	"os"
+	"slices"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -38,6 +39,30 @@ func TestPropagation(t *testing.T) {
 		"mount older than the bind on the root": {
 			layout:  []string{"tmpfs /out", "tmpfs /out/kubelet/old", "rbind /out/kubelet /r", "tmpfs /r/v"},
 			outside: []string{"/out", "/out/kubelet/old"},
+		},
+		"host's later mount in the directory bound on the root": {
+			layout:  []string{"bind /out/source /r", "tmpfs /out/source/late", "tmpfs /out/source/late/nested", "tmpfs /r/v"},
+			outside: []string{"/out/source/late", "/out/source/late/nested"},
+		},
+		"recursive bind under a bound root": {
+			layout:  []string{"tmpfs /out", "bind /out/kubelet /r", "rbind /dev /r/x/dev"},
+			outside: []string{"/out"},
+		},
+		"subPath under a bound root": {
+			layout:  []string{"tmpfs /out", "bind /out/kubelet /r", "bind /out/source /r/pod/subpath", "tmpfs /out/source/late"},
+			outside: []string{"/out", "/out/source/late"},
+		},
+		"host's mount on a copy of the tree": {
+			layout:  []string{"tmpfs /out", "bind /out/kubelet /r", "tmpfs /r/v", "tmpfs /out/kubelet/v/host"},
+			outside: []string{"/out", "/out/kubelet/v", "/out/kubelet/v/host"},
+		},
+		"recursive bind in a second view of the root": {
+			layout:  []string{"tmpfs /k", "bind /k /out", "link /r /k/r", "rbind /dev /k/r/x/dev"},
+			outside: []string{"/out"},
+		},
+		"private view of the root": {
+			layout:  []string{"bind /r /out", "private /out", "tmpfs /out/v/hidden", "tmpfs /out/v", "rbind /dev /out/v/dev"},
+			outside: []string{"/out"},
 		},
 		"cover copied back onto its source":  {layout: []string{"tmpfs /out", "bind /out /r/v", "bind /other /r/v"}, outside: []string{"/out"}},
 		"cover copied back onto a directory": {layout: []string{"bind /out/src /r/v", "bind /out/src /r/v", "tmpfs /r/v"}},
@@ -185,4 +210,42 @@ func TestChrootKeepsOriginalsOnItsUnlistedMount(t *testing.T) {
 		})
 		h.WantMounts(t, "/jail", "/jail/out/m")
 	})
+}
+
+func TestViewOfTheHostsDirectoryHasNoClaimOnItsMounts(t *testing.T) {
+	for name, c := range map[string]struct {
+		layout []string
+		root   string
+		opts   []mount.Option
+	}{
+		"private bind": {[]string{"bind /out /jail/dev", "private /jail/dev", "tmpfs /jail/dev/pts"}, "/jail/dev/pts", nil},
+		"slave bind":   {[]string{"bind /out /jail/dev", "slave /jail/dev", "tmpfs /out/later"}, "/jail/dev/later", nil},
+		"kept root":    {[]string{"bind /out /jail/dev", "tmpfs /jail/dev/v"}, "/jail/dev", []mount.Option{mount.KeepRoot()}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachWay(t, func(t *testing.T, way mount.Option) {
+				h.Build(t, fakeDev...)
+				h.Build(t, c.layout...)
+				before := slices.DeleteFunc(h.Mounts(t, "/out"), func(path string) bool { return path == "/out/v" })
+				h.Must(t, mount.UnmountTree(t.Context(), c.root, append(c.opts, way)...))
+				h.WantMounts(t, "/jail", "/jail/dev")
+				h.WantMounts(t, "/out", before...)
+			})
+		})
+	}
+}
+
+func TestLazyUnmountSparesTheTwinOfAChildThatNoTableShows(t *testing.T) {
+	for name, when := range map[string]mount.When{"as a fallback": mount.AsFallback, "from the start": mount.FromStart} {
+		t.Run(name, func(t *testing.T) {
+			eachWay(t, func(t *testing.T, way mount.Option) {
+				h.Build(t, "tmpfs /host", "tmpfs /host/sub/d/m", "rbind /host/sub /r/v")
+				h.Must(t, os.Rename("/host/sub/d", "/host/d"))
+				h.WantMounts(t, "/r", "/r/v")
+				h.Must(t, mount.UnmountTree(t.Context(), "/r", way, mount.RetryBusy(0), mount.Detach(when)))
+				h.WantMounts(t, "/r")
+				h.WantMounts(t, "/host", "/host", "/host/d/m")
+			})
+		})
+	}
 }

@@ -1,9 +1,12 @@
 package hosttest
 
 import (
+	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -85,6 +88,56 @@ func Bind(t testing.TB, source, target string, flags uintptr) {
 	Expect(source, target)
 	if err := unix.Mount(source, target, "", unix.MS_BIND|flags, ""); err != nil {
 		t.Fatalf("bind %q on %q: %v", source, target, err)
+	}
+}
+
+// Replace unmounts the top mount at path, and calls mount for one that takes its ID. That
+// is the lowest free one, so the lower ones are used up first. Other processes on the
+// machine can get in the way: the result says whether the ID is the same.
+func Replace(t testing.TB, path string, mount func()) (sameID bool) {
+	t.Helper()
+	const fillers = "/fillers"
+	Build(t, "tmpfs "+fillers, "private "+fillers)
+	defer func() { Must(t, unix.Unmount(fillers, unix.MNT_DETACH)) }()
+	want := MountID(path)
+	for n := 0; MountID(fillers) < want && n < 500; n++ {
+		Build(t, "tmpfs "+fillers)
+		defer func() { Must(t, unix.Unmount(fillers, 0)) }()
+	}
+	if unix.Unmount(path, 0) != nil {
+		return false
+	}
+	mount()
+	return MountID(path) == want
+}
+
+// MountID returns the mountinfo ID of the mount that path is on, or 0.
+func MountID(path string) (id uint64) {
+	pin, err := unix.Open(path, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return 0
+	}
+	defer unix.Close(pin)
+	info, _ := os.ReadFile("/proc/self/fdinfo/" + strconv.Itoa(pin))
+	_, rest, _ := strings.Cut(string(info), "mnt_id:")
+	_, _ = fmt.Sscan(rest, &id)
+	return id
+}
+
+// MountImage mounts a new filesystem that lies on a loop device.
+func MountImage(t testing.TB, fstype, path string, mkfsFlags ...string) {
+	t.Helper()
+	NeedRoot(t, "a disk image")
+	const image = host.ScratchDir + "/image"
+	Must(t, errors.Join(os.WriteFile(image, nil, 0o600), os.Truncate(image, 320<<20)))
+	RunProgram(t, "mkfs."+fstype, append(mkfsFlags, "-q", image)...)
+	device, _ := Loop(t, image)
+	Mkdir(t, path)
+	Expect(path)
+	if err := unix.Mount(device, path, fstype, 0, ""); errors.Is(err, unix.ENODEV) {
+		Skip(t, "the kernel has no "+fstype)
+	} else {
+		Must(t, err)
 	}
 }
 

@@ -2,6 +2,7 @@ package hosttest
 
 import (
 	"bufio"
+	"errors"
 	"os"
 	"os/exec"
 	"runtime"
@@ -33,6 +34,16 @@ func Start(t testing.TB, cmd *exec.Cmd) (stop func()) {
 		t.Fatalf("%q ended before it was ready: %v", cmd.Args, err)
 	}
 	return stop
+}
+
+// RunProgram runs one of the machine's programs to its end.
+func RunProgram(t testing.TB, program string, args ...string) {
+	t.Helper()
+	if output, err := exec.Command(program, args...).CombinedOutput(); errors.Is(err, exec.ErrNotFound) {
+		Skip(t, program+" is not installed")
+	} else if err != nil {
+		t.Fatalf("%s: %v\n%s", program, err, output)
+	}
 }
 
 // Sleeper returns a process for Start that runs a shell script and then sleeps.

@@ -15,23 +15,43 @@ import (
 func Block(t testing.TB, errno unix.Errno, calls ...uint32) {
 	t.Helper()
 	requireHost(t)
+	Must(t, Filter(unix.SECCOMP_RET_ERRNO|uint32(errno), calls...))
+}
+
+// Kernels gives, for each system that the library tells apart, a way to make this
+// process look as if it ran there.
+var Kernels = map[string]func() error{
+	"native": func() error { return nil },
+	// A systemd unit whose filter is older than these calls.
+	"filtered": func() error { return Filter(unix.SECCOMP_RET_KILL_PROCESS, unix.SYS_STATMOUNT, unix.SYS_LISTMOUNT) },
+	// RHEL 7.
+	"old": func() error {
+		return Filter(unix.SECCOMP_RET_ERRNO|uint32(unix.ENOSYS), unix.SYS_OPENAT2, unix.SYS_STATX, unix.SYS_STATMOUNT, unix.SYS_LISTMOUNT, unix.SYS_NAME_TO_HANDLE_AT)
+	},
+}
+
+// Filter gives system calls a seccomp verdict in every thread of this process from now on.
+func Filter(verdict uint32, calls ...uint32) error {
 	filter := []unix.SockFilter{{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS}} // load the call's number
 	for _, call := range calls {
 		filter = append(filter,
 			unix.SockFilter{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: call, Jf: 1},
-			unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ERRNO | uint32(errno)})
+			unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K, K: verdict})
 	}
 	filter = append(filter, unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ALLOW})
 	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
 
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	Must(t, unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
+		return err
+	}
 	thread, _, failure := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER,
 		unix.SECCOMP_FILTER_FLAG_TSYNC, uintptr(unsafe.Pointer(&program)))
 	if thread != 0 || failure != 0 {
-		t.Fatalf("install a seccomp filter: thread %d, %v", thread, failure)
+		return fmt.Errorf("install a seccomp filter: thread %d, %w", thread, failure)
 	}
+	return nil
 }
 
 // HideProc covers /proc until the test ends.

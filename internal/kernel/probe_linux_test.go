@@ -61,12 +61,13 @@ func agree(probed, listed *mounttree.Tree) bool {
 
 func TestProbeAnswersForASmallTreeOnly(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
-		h.Build(t, "file /empty/a/f", "tmpfs /bundle/rootfs", "tmpfs /stack/v", "tmpfs /stack/v")
+		h.Build(t, "file /empty/a/f", "tmpfs /bundle/rootfs", "tmpfs /stack/v", "tmpfs /stack/v",
+			"bind /aliased /view", "private /view", "tmpfs /view/v")
 		for i := range 500 {
 			h.Write(t, fmt.Sprint("/wide/", i))
 		}
 		time.Sleep(20 * time.Millisecond) // a clock tick, for kernels with coarse timestamps
-		for root, want := range map[string]bool{"/empty": true, "/missing": true, "/bundle": sys.KernelAtLeast(6, 8), "/stack": false, "/wide": false} {
+		for root, want := range map[string]bool{"/empty": true, "/missing": true, "/bundle": sys.KernelAtLeast(6, 8), "/stack": false, "/wide": false, "/aliased": false} {
 			if probed, _ := look(t, mounttree.Selection{Root: root}); (probed != nil) != want {
 				t.Errorf("%s: the probe is sure: %v", root, !want)
 			}

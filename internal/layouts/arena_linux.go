@@ -77,6 +77,7 @@ func InClone(t *testing.T, f func()) {
 	hosttest.Must(t, err)
 	defer home.Close()
 	hosttest.OnOwnThread(t, func() {
+		hosttest.Must(t, unix.Setns(int(home.Fd()), unix.CLONE_NEWNS)) // the caller may be in a clone itself
 		hosttest.Must(t, unix.Unshare(unix.CLONE_NEWNS))
 		f()
 		hosttest.Must(t, unix.Setns(int(home.Fd()), unix.CLONE_NEWNS))

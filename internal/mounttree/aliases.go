@@ -19,7 +19,7 @@ type Obstacle struct {
 	Path string // where the mount shows
 }
 
-// findAliases returns the outermost aliases, and marks those that are the tree's.
+// findAliases returns the aliases, and marks those that are the tree's.
 func (tree *Tree) findAliases() (aliases []alias) {
 	base, s := tree.Base, tree.selection
 	if base == nil || base.device() == (device{}) || !path.IsAbs(base.FSRoot) {
@@ -28,11 +28,11 @@ func (tree *Tree) findAliases() (aliases []alias) {
 	location := base.locate(s.Root)
 	for i := range tree.Table.nodes {
 		view := &tree.Table.nodes[i]
-		if view == base || view.inTree || view.device() != base.device() || !Within(location, view.FSRoot) && !Within(view.FSRoot, location) {
+		if view == base || view.Taken() || view.device() != base.device() || !Within(location, view.FSRoot) && !Within(view.FSRoot, location) {
 			continue
 		}
 		for _, n := range view.Children {
-			if at := view.locate(n.Path); Within(at, location) && (at != location || !s.KeepRoot) {
+			if at := view.locate(n.Path); !n.Taken() && Within(at, location) && (at != location || !s.KeepRoot) {
 				aliases = append(aliases, alias{n, Rebase(at, location, s.Root)})
 			}
 		}
@@ -45,11 +45,11 @@ func (tree *Tree) findAliases() (aliases []alias) {
 		twinned[n.Path] = true
 	}
 	for _, a := range aliases {
-		if !a.own && tree.owns(a, twinned[a.name]) {
+		if !a.own && !a.inTree && tree.owns(a, twinned[a.name]) {
 			a.Walk(func(n *Node) { n.own = true })
 		}
 	}
-	return slices.DeleteFunc(aliases, func(a alias) bool { return a.Parent.own })
+	return aliases
 }
 
 // owns reports whether an alias is the tree's. It is not if the root itself lies in a
@@ -83,7 +83,7 @@ func (tree *Tree) adopt(aliases []alias) bool {
 	aliases = slices.DeleteFunc(aliases, func(a alias) bool { return a.vanishes() || withinAny(a.name, staying) })
 	stranded := tree.strandedCopies()
 	for _, a := range aliases {
-		if a.own && !tree.keepsAny(a) {
+		if a.own && !a.Parent.own && !tree.keepsAny(a) {
 			stranded = append(stranded, a.Node)
 		}
 	}
@@ -171,6 +171,11 @@ func (t *Table) inReach(mounts []*Node) (reachable []*Node) {
 			continue
 		}
 		sortSiblings(view.Children)
+		for _, sibling := range slices.Backward(view.Children) {
+			if hider := sibling.HiddenBy; wanted[sibling] && hider != nil && hider.vanishes() {
+				wanted[hider] = true // it goes anyway, and has to go first
+			}
+		}
 		for _, sibling := range view.Children {
 			hidden := sibling.HiddenBy != nil && !wanted[sibling.HiddenBy]
 			if wanted[sibling] = wanted[sibling] && !hidden; wanted[sibling] && !sibling.inTree {

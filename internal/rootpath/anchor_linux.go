@@ -161,7 +161,7 @@ func (root Root) Pin(t *worker.Task) (parent, self int, err error) {
 }
 
 func (a *anchors) pinSelf(view *sys.View, parent int, name string) (int, error) {
-	if !a.keepsMount {
+	if !a.keepsMount && a.parent != nil {
 		return view.PinInMount(parent, name)
 	}
 	pin, err := sys.Pin(parent, name)
@@ -210,7 +210,8 @@ func (root Root) Confirm(t *worker.Task) error {
 	return nil
 }
 
-// Mount returns the ID of the mount that the root's entries were on, or 0.
+// Mount returns the ID of the mount that the root's entries were on. It is 0 for a
+// missing root, and where there are no mount IDs.
 func (root Root) Mount() uint64 {
 	switch a := root.anchors; {
 	case a.parent == nil:
