@@ -97,6 +97,15 @@ func TestDirectoryThatTakesTheRootsNameIsLeftAlone(t *testing.T) {
 	}
 }
 
+func TestDirectoryThatTakesTheNameOfAnUnmountedRootIsLeftAlone(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "tmpfs /a/r", "file /a/other/precious")
+		swap := mount.OnEvent(func(mount.Event) { h.Must(t, unix.Rename("/a/other", "/a/r")) })
+		h.WantError(t, cleanup.Teardown(t.Context(), "/a/r", cleanup.WithUnmount(swap)), unix.ESTALE)
+		h.WantFiles(t, "/a/r/precious")
+	})
+}
+
 func TestRootThatWasMissingIsNotWhatTurnsUpLater(t *testing.T) {
 	duringEachGuard(t, func(t *testing.T, nth int) {
 		h.Build(t, "file /b/precious")

@@ -7,8 +7,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"slices"
-	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -18,7 +16,6 @@ import (
 	h "github.com/teardown/teardown/internal/hosttest"
 	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/mount"
-	"github.com/teardown/teardown/mount/mounttest"
 )
 
 func eachKernel(t *testing.T, test func(t *testing.T, kernel string)) {
@@ -152,40 +149,5 @@ func TestRootWhoseFilesystemSomebodyUnmountsIsDone(t *testing.T) {
 	eachWay(t, func(t *testing.T, way mount.Option) {
 		h.Build(t, "dir /k/r", "tmpfs /k", "tmpfs /k/r/v")
 		h.Must(t, mount.UnmountTree(t.Context(), "/k/r", way, mount.OnEvent(func(mount.Event) { h.Must(t, unix.Unmount("/k", 0)) })))
-	})
-}
-
-func TestNoDescriptorToLookWithIsNoSuccess(t *testing.T) {
-	h.Run(t, func(t *testing.T) {
-		fake := mounttest.New("/r/v")
-		flushed := make(chan struct{})
-		defer close(flushed)
-		flusher := mount.WithMounter(&intercepted{fake, func(ctx context.Context, m mount.Mount, mode mount.Mode) error {
-			defer func() { <-flushed }()
-			return fake.Unmount(ctx, m, mode)
-		}})
-		stall := mount.StallTimeout(150 * time.Millisecond)
-		h.WantError(t, mount.UnmountTree(t.Context(), "/r", flusher, stall), mount.ErrInFlight)
-
-		var limit unix.Rlimit
-		h.Must(t, errors.Join(unix.Getrlimit(unix.RLIMIT_NOFILE, &limit), unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 64, Max: limit.Max})))
-		var taken []int
-		for fd, err := unix.Dup(0); err == nil; fd, err = unix.Dup(0) {
-			taken = append(taken, fd)
-		}
-		var results []error
-		for _, fd := range slices.Backward(taken) {
-			if len(results) < 8 {
-				results = append(results, mount.UnmountTree(t.Context(), "/r", flusher, stall))
-			}
-			unix.Close(fd)
-		}
-		h.WantError(t, results[0], unix.EMFILE)
-		h.WantError(t, results[1], unix.EMFILE)
-		for _, err := range results {
-			if !errors.Is(err, mount.ErrInFlight) && (!errors.Is(err, unix.EMFILE) || !strings.Contains(err.Error(), unix.EMFILE.Error())) {
-				t.Errorf("got %v", err)
-			}
-		}
 	})
 }

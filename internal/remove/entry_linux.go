@@ -109,10 +109,11 @@ func (w *walker) failed(name string, err error) {
 		w.unsettled.Store(true) // someone else was faster, or the filesystem is wrong
 		return
 	}
+	isRoot := w.at.parent == nil
 	switch {
-	case err != unix.EXDEV && !w.isMountPoint(name):
+	case err != unix.EXDEV && (isRoot && w.EmptyMountedRoot || !w.isMountPoint(name)):
 		w.fail(w.pathOf(name), w.explain(err))
-	case w.keeping(name) != notKept:
+	case w.keeping(name) != notKept && !isRoot: // a mount that holds a kept path stays whole
 	case w.Unmounted[w.pathOf(name)]:
 		w.removed(name)
 		return

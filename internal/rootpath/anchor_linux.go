@@ -26,9 +26,10 @@ type anchor struct {
 // anchors are those of one Root, and are shared by its copies.
 type anchors struct {
 	mu sync.Mutex
-	// self is nil while a mount that is to go hides the root. Nothing can rename a
-	// mount point, so what shows first when that has gone is the root.
+	// self is nil while a mount that is to go hides the root. Until that has gone, all
+	// that is known is the inode number that the parent lists, or 0.
 	parent, self *anchor
+	beneath      uint64
 	fstype       string // of the parent
 	keepsMount   bool
 	held         []int
@@ -186,12 +187,34 @@ func (a *anchors) recognise(view *sys.View, parent, self int) error {
 		return known.match(view, self)
 	}
 	first, err := a.take(view, self)
-	if err == nil {
-		a.mu.Lock()
-		a.self = first
-		a.mu.Unlock()
+	if err != nil {
+		return err
 	}
-	return err
+	// A btrfs subvolume has a device of its own, and is listed under another number.
+	if a.beneath != 0 && first.File.Inode != a.beneath && first.File.Device == a.parent.File.Device {
+		return ErrReplaced
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.self = first
+	return nil
+}
+
+// lookBeneath is for a root that a mount hides. It can be renamed as soon as that has gone.
+func (a *anchors) lookBeneath(t *worker.Task, parent int, name string) error {
+	if !mounttree.IsPlainLocal(a.fstype) {
+		return nil // its listing need not agree with stat
+	}
+	err := list(t, parent, func(entry sys.Entry) (bool, error) {
+		if entry.Name == name {
+			a.beneath = entry.Inode
+		}
+		return a.beneath == 0, nil
+	})
+	if err == unix.EACCES {
+		return nil
+	}
+	return unlessMissing(err)
 }
 
 // Confirm fails with ErrReplaced if the root's path has come to lead to another

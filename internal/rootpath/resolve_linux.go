@@ -79,7 +79,7 @@ func (r resolver) resolve(absolute string, links int) (Root, error) {
 	// From here on the root is this one entry, whatever becomes of its name.
 	pin, err := sys.Pin(dir.fd, name)
 	if root.Mounted = sys.RootRefuses(dir.fd, err); root.Mounted {
-		return root, r.anchor(dir, -1, true)
+		return root, r.anchor(dir, name, -1, true)
 	} else if err != nil {
 		return root.missingIf(err)
 	}
@@ -106,7 +106,7 @@ func (r resolver) resolve(absolute string, links int) (Root, error) {
 	if root.Path, err = spellingOf(r.task.View, pin, root.Path); err != nil {
 		return Root{}, err
 	}
-	return root, r.anchor(dir, pin, root.Mounted)
+	return root, r.anchor(dir, name, pin, root.Mounted)
 }
 
 // readLinkIfAny returns "" for anything but a symlink.
@@ -147,7 +147,7 @@ func spellingOf(view *sys.View, pin int, given string) (string, error) {
 
 // anchor notes what the root is, so that it can be told from a successor. pin is -1 for
 // a mount whose root cannot be opened.
-func (r resolver) anchor(dir pinnedDir, pin int, mounted bool) (err error) {
+func (r resolver) anchor(dir pinnedDir, name string, pin int, mounted bool) (err error) {
 	a := r.anchors
 	if a == nil || dir.id.Mount == 0 {
 		return nil
@@ -159,7 +159,7 @@ func (r resolver) anchor(dir pinnedDir, pin int, mounted bool) (err error) {
 		return err
 	}
 	if pin == -1 {
-		return nil
+		return a.lookBeneath(r.task, dir.fd, name)
 	}
 	var self *anchor
 	if mounted {
@@ -174,8 +174,9 @@ func (r resolver) anchor(dir pinnedDir, pin int, mounted bool) (err error) {
 		return ErrSlash
 	case !mounted || r.rules.KeepsMount:
 		a.self, a.keepsMount = self, r.rules.KeepsMount
+		return nil
 	}
-	return nil
+	return a.lookBeneath(r.task, dir.fd, name)
 }
 
 func (r resolver) resolveDir(absolute string, links int) (Root, error) {

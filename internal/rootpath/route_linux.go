@@ -176,8 +176,8 @@ func (tr *tracer) addListedNames(dirPath string, names map[string]Need) error {
 		return err
 	}
 	defer sys.Close(dir)
-	err = tr.list(dir, func(name string) (bool, error) {
-		delete(names, name)
+	err = list(tr.task, dir, func(listed sys.Entry) (bool, error) {
+		delete(names, listed.Name)
 		return len(names) > 0, nil
 	})
 	if err != nil || len(names) == 0 {
@@ -195,7 +195,8 @@ func (tr *tracer) addListedNames(dirPath string, names map[string]Need) error {
 		}
 		unlisted[id] = max(unlisted[id], need)
 	}
-	return tr.list(dir, func(listed string) (bool, error) {
+	return list(tr.task, dir, func(entry sys.Entry) (bool, error) {
+		listed := entry.Name
 		id, err := tr.identifyAt(dir, listed)
 		if isMissing(err) {
 			return true, nil
@@ -208,28 +209,4 @@ func (tr *tracer) addListedNames(dirPath string, names map[string]Need) error {
 		}
 		return true, err
 	})
-}
-
-func (tr *tracer) list(pin int, visit func(name string) (more bool, err error)) error {
-	dir, err := sys.OpenPinnedDir(pin)
-	if err != nil {
-		return err
-	}
-	defer sys.Close(dir)
-	buffer := make([]byte, 32<<10)
-	for tr.task.Err() == nil {
-		batch, err := sys.ReadBatch(dir, buffer)
-		if tr.task.Beat(); len(batch) == 0 {
-			return err
-		}
-		for entry := range batch.Entries() {
-			if entry.IsDot() {
-				continue
-			}
-			if more, err := visit(entry.Name); err != nil || !more {
-				return err
-			}
-		}
-	}
-	return tr.task.Err()
 }

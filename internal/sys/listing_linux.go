@@ -10,9 +10,10 @@ import (
 
 // An Entry is one name in a directory.
 type Entry struct {
-	Name string
-	Type uint8 // a DT_ value; some filesystems only ever give DT_UNKNOWN
-	Next int64 // where to seek to continue the listing after this entry
+	Name  string
+	Inode uint64 // of the entry itself, whatever is mounted on it
+	Type  uint8  // a DT_ value; some filesystems only ever give DT_UNKNOWN
+	Next  int64  // where to seek to continue the listing after this entry
 }
 
 // A Batch is the result of one getdents call. It is empty at the end of a listing.
@@ -37,7 +38,7 @@ func (b Batch) Entries() iter.Seq[Entry] {
 			record := rest[:binary.NativeEndian.Uint16(rest[lengthAt:])]
 			rest = rest[len(record):]
 			name, _, _ := bytes.Cut(record[nameAt:], []byte{0})
-			if !yield(Entry{string(name), record[typeAt], int64(binary.NativeEndian.Uint64(record[offsetAt:]))}) {
+			if !yield(Entry{string(name), binary.NativeEndian.Uint64(record), record[typeAt], int64(binary.NativeEndian.Uint64(record[offsetAt:]))}) {
 				return
 			}
 		}

@@ -1,0 +1,193 @@
+package adversary_test
+
+import (
+	"maps"
+	"math/rand/v2"
+	"os"
+	"path"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	h "github.com/teardown/teardown/internal/hosttest"
+)
+
+func TestMain(m *testing.M) { h.Main(m, victimProgram) }
+
+// An interleaving is one act before one step.
+type interleaving struct {
+	act act
+	nth int
+}
+
+// sample returns all interleavings if TEARDOWN_INTERLEAVINGS is "all", and else a seeded few
+// for each act. Half of those fall on or just before a destructive step, where most is at stake.
+func sample(random *rand.Rand, steps []step) (picked []interleaving) {
+	var risky []int
+	for i, s := range steps {
+		if s.destroys() {
+			risky = append(risky, i+1, i+1, i, i-1)
+		}
+	}
+	for _, a := range acts {
+		switch {
+		case os.Getenv("TEARDOWN_INTERLEAVINGS") == "all":
+			for i := range steps {
+				picked = append(picked, interleaving{a, i + 1})
+			}
+		case !testing.Short():
+			for range 2 {
+				picked = append(picked, interleaving{a, 1 + random.IntN(len(steps))}, interleaving{a, risky[random.IntN(len(risky))]})
+			}
+		case random.IntN(5) == 0:
+			picked = append(picked, interleaving{a, risky[random.IntN(len(risky))]})
+		}
+	}
+	return picked
+}
+
+func TestAnAdversaryAtEveryStep(t *testing.T) {
+	const shares = 2 // of the scenarios, side by side
+	names := slices.Sorted(maps.Keys(scenarios))
+	for _, kernel := range slices.Sorted(maps.Keys(h.Kernels)) {
+		t.Run(kernel, func(t *testing.T) {
+			for share := range shares {
+				t.Run(strconv.Itoa(share), func(t *testing.T) {
+					t.Parallel()
+					h.Run(t, func(t *testing.T) {
+						keepToOneCPU(t, share)
+						c := contest{t: t, tracer: startVictim(t, kernel), kernel: kernel, inWindow: map[string]int{}}
+						random := rand.New(rand.NewPCG(uint64(share), uint64(len(kernel))))
+						for i := share; i < len(names); i += shares {
+							for _, each := range sample(random, c.play(names[i], interleaving{}).steps) {
+								c.play(names[i], each)
+							}
+						}
+						t.Logf("%d interleavings; those with a loss, by window: %v", c.played, c.inWindow)
+					})
+				})
+			}
+		})
+	}
+}
+
+// keepToOneCPU is for speed: the tracer and the victim wake each other at every step.
+func keepToOneCPU(t *testing.T, nth int) {
+	runtime.LockOSThread()
+	t.Cleanup(runtime.UnlockOSThread)
+	var allowed, one unix.CPUSet
+	h.Must(t, unix.SchedGetaffinity(0, &allowed))
+	nth %= allowed.Count()
+	for cpu := 0; one.Count() == 0; cpu++ {
+		if allowed.IsSet(cpu) {
+			if nth--; nth < 0 {
+				one.Set(cpu)
+			}
+		}
+	}
+	h.Must(t, unix.SchedSetaffinity(0, &one))
+}
+
+// A contest is the interleavings on one kind of kernel.
+type contest struct {
+	t      *testing.T
+	tracer *tracer
+	kernel string
+
+	played   int
+	inWindow map[string]int
+	failures int
+}
+
+func (c *contest) play(name string, i interleaving) (hi *history) {
+	// Another worker can be between its check of the context and its call, so only a late
+	// call that comes every time is a fault.
+	for tries := 0; tries == 0 || tries < 4 && (hi.missed || hi.cancelled && hi.window == nil && len(hi.losses) > 0); tries++ {
+		if hi != nil && hi.missed {
+			c.record(name, i, hi)
+		}
+		hi = &history{scenario: scenarios[name], t: c.t, tracer: c.tracer, kernel: c.kernel}
+		hi.run(name, i.act, i.nth)
+	}
+	if c.record(name, i, hi); hi.held.name != "" && !hi.idle {
+		c.played++
+		if hi.window != nil && len(hi.losses) > 0 {
+			c.inWindow[hi.window.name]++
+		}
+	}
+	return hi
+}
+
+func (c *contest) record(name string, i interleaving, hi *history) {
+	wrong := hi.faults
+	if hi.window == nil {
+		wrong = append(wrong, hi.losses...)
+	}
+	if len(wrong) == 0 {
+		return
+	}
+	c.t.Errorf("%s; %s before step %d (%v, after %v): %q", name, i.act.name, i.nth, hi.held, hi.steps[max(len(hi.steps)-2, 0):], wrong)
+	if c.failures++; c.failures == 300 {
+		c.t.FailNow()
+	}
+}
+
+func TestNoFailureToLookHidesAnUnmountInFlight(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Mkdir(t, root)
+		tr := startVictim(t, "old")
+		tr.call(whileFlushing, func(step) {})
+		// The steps that identify the namespace come before the root is looked up.
+		for nth, resolved := 1, false; !resolved; nth++ {
+			n := 0
+			r, _ := tr.call(whileFlushing, func(s step) {
+				if n++; n == nth {
+					tr.fail(s, unix.EMFILE)
+					resolved = s.path == path.Base(root)
+				}
+			})
+			if !slices.Contains(r.Errnos, unix.EMFILE) && !strings.Contains(r.Error, "still running") {
+				t.Errorf("EMFILE at step %d gave %+v", nth, r)
+			}
+		}
+	})
+}
+
+// qemu-user gives the mask bit of statx's mount ID, and 0 for the ID. It has no openat2.
+func TestMountIDOfZeroIsNoID(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		const mountIDAt = 0x90 // in struct statx
+		tr := startVictim(t, "filtered")
+		emulate := func(s step) {
+			switch s.name {
+			case "openat2", "name_to_handle_at":
+				tr.fail(s, unix.ENOSYS)
+			case "statx":
+				tr.atExit[s.thread] = func(*unix.PtraceRegs) {
+					_, err := unix.PtracePokeData(s.thread, uintptr(s.args[4]+mountIDAt), make([]byte, 8))
+					h.Must(t, err)
+				}
+			}
+		}
+		h.Build(t, "file /data/precious", "bind /data "+root+"/v", "file "+root+"/junk")
+		if r, _ := tr.call("SafeRemoveAll", emulate); r.Error == "" {
+			t.Error("it did not stop at the mount")
+		}
+		h.WantEntries(t, root, "v")
+		if r, _ := tr.call("Teardown of a bundle", emulate); r.Error != "" {
+			t.Error(r.Error)
+		}
+
+		// With no other way left, it refuses.
+		h.Build(t, "bind /data "+root+"/v", "file "+root+"/junk")
+		h.HideProc(t)
+		if r, _ := tr.call("SafeRemoveAll", emulate); r.Error == "" {
+			t.Error("it did not refuse")
+		}
+		h.WantFiles(t, "/data/precious", root+"/junk")
+	})
+}

@@ -1,0 +1,114 @@
+package adversary_test
+
+import (
+	"context"
+	"slices"
+
+	"github.com/teardown/teardown/cleanup"
+	h "github.com/teardown/teardown/internal/hosttest"
+	"github.com/teardown/teardown/mount"
+)
+
+const (
+	arena  = "/w" // a shared tmpfs, made anew for each interleaving
+	parent = arena + "/p"
+	root   = parent + "/r"
+	disk   = arena + "/disk/r" // the root's other name, where it has one
+	source = arena + "/source" // the host's, and bound into the root
+	// vault is private, and holds what all volumes show. They are binds of one filesystem,
+	// so that not even the device tells one from another.
+	vault    = "/vault"
+	keptData = "/kept" // the FSRoot of the volumes that mount.Keep spares
+)
+
+// A layout has a directory d in its root, unless the root is a lone mount point.
+type layout struct {
+	lines []string
+	held  string   // a mount that is busy
+	kept  []string // files in the root that are not to go
+	stays []string // the root's entries that may be left
+}
+
+var (
+	files    = layout{lines: []string{"file " + root + "/junk", "file " + root + "/d/junk", "file " + root + "/d/e/junk", "link " + root + "/link " + vault}}
+	bundle   = files.with("bind " + vault + "/a " + root + "/d/v")
+	busy     = layout{lines: bundle.lines, held: root + "/d/v"}
+	ownDisk  = layout{lines: []string{"bind " + disk + " " + root}}.with(files.lines...)
+	coverDev = files.with(hostsDev+"/pts", "rbind "+source+" "+root+"/d/v", "private "+root+"/d/v/pts", "bind "+vault+"/b "+root+"/d/v/pts")
+	subPath  = ownDisk.with("bind "+source+" "+root+"/d/v", hostsDev+"/late")
+	volume   = layout{lines: []string{"bind " + source + " " + root, hostsDev + "/late"}}
+	stack    = layout{lines: []string{"bind " + vault + "/a " + root, "bind " + vault + "/b " + root}}
+
+	keptLayer = files.with("bind "+vault+keptData+" "+root+"/d/v", "private "+root+"/d/v", "bind "+vault+"/b "+root+"/d/v")
+	keptPaths = layout{
+		lines: slices.Concat(bundle.lines, []string{"file " + root + "/v3/precious", "file " + root + "/v4/precious", "link " + root + "/current v3"}),
+		kept:  []string{root + "/v3/precious"}, stays: []string{"current", "v3", "v4"},
+	}
+	keptFiles = layout{slices.DeleteFunc(slices.Clone(keptPaths.lines), func(line string) bool { return line[:4] == "bind" }), "", keptPaths.kept, keptPaths.stays}
+)
+
+const hostsDev = "bind " + vault + "/a " + source
+
+func (l layout) with(lines ...string) layout {
+	l.lines = slices.Concat(l.lines, lines)
+	return l
+}
+
+// A scenario is one call on one layout.
+type scenario struct {
+	layout
+	entry func(ctx context.Context, root string, opts ...cleanup.Option) error // nil for UnmountTree
+
+	keepsRoot, keepsMounts, wrapped bool
+	detach                          mount.When
+	unmountsNothing                 bool
+}
+
+var scenarios = map[string]scenario{
+	"UnmountTree of a bundle":               {layout: bundle},
+	"UnmountTree of a covered /dev":         {layout: coverDev},
+	"UnmountTree through a wrapper":         {layout: bundle, wrapped: true, keepsMounts: true},
+	"UnmountTree above a kept layer":        {layout: keptLayer, keepsMounts: true},
+	"UnmountTree with Keep":                 {layout: coverDev, keepsMounts: true},
+	"UnmountTree with Keep and Detach":      {layout: coverDev, keepsMounts: true, detach: mount.FromStart},
+	"UnmountTree with KeepRoot":             {layout: subPath, keepsRoot: true},
+	"Teardown of a bundle":                  {layout: bundle, entry: cleanup.Teardown},
+	"Teardown of a bound root":              {layout: subPath, entry: cleanup.Teardown},
+	"Teardown with Keep":                    {layout: keptPaths, entry: cleanup.Teardown},
+	"Teardown with Detach":                  {layout: busy, entry: cleanup.Teardown, detach: mount.AsFallback},
+	"Teardown with EmptyMountedRoot":        {layout: subPath, entry: cleanup.Teardown, keepsRoot: true},
+	"SafeRemoveAll":                         {layout: files, entry: cleanup.SafeRemoveAll, unmountsNothing: true},
+	"SafeRemoveAll with Keep":               {layout: keptFiles, entry: cleanup.SafeRemoveAll, unmountsNothing: true},
+	"SafeRemoveAll with EmptyMountedRoot":   {layout: ownDisk, entry: cleanup.SafeRemoveAll, unmountsNothing: true, keepsRoot: true},
+	"RemoveMountPoint of a stack":           {layout: stack, entry: cleanup.RemoveMountPoint},
+	"RemoveMountPoint of a subPath":         {layout: volume, entry: cleanup.RemoveMountPoint},
+	"RemoveMountPoint of a subPath, lazily": {layout: volume, entry: cleanup.RemoveMountPoint, detach: mount.FromStart},
+}
+
+func (s scenario) call(ctx context.Context) error {
+	// With no retries a busy mount costs no time, and a race that is lost shows as an error.
+	unmount := []mount.Option{mount.RetryBusy(0), mount.Detach(s.detach)}
+	if s.wrapped {
+		unmount = append(unmount, mount.WithMounter(h.Wrapped{Mounter: mount.System()}))
+	}
+	if s.entry == nil {
+		if s.keepsRoot {
+			unmount = append(unmount, mount.KeepRoot())
+		}
+		if s.keepsMounts {
+			unmount = append(unmount, mount.Keep(func(m mount.Mount) bool { return m.FSRoot == keptData }))
+		}
+		return mount.UnmountTree(ctx, root, unmount...)
+	}
+	var opts []cleanup.Option
+	if !s.unmountsNothing {
+		opts = append(opts, cleanup.WithUnmount(unmount...))
+	}
+	if s.keepsRoot {
+		opts = append(opts, cleanup.EmptyMountedRoot())
+	}
+	if len(s.kept) > 0 {
+		opts = append(opts, cleanup.Keep(root+"/current"))
+	}
+	return s.entry(ctx, root, opts...)
+}

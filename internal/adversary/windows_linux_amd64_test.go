@@ -1,0 +1,49 @@
+package adversary_test
+
+import (
+	"path"
+	"slices"
+
+	"github.com/teardown/teardown/internal/sys"
+)
+
+// A window is a time in which an act can cost something, whatever system calls the
+// library makes. docs/guarantees.md lists exactly these, by the same names.
+type window struct {
+	name string
+	// isOpen is asked right after the act, while the victim is still held.
+	isOpen func(*history) bool
+}
+
+var windows = []*window{start, movedOut, keptLink, newTwin, lazyUnmount, foreignMark, reusedID, lateCancel}
+
+var (
+	start = &window{"Start", func(hi *history) bool {
+		return !hi.made(func(s step) bool { return s.path == path.Base(root) })
+	}}
+	movedOut = &window{"Moved out", func(hi *history) bool {
+		// A descriptor that was opened through a bind has no path once it has left that.
+		return slices.ContainsFunc(hi.tracer.open(), func(open string) bool { return within(open, outside) || open == "/" })
+	}}
+	keptLink = &window{"Kept link", func(hi *history) bool {
+		return hi.made(func(s step) bool { return s.path == "v3" })
+	}}
+	newTwin     = &window{"New twin", (*history).hasLooked}
+	lazyUnmount = &window{"Lazy or forced", func(hi *history) bool { return hi.detach != 0 && hi.hasLooked() }}
+	foreignMark = &window{"Foreign mark", func(hi *history) bool {
+		// The table is held open from before the check until after the mark.
+		return hi.held.name == "umount2" || slices.ContainsFunc(hi.tracer.open(), func(open string) bool { return path.Base(open) == "mountinfo" })
+	}}
+	reusedID = &window{"Reused ID", func(hi *history) bool {
+		wasHidden := hi.replaced == root+"/d/v" || !hi.hadCover
+		return hi.hasLooked() && (hi.kernel == "old" || !sys.KernelAtLeast(6, 8) || hi.kernel == "filtered" && wasHidden)
+	}}
+	lateCancel = &window{"Late cancel", func(hi *history) bool { return hi.held.destroys() }}
+)
+
+// made reports whether the victim has made such a step before the one that is held.
+func (hi *history) made(matches func(step) bool) bool { return slices.ContainsFunc(hi.steps, matches) }
+
+func (hi *history) hasLooked() bool {
+	return hi.made(func(s step) bool { return path.Base(s.path) == "mountinfo" || s.name == "statmount" })
+}
