@@ -20,6 +20,8 @@ type act struct {
 	windows []*window
 	// harmless is set if the call has to succeed all the same.
 	harmless bool
+	// interrupts is set if the call may fail, but only with the cause that the act gave it.
+	interrupts bool
 }
 
 var acts = []act{
@@ -39,7 +41,7 @@ var acts = []act{
 	{name: "swap its parent for another directory", do: func(hi *history) { hi.swapIn(parent) }, windows: []*window{start}},
 	{name: "point the kept link elsewhere", do: retarget, windows: []*window{keptLink}},
 	{name: "run the library on the same tree", do: runLibrary, harmless: true},
-	{name: "cancel the context", do: cancel, windows: []*window{lateCancel}},
+	{name: "cancel the context", do: cancel, interrupts: true, windows: []*window{lateCancel}},
 	failWith(unix.EMFILE), failWith(unix.ENOMEM), failWith(unix.EIO),
 }
 
@@ -182,7 +184,8 @@ func retarget(hi *history) {
 }
 
 func runLibrary(hi *history) {
-	if hi.call(hi.t.Context()) == nil && !hi.isDone() {
+	// No retries: what the held victim has open stays busy.
+	if hi.call(hi.t.Context(), 0) == nil && !hi.isDone() {
 		hi.faults = append(hi.faults, "the other process's nil is not true")
 	}
 }
@@ -193,7 +196,7 @@ func cancel(hi *history) {
 }
 
 func failWith(errno unix.Errno) act {
-	return act{name: "fail it with " + unix.ErrnoName(errno), do: func(hi *history) {
+	return act{name: "fail it with " + unix.ErrnoName(errno), interrupts: true, do: func(hi *history) {
 		hi.tracer.fail(hi.held, errno)
 		hi.errno = errno
 	}}

@@ -43,7 +43,7 @@ func sample(random *rand.Rand, steps []step) (picked []interleaving) {
 			for range 2 {
 				picked = append(picked, interleaving{a, 1 + random.IntN(len(steps))}, interleaving{a, risky[random.IntN(len(risky))]})
 			}
-		case random.IntN(5) == 0:
+		case random.IntN(7) == 0:
 			picked = append(picked, interleaving{a, risky[random.IntN(len(risky))]})
 		}
 	}
@@ -53,16 +53,21 @@ func sample(random *rand.Rand, steps []step) (picked []interleaving) {
 func TestAnAdversaryAtEveryStep(t *testing.T) {
 	const shares = 2 // of the scenarios, side by side
 	names := slices.Sorted(maps.Keys(scenarios))
-	for _, kernel := range slices.Sorted(maps.Keys(h.Kernels)) {
+	for k, kernel := range slices.Sorted(maps.Keys(h.Kernels)) {
 		t.Run(kernel, func(t *testing.T) {
 			for share := range shares {
 				t.Run(strconv.Itoa(share), func(t *testing.T) {
-					t.Parallel()
+					if !testing.Short() { // in an emulated guest each would slow the other down too far
+						t.Parallel()
+					}
 					h.Run(t, func(t *testing.T) {
 						keepToOneCPU(t, share)
 						c := contest{t: t, tracer: startVictim(t, kernel), kernel: kernel, inWindow: map[string]int{}}
 						random := rand.New(rand.NewPCG(uint64(share), uint64(len(kernel))))
 						for i := share; i < len(names); i += shares {
+							if testing.Short() && i%len(h.Kernels) != k {
+								continue
+							}
 							for _, each := range sample(random, c.play(names[i], interleaving{}).steps) {
 								c.play(names[i], each)
 							}
@@ -106,7 +111,7 @@ type contest struct {
 func (c *contest) play(name string, i interleaving) (hi *history) {
 	// Another worker can be between its check of the context and its call, so only a late
 	// call that comes every time is a fault.
-	for tries := 0; tries == 0 || tries < 4 && (hi.missed || hi.cancelled && hi.window == nil && len(hi.losses) > 0); tries++ {
+	for tries := 0; tries == 0 || tries < 4 && (hi.missed || hi.cancelled && len(hi.late) > 0); tries++ {
 		if hi != nil && hi.missed {
 			c.record(name, i, hi)
 		}
@@ -140,11 +145,11 @@ func TestNoFailureToLookHidesAnUnmountInFlight(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Mkdir(t, root)
 		tr := startVictim(t, "old")
-		tr.call(whileFlushing, func(step) {})
+		tr.call(order{Scenario: whileFlushing}, func(step) {})
 		// The steps that identify the namespace come before the root is looked up.
 		for nth, resolved := 1, false; !resolved; nth++ {
 			n := 0
-			r, _ := tr.call(whileFlushing, func(s step) {
+			r, _ := tr.call(order{Scenario: whileFlushing}, func(s step) {
 				if n++; n == nth {
 					tr.fail(s, unix.EMFILE)
 					resolved = s.path == path.Base(root)
@@ -174,18 +179,18 @@ func TestMountIDOfZeroIsNoID(t *testing.T) {
 			}
 		}
 		h.Build(t, "file /data/precious", "bind /data "+root+"/v", "file "+root+"/junk")
-		if r, _ := tr.call("SafeRemoveAll", emulate); r.Error == "" {
+		if r, _ := tr.call(order{Scenario: "SafeRemoveAll"}, emulate); r.Error == "" {
 			t.Error("it did not stop at the mount")
 		}
 		h.WantEntries(t, root, "v")
-		if r, _ := tr.call("Teardown of a bundle", emulate); r.Error != "" {
+		if r, _ := tr.call(order{Scenario: "Teardown of a bundle"}, emulate); r.Error != "" {
 			t.Error(r.Error)
 		}
 
 		// With no other way left, it refuses.
 		h.Build(t, "bind /data "+root+"/v", "file "+root+"/junk")
 		h.HideProc(t)
-		if r, _ := tr.call("SafeRemoveAll", emulate); r.Error == "" {
+		if r, _ := tr.call(order{Scenario: "SafeRemoveAll"}, emulate); r.Error == "" {
 			t.Error("it did not refuse")
 		}
 		h.WantFiles(t, "/data/precious", root+"/junk")

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
@@ -27,6 +28,7 @@ type history struct {
 
 	steps []step // before the act
 	held  step
+	late  []step // destructive ones, after the context or the call had ended
 
 	idle      bool // the act found nothing to act on
 	missed    bool // another process on the machine got the ID that the act was after
@@ -98,11 +100,15 @@ func (hi *history) forgetWhatHasGone() {
 // run makes the call, and lets the adversary act before its nth step.
 func (hi *history) run(name string, a act, nth int) {
 	defer hi.build()()
-	r, late := hi.tracer.call(name, func(s step) {
+	o := order{Scenario: name}
+	if (a.harmless || a.interrupts || nth == 0) && hi.layout.held == "" {
+		o.Retry = 20 * time.Second // elsewhere a mount that stays busy is to cost no time
+	}
+	r, late := hi.tracer.call(o, func(s step) {
 		switch {
 		case hi.held.name != "":
 			if hi.cancelled && s.destroys() {
-				hi.losses = append(hi.losses, "began "+s.name+" after the context had ended")
+				hi.late = append(hi.late, s)
 			}
 		case len(hi.steps)+1 == nth:
 			hi.held = s
@@ -111,11 +117,11 @@ func (hi *history) run(name string, a act, nth int) {
 			hi.steps = append(hi.steps, s)
 		}
 	})
-	if len(late) > 0 {
-		hi.faults = append(hi.faults, fmt.Sprint("began ", late, " after it had returned"))
+	if hi.late = append(hi.late, late...); len(hi.late) > 0 {
+		hi.faults = append(hi.faults, fmt.Sprint("began ", hi.late, " after the context or the call had ended"))
 	}
 	hi.findLosses()
-	hi.judge(r, a.harmless || hi.held.name == "")
+	hi.judge(r, a.harmless || nth == 0)
 }
 
 func (hi *history) act(a act) {

@@ -3,6 +3,7 @@ package adversary_test
 import (
 	"context"
 	"slices"
+	"time"
 
 	"github.com/teardown/teardown/cleanup"
 	h "github.com/teardown/teardown/internal/hosttest"
@@ -85,9 +86,8 @@ var scenarios = map[string]scenario{
 	"RemoveMountPoint of a subPath, lazily": {layout: volume, entry: cleanup.RemoveMountPoint, detach: mount.FromStart},
 }
 
-func (s scenario) call(ctx context.Context) error {
-	// With no retries a busy mount costs no time, and a race that is lost shows as an error.
-	unmount := []mount.Option{mount.RetryBusy(0), mount.Detach(s.detach)}
+func (s scenario) call(ctx context.Context, retry time.Duration) error {
+	unmount := []mount.Option{mount.RetryBusy(retry), mount.Detach(s.detach)}
 	if s.wrapped {
 		unmount = append(unmount, mount.WithMounter(h.Wrapped{Mounter: mount.System()}))
 	}

@@ -41,12 +41,21 @@ func (s step) destroys() bool {
 
 func (s step) String() string { return s.name + " " + s.path }
 
+type stop struct {
+	thread int
+	signal unix.Signal
+}
+
 // A tracer runs the victim, and must stay on the goroutine that made it.
 type tracer struct {
 	t       *testing.T
 	pid     int
 	orders  *json.Encoder
 	results *json.Decoder
+	stopped []stop
+	// monitor is the first thread that the Go runtime starts. It runs no goroutine, and
+	// wakes so often that tracing it would take most of the time.
+	monitor int
 
 	firstFD uint64                         // those below are the runtime's and the pipes
 	atExit  map[int]func(*unix.PtraceRegs) // by thread
@@ -57,7 +66,7 @@ func startVictim(t *testing.T, kernel string) *tracer {
 	runtime.LockOSThread()
 	t.Cleanup(runtime.UnlockOSThread)
 	cmd := victimProgram.Command(t, kernel)
-	cmd.Env = append(cmd.Env, "GOMAXPROCS=4") // so that a held step holds up no other worker
+	cmd.Env = append(cmd.Env, "GOMAXPROCS=4", "GODEBUG=asyncpreemptoff=1") // so that a held step holds up no other worker
 	cmd.SysProcAttr, cmd.Stderr = &syscall.SysProcAttr{Ptrace: true}, os.Stderr
 	stdin, inErr := cmd.StdinPipe()
 	stdout, outErr := cmd.StdoutPipe()
@@ -81,22 +90,45 @@ func startVictim(t *testing.T, kernel string) *tracer {
 	return tr
 }
 
-func (tr *tracer) wait() (thread int, signal unix.Signal) {
+// wait returns the next thread that has stopped. It collects all that have, and takes them
+// in turn: wait4 alone prefers the same ones each time, and would starve the rest.
+func (tr *tracer) wait() stop {
+	if len(tr.stopped) == 0 {
+		for flags := 0; tr.collect(flags); flags = unix.WNOHANG {
+		}
+	}
+	first := tr.stopped[0]
+	tr.stopped = tr.stopped[1:]
+	return first
+}
+
+// collect reports whether there may be more to collect.
+func (tr *tracer) collect(flags int) bool {
 	for {
 		var status unix.WaitStatus
-		thread, err := unix.Wait4(-1, &status, unix.WALL|unix.WNOTHREAD, nil)
+		thread, err := unix.Wait4(-1, &status, unix.WALL|unix.WNOTHREAD|flags, nil)
 		switch {
 		case errors.Is(err, unix.EINTR):
 		case err != nil, thread == tr.pid && !status.Stopped():
 			tr.t.Fatalf("the victim has ended, by signal %v: %v", status.Signal(), err)
+		case thread == 0:
+			return false
 		case status.Stopped():
-			return thread, status.StopSignal()
+			tr.stopped = append(tr.stopped, stop{thread, status.StopSignal()})
+			return true
 		}
 	}
 }
 
 func (tr *tracer) resume(thread int, signal unix.Signal) {
-	if err := unix.PtraceSyscall(thread, int(signal)); !errors.Is(err, unix.ESRCH) {
+	if tr.monitor == 0 && thread != tr.pid {
+		tr.monitor = thread
+	}
+	resume := unix.PtraceSyscall
+	if thread == tr.monitor {
+		resume = unix.PtraceCont
+	}
+	if err := resume(thread, int(signal)); !errors.Is(err, unix.ESRCH) {
 		h.Must(tr.t, err)
 	}
 }
@@ -106,7 +138,8 @@ func (tr *tracer) resume(thread int, signal unix.Signal) {
 func (tr *tracer) next() (step, marker) {
 	const atSyscall, entry = unix.SIGTRAP | 0x80, unix.PTRACE_SYSCALL_INFO_ENTRY
 	for {
-		thread, signal := tr.wait()
+		stop := tr.wait()
+		thread, signal := stop.thread, stop.signal
 		if signal != atSyscall {
 			if signal == unix.SIGTRAP || signal == unix.SIGSTOP { // a new thread
 				signal = 0
@@ -186,8 +219,8 @@ func (tr *tracer) open() (paths []string) {
 
 // call has the victim make a scenario's call, and gives each step to before. It also
 // returns the destructive steps that began after the call had returned.
-func (tr *tracer) call(scenario string, before func(step)) (r result, late []step) {
-	h.Must(tr.t, tr.orders.Encode(order{Scenario: scenario}))
+func (tr *tracer) call(o order, before func(step)) (r result, late []step) {
+	h.Must(tr.t, tr.orders.Encode(o))
 	for phase := marker(0); phase != reported; {
 		s, sent := tr.next()
 		switch {

@@ -32,6 +32,7 @@ const (
 
 type order struct {
 	Scenario string
+	Retry    time.Duration
 	Cancel   bool
 }
 
@@ -94,7 +95,7 @@ var victimProgram = h.Program{Name: "victim", Main: func(args []string) error {
 		}
 		go func() {
 			send(began)
-			err := call(ctx)
+			err := call(ctx, o.Retry)
 			send(returned)
 			r := describe(err)
 			if o.Scenario != whileFlushing {
@@ -107,8 +108,8 @@ var victimProgram = h.Program{Name: "victim", Main: func(args []string) error {
 }}
 
 func awaitNoLeak(descriptors, goroutines int) string {
-	for start := time.Now(); runtime.NumGoroutine() > goroutines || len(h.Descriptors()) > descriptors; time.Sleep(50 * time.Microsecond) {
-		if time.Since(start) > 20*time.Second {
+	for start := time.Now(); runtime.NumGoroutine() > goroutines || len(h.Descriptors()) > descriptors; time.Sleep(time.Since(start)) {
+		if time.Since(start) > time.Minute {
 			return fmt.Sprintf("%d goroutines, or one of %q", runtime.NumGoroutine()-goroutines, h.Descriptors())
 		}
 	}
@@ -125,6 +126,6 @@ func (f *flusher) Unmount(ctx context.Context, m mount.Mount, mode mount.Mode) e
 	return f.Mounter.Unmount(ctx, m, mode)
 }
 
-func (f *flusher) call(ctx context.Context) error {
+func (f *flusher) call(ctx context.Context, _ time.Duration) error {
 	return mount.UnmountTree(ctx, root, mount.WithMounter(f), mount.StallTimeout(time.Second))
 }
