@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [guest, fleet]
+  build-tags: [guest, fleet, docs]
 linters:
   default: standard
   enable: [errorlint, gocritic, gocyclo, misspell, nilerr, nolintlint, revive, unconvert, unparam]

@@ -74,7 +74,5 @@ func (c *call) keepsMount(m mount.Mount) bool { return c.keeps(m.Path) }
 // keeps reports whether path is kept, lies in something kept, or holds something kept.
 func (c *call) keeps(path string) bool {
 	path = c.respell(path)
-	return slices.ContainsFunc(c.Keep.Paths, func(kept string) bool {
-		return mounttree.Within(path, kept) || mounttree.Within(kept, path)
-	})
+	return slices.ContainsFunc(c.Keep.Paths, func(kept string) bool { return mounttree.Overlap(path, kept) })
 }

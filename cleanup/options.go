@@ -22,7 +22,8 @@ func KeepDir() Option {
 }
 
 // EmptyMountedRoot is [KeepDir] for a root that may be the operator's own disk:
-// whatever is mounted on the root stays mounted, and is emptied.
+// whatever is mounted on the root when the call begins stays mounted, and is emptied.
+// If another mount covers or replaces it meanwhile, the call fails and leaves that alone.
 func EmptyMountedRoot() Option {
 	return Option{"EmptyMountedRoot", func(c *config) error { c.KeepDir, c.EmptyMountedRoot = true, true; return nil }}
 }
@@ -33,9 +34,11 @@ func FollowRoot() Option {
 }
 
 // Keep names paths below the root that are neither unmounted nor deleted. Their
-// parent directories stay too, and a mount that holds one stays whole. A relative
-// path starts at the working directory, as the root does. A path outside the root
-// is an error, so that a typing mistake deletes nothing.
+// parent directories stay too, and a mount that holds one stays whole. So does each
+// symlink on the way and what it leads to, unless that is the root or above it: a kept
+// path leads to the same data afterwards. A relative path starts at the working
+// directory, as the root does. A path outside the root is an error, so that a typing
+// mistake deletes nothing.
 func Keep(paths ...string) Option {
 	paths = slices.Clone(paths)
 	return Option{"Keep", func(c *config) error { c.keep = append(c.keep, paths...); return nil }}

@@ -13,7 +13,7 @@ import (
 // A Plan is what [Teardown] would do, as far as looking can tell. It does not
 // foresee busy mounts or denied permissions, nor the files that mounts hide.
 type Plan struct {
-	// Unmount lists the mounts that would go, in order.
+	// Unmount lists the mounts that would go, in order, as [mount.List] does.
 	Unmount []mount.Mount
 	// Delete lists the outermost paths that would go, each with all it holds.
 	Delete []string

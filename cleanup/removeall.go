@@ -9,7 +9,7 @@ import "context"
 // It refuses, deleting nothing, if path is itself a mount point (see
 // [EmptyMountedRoot]), if it lies on a network or FUSE filesystem other than the
 // very mount at / (see [AllowNetwork]), or while an unmount in the tree is in flight.
-// If path is a symlink, only the link is removed (see [FollowRoot]).
+// If path is a symlink, only the link is removed, wherever it leads (see [FollowRoot]).
 //
 // It takes every option but [WithUnmount].
 func SafeRemoveAll(ctx context.Context, path string, opts ...Option) error {

@@ -18,9 +18,10 @@ import (
 // [mount.UnmountTree], verify, guard again, [SafeRemoveAll].
 //
 // If a mount remains that was not to be kept, nothing is deleted: the files beside
-// a stuck volume are what its driver needs to try again. What a fake mounter lists
-// counts as mounted, on top of what the kernel says. Deletion is never faked.
-// A symlinked root is refused without [FollowRoot].
+// a stuck volume are what its driver needs to try again. That includes a mount that sits
+// on one of the root's entries by another path and has to stay; its error matches
+// [ErrMountBoundary] too. What a fake mounter lists counts as mounted, on top of what
+// the kernel says. Deletion is never faked. A symlinked root is refused without [FollowRoot].
 func Teardown(ctx context.Context, root string, opts ...Option) error {
 	return entryPoint{op: "tear down"}.do(ctx, root, opts, func(c *call) error {
 		return inTurn(c.guard, c.unmount, c.verify, c.guardAgain, c.remove)

@@ -12,7 +12,8 @@
 // symlinks in its parents. An empty path, a NUL byte, a last element "." or "..",
 // and anything that is the root directory (a bind of it too) give an error matching
 // [io/fs.ErrInvalid]; only [IsMountPoint] and [Refs] accept the last two kinds. A
-// symlink in the last element is followed only with [FollowRoot].
+// symlink in the last element is followed only with [FollowRoot]. If the path comes to
+// lead to another directory during the call, that is left alone, with [syscall.ESTALE].
 //
 // # Errors
 //

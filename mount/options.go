@@ -29,7 +29,8 @@ func FollowRoot() Option {
 }
 
 // Keep spares the mounts for which keep returns true. The mounts that hold or are
-// hidden by them stay too, without an error. It may be given more than once.
+// hidden by them stay too, without an error. For a mount under another name of the root,
+// keep is asked about both paths. It may be given more than once.
 func Keep(keep func(Mount) bool) Option {
 	return newOption(handoff.Keep, func(c *config) error {
 		c.keep = append(c.keep, keep)
@@ -79,14 +80,15 @@ const (
 	// Never is the default.
 	Never When = iota
 	// AsFallback is for a mount that is still busy or blocked when the [RetryBusy]
-	// budget has passed, or that cannot be reached.
+	// budget has passed, or that cannot be reached, or is locked in a user namespace.
 	AsFallback
 	// FromStart is for the first try.
 	FromStart
 )
 
 // Detach allows a lazy unmount (MNT_DETACH). The mount leaves the namespace but
-// its users go on using it. A mount that holds a kept one is never detached.
+// its users go on using it. It is made a recursive slave first, so that nothing inside
+// it takes a twin along. A mount that holds a kept one is never detached.
 func Detach(when When) Option {
 	return newOption("Detach", func(c *config) error { return setWhen(c, "Detach", &c.detach, when) })
 }

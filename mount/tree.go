@@ -14,8 +14,10 @@ import (
 // Mounts that were bound in from outside, such as the host's /dev/pts under a
 // recursive bind of /dev, are spared by cutting propagation inside the tree first.
 //
-// nil speaks for this namespace only. A mount on root's own directory goes by
-// whichever path it was made, and an original that only another namespace can see
+// Mounts on root's own directory go too, by whichever path they are seen, and so do the
+// copies that a cut would strand in a directory that is bound on root.
+//
+// nil speaks for this namespace only. An original that only another namespace can see
 // is spared only with [StrictIsolation].
 func UnmountTree(ctx context.Context, root string, opts ...Option) error {
 	c, err := beginOnTree(ctx, root, opts)
@@ -27,7 +29,8 @@ func UnmountTree(ctx context.Context, root string, opts ...Option) error {
 }
 
 // List returns the mounts that [UnmountTree] would set out to take with the same
-// options, in order. It changes nothing.
+// options, in order. It changes nothing. Mounts under another name of root are listed
+// only if they will not go by propagation.
 //
 // If UnmountTree would refuse some of them with [ErrPropagation], List returns
 // those errors along with the whole list.

@@ -26,7 +26,7 @@ type act struct {
 
 var acts = []act{
 	{name: "unmount the mount at hand", do: func(hi *history) { hi.unmountAtHand() }, harmless: true},
-	{name: "replace it, with the same ID", do: replaceAtHand, windows: []*window{reusedID, lazyUnmount}},
+	{name: "replace it, with the same ID", do: replaceAtHand, windows: []*window{reusedID}},
 	{name: "cover it", do: func(hi *history) { hi.mountVolume(hi.atHand()) }, windows: []*window{lazyUnmount}},
 	{name: "mount in it", do: mountInAtHand, windows: []*window{lazyUnmount}},
 	{name: "unmount it and mark what is beneath", do: markBeneath, windows: []*window{foreignMark}},

@@ -46,7 +46,7 @@ type history struct {
 func within(path, dir string) bool { return path == dir || strings.HasPrefix(path, dir+"/") }
 
 // build makes the layout, and returns a function that takes it away.
-func (hi *history) build() (clear func()) {
+func (hi *history) build() (remove func()) {
 	h.Build(hi.t, "tmpfs "+vault, "private "+vault, "tmpfs "+arena)
 	for _, volume := range []string{vault + "/a", vault + "/b", vault + keptData, source} {
 		hi.files = append(hi.files, volume+"/precious", volume+"/dir/precious")

@@ -93,9 +93,8 @@ func startVictim(t *testing.T, kernel string) *tracer {
 // wait returns the next thread that has stopped. It collects all that have, and takes them
 // in turn: wait4 alone prefers the same ones each time, and would starve the rest.
 func (tr *tracer) wait() stop {
-	if len(tr.stopped) == 0 {
-		for flags := 0; tr.collect(flags); flags = unix.WNOHANG {
-		}
+	for more := len(tr.stopped) == 0 && tr.collect(0); more; {
+		more = tr.collect(unix.WNOHANG)
 	}
 	first := tr.stopped[0]
 	tr.stopped = tr.stopped[1:]

@@ -19,7 +19,6 @@ type Obstacle struct {
 	Path string // where the mount shows
 }
 
-// findAliases returns the aliases, and marks those that are the tree's.
 func (tree *Tree) findAliases() (aliases []alias) {
 	base, s := tree.Base, tree.selection
 	if base == nil || base.device() == (device{}) || !path.IsAbs(base.FSRoot) {
@@ -28,7 +27,7 @@ func (tree *Tree) findAliases() (aliases []alias) {
 	location := base.locate(s.Root)
 	for i := range tree.Table.nodes {
 		view := &tree.Table.nodes[i]
-		if view == base || view.Taken() || view.device() != base.device() || !Within(location, view.FSRoot) && !Within(view.FSRoot, location) {
+		if view == base || view.Taken() || view.device() != base.device() || !Overlap(location, view.FSRoot) {
 			continue
 		}
 		for _, n := range view.Children {
@@ -37,8 +36,13 @@ func (tree *Tree) findAliases() (aliases []alias) {
 			}
 		}
 	}
+	return aliases
+}
+
+// markOwn marks the aliases that are the tree's, with all that is inside them.
+func (tree *Tree) markOwn(aliases []alias) {
 	if len(aliases) == 0 {
-		return nil
+		return
 	}
 	twinned := map[string]bool{}
 	for _, n := range tree.tops {
@@ -49,7 +53,6 @@ func (tree *Tree) findAliases() (aliases []alias) {
 			a.Walk(func(n *Node) { n.own = true })
 		}
 	}
-	return aliases
 }
 
 // owns reports whether an alias is the tree's. It is not if the root itself lies in a

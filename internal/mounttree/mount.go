@@ -99,6 +99,9 @@ func Within(path, dir string) bool {
 	return ok && (rest == "" || rest[0] == '/' || dir == "/")
 }
 
+// Overlap reports whether one of two clean paths is within the other.
+func Overlap(a, b string) bool { return Within(a, b) || Within(b, a) }
+
 // Rebase moves path, which lies within from, to the same place within to.
 func Rebase(path, from, to string) string {
 	rest := strings.TrimPrefix(path[len(from):], "/")

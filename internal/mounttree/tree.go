@@ -54,6 +54,7 @@ func (t *Table) Select(s Selection) *Tree {
 	tree.markKept(tree.tops)
 	tree.list(tree.tops)
 	aliases := tree.findAliases()
+	tree.markOwn(aliases)
 	if tree.judge(); tree.adopt(aliases) {
 		tree.judge()
 	}

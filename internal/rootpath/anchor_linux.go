@@ -221,12 +221,12 @@ func (a *anchors) lookBeneath(t *worker.Task, parent int, name string) error {
 // directory. It has nothing against a path that leads nowhere.
 func (root Root) Confirm(t *worker.Task) error {
 	parent, self, err := root.Pin(t)
-	switch {
-	case err == nil:
+	switch err {
+	case nil:
 		sys.Close(parent)
 		sys.Close(self)
-	case err == unix.ENOENT, err == unix.EXDEV:
-	case err == sys.ErrNoMountID: // only a fake mounter gets this far
+	case unix.ENOENT, unix.EXDEV:
+	case sys.ErrNoMountID: // only a fake mounter gets this far
 	default:
 		return err
 	}

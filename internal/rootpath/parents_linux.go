@@ -86,13 +86,14 @@ func inspect(parent, name string) (isDir bool, target string, err error) {
 	}
 	defer sys.Close(dir)
 	child, err := sys.Open(dir, name, unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW)
-	if err == nil {
+	switch err {
+	case nil:
 		sys.Close(child)
-	} else if err == unix.ENOTDIR {
+		return true, "", nil
+	case unix.ENOTDIR:
 		target, err = readLinkIfAny(dir, name)
-		return false, target, err
 	}
-	return err == nil, "", err
+	return false, target, err
 }
 
 func elements(p string) (names []string) {

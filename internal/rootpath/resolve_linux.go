@@ -84,12 +84,8 @@ func (r resolver) resolve(absolute string, links int) (Root, error) {
 		return root.missingIf(err)
 	}
 	defer sys.Close(pin)
-	if dir.id.Mount != 0 {
-		mount, err := r.task.View.MountID(pin)
-		if err != nil {
-			return Root{}, err
-		}
-		root.Mounted = mount != dir.id.Mount
+	if root.Mounted, err = r.isMountRoot(dir, pin); err != nil {
+		return Root{}, err
 	}
 	if !root.Mounted && (r.rules.Follow || !r.rules.LinkAlone) {
 		target, err := readLinkIfAny(dir.fd, name)
@@ -99,14 +95,20 @@ func (r resolver) resolve(absolute string, links int) (Root, error) {
 		if target != "" && r.rules.Follow {
 			return r.followLink(dir, name, target, links)
 		}
-		if root.Link = target != ""; root.Link {
-			root.Link = leadsSomewhere(dir.fd, name)
-		}
+		root.Link = target != "" && leadsSomewhere(dir.fd, name)
 	}
 	if root.Path, err = spellingOf(r.task.View, pin, root.Path); err != nil {
 		return Root{}, err
 	}
 	return root, r.anchor(dir, name, pin, root.Mounted)
+}
+
+func (r resolver) isMountRoot(dir pinnedDir, pin int) (bool, error) {
+	if dir.id.Mount == 0 {
+		return false, nil
+	}
+	mount, err := r.task.View.MountID(pin)
+	return mount != dir.id.Mount, err
 }
 
 // readLinkIfAny returns "" for anything but a symlink.
@@ -130,7 +132,7 @@ func leadsSomewhere(dir int, link string) bool {
 // one that led there on a filesystem that folds case.
 func spellingOf(view *sys.View, pin int, given string) (string, error) {
 	name, err := view.NameOf(pin)
-	if err != nil || name == "" || name == given {
+	if err != nil || name == given || strings.Count(name, "/") != strings.Count(given, "/") { // such as "net:[1]"
 		return given, err
 	}
 	// Or it has just been renamed. Then the given path no longer leads there.

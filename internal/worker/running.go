@@ -67,15 +67,13 @@ func (p *Pool) InFlight(root, owner string) []Unmount {
 	for k, t := range running.tasks {
 		// A mount is in one namespace only, so this holds even where /proc cannot name that.
 		related := k.view.Root == p.View.ID.Root && (owner == "" || k.owner == "" || k.owner == owner)
-		if path := t.unmounts; related && path != "" && (overlap(path, root) || t.root != "" && overlap(t.root, root)) {
+		if path := t.unmounts; related && path != "" && (mounttree.Overlap(path, root) || t.root != "" && mounttree.Overlap(t.root, root)) {
 			unmounts = append(unmounts, Unmount{path, t})
 		}
 	}
 	slices.SortFunc(unmounts, func(a, b Unmount) int { return cmp.Compare(a.Path, b.Path) })
 	return slices.CompactFunc(unmounts, func(a, b Unmount) bool { return a.Path == b.Path })
 }
-
-func overlap(a, b string) bool { return mounttree.Within(a, b) || mounttree.Within(b, a) }
 
 // Await waits for an unmount as Do would have.
 func (p *Pool) Await(ctx context.Context, u Unmount) error { return u.task.wait(ctx, p.Limit) }
