@@ -31,7 +31,7 @@ var steps = map[uint64]string{
 type step struct {
 	thread int
 	name   string
-	path   string // of an open
+	path   string // of an open or a readlink
 	args   [6]uint64
 }
 
@@ -163,7 +163,7 @@ func (tr *tracer) next() (step, marker) {
 			tr.firstFD = info.args[2]
 			tr.resume(thread, 0)
 			return step{}, marker(info.args[1])
-		case name == "openat" || name == "openat2":
+		case name == "openat" || name == "openat2" || name == "readlinkat":
 			return step{thread, name, tr.readString(thread, info.args[1]), info.args}, 0
 		case name != "" && (name != "read" || info.args[0] >= tr.firstFD):
 			return step{thread, name, "", info.args}, 0

@@ -26,7 +26,8 @@ var (
 		return slices.ContainsFunc(hi.tracer.open(), func(open string) bool { return within(open, outside) || open == "/" })
 	}}
 	keptLink = &window{"Kept link", func(hi *history) bool {
-		return hi.made(func(s step) bool { return s.path == "v3" })
+		reads := slices.DeleteFunc(slices.Clone(hi.steps), func(s step) bool { return s.name != "readlinkat" || s.path != "current" })
+		return len(reads) == 2 || len(reads) == 1 && hi.unmountsNothing // once before each half
 	}}
 	newTwin     = &window{"New twin", (*history).hasLooked}
 	lazyUnmount = &window{"Lazy or forced", func(hi *history) bool { return hi.detach != 0 && hi.hasLooked() }}
