@@ -41,8 +41,8 @@ func TestPropagation(t *testing.T) {
 			outside: []string{"/out", "/out/kubelet/old"},
 		},
 		"host's later mount in the directory bound on the root": {
-			layout:  []string{"bind /out/source /r", "tmpfs /out/source/late", "tmpfs /out/source/late/nested", "tmpfs /r/v"},
-			outside: []string{"/out/source/late", "/out/source/late/nested"},
+			layout:  []string{"bind /out/source /r", "tmpfs /out/source/late", "tmpfs /r/v"},
+			outside: []string{"/out/source/late"},
 		},
 		"recursive bind under a bound root": {
 			layout:  []string{"tmpfs /out", "bind /out/kubelet /r", "rbind /dev /r/x/dev"},

@@ -196,3 +196,23 @@ func TestMountIDOfZeroIsNoID(t *testing.T) {
 		h.WantFiles(t, "/data/precious", root+"/junk")
 	})
 }
+
+// Before Linux 3.15, and in some sandboxes, fdinfo is there and has no mount ID.
+func TestFdinfoWithoutAMountIDIsPassedOver(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "file /data/precious", "bind /data "+root+"/v", "file "+root+"/junk")
+		tr, reading := startVictim(t, "native"), false
+		r, _ := tr.call(order{Scenario: "SafeRemoveAll"}, func(s step) {
+			if s.name == "openat2" {
+				tr.fail(s, unix.ENOSYS)
+			} else if s.name == "read" && reading {
+				tr.fail(s, 0)
+			}
+			reading = strings.Contains(s.path, "fdinfo")
+		})
+		if h.WantEntries(t, root, "v"); !strings.Contains(r.Error, "it is a mount point") {
+			t.Errorf("got %q", r.Error)
+		}
+		h.WantFiles(t, "/data/precious")
+	})
+}
