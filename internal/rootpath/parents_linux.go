@@ -7,7 +7,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/teardown/teardown/internal/sys"
-	"github.com/teardown/teardown/internal/worker"
 )
 
 const maxLinks = 40 // as in the kernel
@@ -103,29 +102,4 @@ func elements(p string) (names []string) {
 		}
 	}
 	return names
-}
-
-// list visits the entries of a pinned directory for as long as visit wants more.
-func list(t *worker.Task, pin int, visit func(sys.Entry) (more bool, err error)) error {
-	dir, err := sys.OpenPinnedDir(pin)
-	if err != nil {
-		return err
-	}
-	defer sys.Close(dir)
-	buffer := make([]byte, 8<<10)
-	for t.Err() == nil {
-		batch, err := sys.ReadBatch(dir, buffer)
-		if t.Beat(); len(batch) == 0 {
-			return err
-		}
-		for entry := range batch.Entries() {
-			if entry.IsDot() {
-				continue
-			}
-			if more, err := visit(entry); err != nil || !more {
-				return err
-			}
-		}
-	}
-	return t.Err()
 }

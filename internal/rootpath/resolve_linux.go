@@ -128,25 +128,6 @@ func leadsSomewhere(dir int, link string) bool {
 	return !isMissing(err) && err != unix.ELOOP
 }
 
-// spellingOf returns the path of pin as the mount table has it. That differs from the
-// one that led there on a filesystem that folds case.
-func spellingOf(view *sys.View, pin int, given string) (string, error) {
-	name, err := view.NameOf(pin)
-	if err != nil || name == given || strings.Count(name, "/") != strings.Count(given, "/") { // such as "net:[1]"
-		return given, err
-	}
-	// Or it has just been renamed. Then the given path no longer leads there.
-	again, err := sys.PinPath(given)
-	if err != nil {
-		return given, unlessMissing(err)
-	}
-	defer sys.Close(again)
-	if now, err := view.NameOf(again); err != nil || now != name {
-		return given, err
-	}
-	return name, nil
-}
-
 // anchor notes what the root is, so that it can be told from a successor. pin is -1 for
 // a mount whose root cannot be opened.
 func (r resolver) anchor(dir pinnedDir, name string, pin int, mounted bool) (err error) {
