@@ -120,9 +120,6 @@ func (tr *tracer) collect(flags int) bool {
 }
 
 func (tr *tracer) resume(thread int, signal unix.Signal) {
-	if tr.monitor == 0 && thread != tr.pid {
-		tr.monitor = thread
-	}
 	resume := unix.PtraceSyscall
 	if thread == tr.monitor {
 		resume = unix.PtraceCont
@@ -139,6 +136,12 @@ func (tr *tracer) next() (step, marker) {
 	for {
 		stop := tr.wait()
 		thread, signal := stop.thread, stop.signal
+		if signal == unix.SIGTRAP && tr.monitor == 0 {
+			// From the first clone's own report: new threads do not stop in the order of their birth.
+			first, err := unix.PtraceGetEventMsg(thread)
+			h.Must(tr.t, err)
+			tr.monitor = int(first)
+		}
 		if signal != atSyscall {
 			if signal == unix.SIGTRAP || signal == unix.SIGSTOP { // a new thread
 				signal = 0
