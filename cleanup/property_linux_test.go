@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/teardown/teardown/cleanup"
-	h "github.com/teardown/teardown/internal/hosttest"
-	"github.com/teardown/teardown/internal/layouts"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
+	"github.com/teardown/teardown/internal/testing/layouts"
 	"github.com/teardown/teardown/mount"
 )
 

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/teardown/teardown/cleanup"
-	h "github.com/teardown/teardown/internal/hosttest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
 	"github.com/teardown/teardown/mount/mounttest"
 	"github.com/teardown/teardown/sysctl"

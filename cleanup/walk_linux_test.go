@@ -16,9 +16,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/teardown/teardown/cleanup"
-	"github.com/teardown/teardown/internal/fusetest"
-	"github.com/teardown/teardown/internal/host"
-	h "github.com/teardown/teardown/internal/hosttest"
+	"github.com/teardown/teardown/internal/testing/fusetest"
+	"github.com/teardown/teardown/internal/testing/host"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
 
 // plant fills dir with a random tree, and returns every path in it.

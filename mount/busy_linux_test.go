@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	h "github.com/teardown/teardown/internal/hosttest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
 )
 

@@ -7,10 +7,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/teardown/teardown/internal/fusetest"
-	h "github.com/teardown/teardown/internal/hosttest"
 	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/testing/fusetest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/internal/worker"
 	"github.com/teardown/teardown/mount"
 )

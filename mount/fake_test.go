@@ -13,7 +13,7 @@ import (
 
 	"go.uber.org/multierr"
 
-	h "github.com/teardown/teardown/internal/hosttest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
 	"github.com/teardown/teardown/mount/mounttest"
 )

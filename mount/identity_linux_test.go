@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	h "github.com/teardown/teardown/internal/hosttest"
 	"github.com/teardown/teardown/internal/sys"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
 )
 

@@ -3,8 +3,8 @@ package mount_test
 import (
 	"testing"
 
-	"github.com/teardown/teardown/internal/fusetest"
-	h "github.com/teardown/teardown/internal/hosttest"
+	"github.com/teardown/teardown/internal/testing/fusetest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
 )
 

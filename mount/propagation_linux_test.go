@@ -7,8 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	h "github.com/teardown/teardown/internal/hosttest"
-	"github.com/teardown/teardown/internal/layouts"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
+	"github.com/teardown/teardown/internal/testing/layouts"
 	"github.com/teardown/teardown/mount"
 )
 

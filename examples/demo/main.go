@@ -10,7 +10,7 @@ import (
 	"io"
 	"os"
 
-	"github.com/teardown/teardown/internal/host"
+	"github.com/teardown/teardown/internal/testing/host"
 )
 
 func main() {

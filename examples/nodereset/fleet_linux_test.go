@@ -11,7 +11,7 @@ import (
 	"strings"
 	"testing"
 
-	h "github.com/teardown/teardown/internal/hosttest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
 
 // workers is more than Ansible runs at once by default.

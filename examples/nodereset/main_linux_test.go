@@ -11,8 +11,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/teardown/teardown/internal/fusetest"
-	h "github.com/teardown/teardown/internal/hosttest"
+	"github.com/teardown/teardown/internal/testing/fusetest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
 
 // binaryEnv names the built tool. It is set already on a throwaway host and in the guest.

@@ -4,9 +4,9 @@ import (
 	"os"
 	"testing"
 
-	"github.com/teardown/teardown/internal/fusetest"
-	h "github.com/teardown/teardown/internal/hosttest"
-	"github.com/teardown/teardown/internal/layouts"
+	"github.com/teardown/teardown/internal/testing/fusetest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
+	"github.com/teardown/teardown/internal/testing/layouts"
 )
 
 func TestKubeadmProfile(t *testing.T) {

@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	h "github.com/teardown/teardown/internal/hosttest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
 
 // note is a command that logs a word and whether the volume and the files are there.

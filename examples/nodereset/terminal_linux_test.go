@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	h "github.com/teardown/teardown/internal/hosttest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
 
 // A terminal runs the tool on a pseudo-terminal.

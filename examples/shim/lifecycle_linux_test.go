@@ -4,7 +4,7 @@ import (
 	"strings"
 	"testing"
 
-	h "github.com/teardown/teardown/internal/hosttest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
 
 func TestMain(m *testing.M) { h.Main(m) }

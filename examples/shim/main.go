@@ -8,7 +8,7 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/teardown/teardown/internal/host"
+	"github.com/teardown/teardown/internal/testing/host"
 )
 
 func main() {

@@ -8,11 +8,11 @@ import (
 	"testing"
 	"time"
 
-	h "github.com/teardown/teardown/internal/hosttest"
 	"github.com/teardown/teardown/internal/kernel"
-	"github.com/teardown/teardown/internal/layouts"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/sys"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
+	"github.com/teardown/teardown/internal/testing/layouts"
 	"github.com/teardown/teardown/internal/worker"
 )
 

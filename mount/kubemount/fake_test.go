@@ -16,7 +16,7 @@ import (
 	mountutils "k8s.io/mount-utils"
 
 	"github.com/teardown/teardown/cleanup"
-	h "github.com/teardown/teardown/internal/hosttest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
 	"github.com/teardown/teardown/mount/kubemount"
 )

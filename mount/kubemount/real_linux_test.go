@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 	mountutils "k8s.io/mount-utils"
 
-	h "github.com/teardown/teardown/internal/hosttest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
 	"github.com/teardown/teardown/mount/kubemount"
 )

@@ -9,8 +9,8 @@ import (
 	"syscall"
 	"testing"
 
-	h "github.com/teardown/teardown/internal/hosttest"
-	"github.com/teardown/teardown/internal/layouts"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
+	"github.com/teardown/teardown/internal/testing/layouts"
 	"github.com/teardown/teardown/mount"
 	"github.com/teardown/teardown/mount/mounttest"
 )

@@ -3,7 +3,7 @@
 // Bench measures the library against the loops it replaces, on a throwaway host
 // with / shared and the files on the disk that holds $TMPDIR.
 //
-//	go run -C internal/bench . [-runs N] [-only REGEXP]
+//	go run -C internal/testing/bench . [-runs N] [-only REGEXP]
 package main
 
 import (
@@ -12,7 +12,7 @@ import (
 	"os"
 	"regexp"
 
-	"github.com/teardown/teardown/internal/host"
+	"github.com/teardown/teardown/internal/testing/host"
 )
 
 var (

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/teardown/teardown/internal/hosttest"
+	"github.com/teardown/teardown/internal/testing/hosttest"
 )
 
 // Program must be given to hosttest.Main by a package that calls Mount.

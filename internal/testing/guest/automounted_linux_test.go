@@ -8,8 +8,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/teardown/teardown/internal/fusetest"
-	h "github.com/teardown/teardown/internal/hosttest"
+	"github.com/teardown/teardown/internal/testing/fusetest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
 )
 

@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/teardown/teardown/internal/host"
-	"github.com/teardown/teardown/internal/hosttest"
+	"github.com/teardown/teardown/internal/testing/host"
+	"github.com/teardown/teardown/internal/testing/hosttest"
 )
 
 func TestMain(m *testing.M) { hosttest.Main(m) }

@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/teardown/teardown/internal/hosttest"
+	"github.com/teardown/teardown/internal/testing/hosttest"
 )
 
 // vault holds a private mount of every filesystem, through which its files can be

@@ -1,4 +1,4 @@
-module github.com/teardown/teardown/internal/bench
+module github.com/teardown/teardown/internal/testing/bench
 
 go 1.26.3
 
@@ -38,4 +38,4 @@ require (
 	google.golang.org/protobuf v1.36.12 // indirect
 )
 
-replace github.com/teardown/teardown => ../..
+replace github.com/teardown/teardown => ../../..

@@ -9,11 +9,11 @@ import (
 	"strings"
 	"testing"
 
-	h "github.com/teardown/teardown/internal/hosttest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
 
 func TestDocsListExactlyTheWindows(t *testing.T) {
-	page, err := os.ReadFile("../../docs/guarantees.md")
+	page, err := os.ReadFile("../../../docs/guarantees.md")
 	h.Must(t, err)
 	_, section, _ := strings.Cut(string(page), "\n## Windows that no system call can close\n")
 	section, _, _ = strings.Cut(section, "\n## ")

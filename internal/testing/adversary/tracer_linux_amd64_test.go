@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	h "github.com/teardown/teardown/internal/hosttest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
 
 // steps are the system calls by which the library learns or changes anything. The rest

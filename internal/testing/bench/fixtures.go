@@ -12,7 +12,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
-	"github.com/teardown/teardown/internal/host"
+	"github.com/teardown/teardown/internal/testing/host"
 )
 
 const (

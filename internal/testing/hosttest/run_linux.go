@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/teardown/teardown/internal/host"
+	"github.com/teardown/teardown/internal/testing/host"
 )
 
 const programEnv = "TEARDOWN_TEST_PROGRAM"
