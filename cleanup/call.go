@@ -5,7 +5,7 @@ import (
 	"errors"
 
 	"github.com/teardown/teardown/internal/fault"
-	"github.com/teardown/teardown/internal/handoff"
+	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/remove"
 	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/worker"
@@ -26,7 +26,9 @@ type call struct {
 	pool  *worker.Pool
 	given string
 	kept  []string // the paths to keep, absolute but otherwise as given
-	mount handoff.Call
+
+	layersOnly bool
+	tree       *mounttree.Tree // as the last look saw it
 }
 
 // do resolves the root, once for all steps, and runs work.
@@ -35,8 +37,8 @@ func (e entryPoint) do(ctx context.Context, path string, opts []Option, work fun
 	if err != nil {
 		return newError(e.op, path, err)
 	}
-	c := &call{config: cfg, ctx: ctx, given: path}
-	if c.pool, err = worker.Open(cfg.stallTimeout); err != nil {
+	c := &call{config: cfg, ctx: ctx, given: path, layersOnly: e.layersOnly}
+	if c.pool, err = worker.Open(cfg.unmounting.StallTimeout); err != nil {
 		return newError(e.op, path, err)
 	}
 	defer c.pool.Close()
@@ -49,7 +51,7 @@ func (e entryPoint) do(ctx context.Context, path string, opts []Option, work fun
 
 func (c *call) resolve(e entryPoint) (err error) {
 	rules := rootpath.Rules{
-		Follow: c.followRoot, KeepsMount: c.EmptyMountedRoot, Faked: c.hasMounter,
+		Follow: c.followRoot, KeepsMount: c.EmptyMountedRoot, Faked: c.hasMounter(),
 		LinkAlone: e.removesLink && !c.KeepDir && len(c.keep) == 0,
 	}
 	if c.Root, err = rootpath.Resolve(c.ctx, c.pool, c.given, rules); err != nil {
@@ -58,7 +60,6 @@ func (c *call) resolve(e entryPoint) (err error) {
 	if c.Root.Link {
 		return rootpath.ErrLink
 	}
-	c.mount.Root, c.mount.LayersOnly = c.Root, e.layersOnly
 	return c.resolveKept()
 }
 

@@ -4,31 +4,25 @@ import (
 	"context"
 	"io/fs"
 	"slices"
-	"time"
 
 	"github.com/teardown/teardown/internal/fault"
-	"github.com/teardown/teardown/internal/handoff"
 	"github.com/teardown/teardown/internal/remove"
-	"github.com/teardown/teardown/internal/worker"
+	"github.com/teardown/teardown/internal/unmount"
 	"github.com/teardown/teardown/mount"
 )
 
 type config struct {
 	remove.Request
-	followRoot   bool
-	hasMounter   bool
-	keep         []string // as the caller gave them
-	guards       []func(context.Context) error
-	listeners    []func(Event)
-	stallTimeout time.Duration
-
-	unmountOptions []mount.Option
-	reachOptions   []mount.Option // those of them that say whom to ask, and for how long
+	followRoot bool
+	keep       []string // as the caller gave them
+	guards     []func(context.Context) error
+	listeners  []func(Event)
+	unmounting unmount.Config
 }
 
 // newConfig applies the options, of which those named in refused are errors.
 func newConfig(opts []Option, refused []string) (*config, error) {
-	c := &config{stallTimeout: worker.DefaultLimit}
+	c := &config{unmounting: unmount.NewConfig()}
 	for _, opt := range opts {
 		if opt.apply == nil {
 			return nil, fault.Invalid("an Option is the zero value")
@@ -43,22 +37,25 @@ func newConfig(opts []Option, refused []string) (*config, error) {
 	return c, nil
 }
 
-var ownOptionFor = map[string]string{handoff.KeepRoot: "EmptyMountedRoot", handoff.FollowRoot: "FollowRoot", handoff.Keep: "Keep"}
-
 func (c *config) addUnmountOptions(opts []mount.Option) error {
 	for _, opt := range opts {
-		name, duration := handoff.ReadLabel(opt)
-		if own, ok := ownOptionFor[name]; ok {
-			return fault.New(fs.ErrInvalid, "mount."+name+" would apply to the unmount alone", "use cleanup."+own)
-		}
-		if name == handoff.StallTimeout && duration > 0 {
-			c.stallTimeout = duration
-		}
-		c.hasMounter = c.hasMounter || name == handoff.WithMounter
-		if name == handoff.StallTimeout || name == handoff.WithMounter {
-			c.reachOptions = append(c.reachOptions, opt)
+		if err := c.unmounting.Apply(unmount.Option(opt), unmount.ForTrees); err != nil {
+			return err
 		}
 	}
-	c.unmountOptions = append(c.unmountOptions, opts...)
+	switch {
+	case c.unmounting.KeepRoot:
+		return forBothHalves("KeepRoot", "EmptyMountedRoot")
+	case c.unmounting.FollowRoot:
+		return forBothHalves("FollowRoot", "FollowRoot")
+	case len(c.unmounting.Keep) > 0:
+		return forBothHalves("Keep", "Keep")
+	}
 	return nil
 }
+
+func forBothHalves(given, instead string) error {
+	return fault.New(fs.ErrInvalid, "mount."+given+" would apply to the unmount alone", "use cleanup."+instead)
+}
+
+func (c *config) hasMounter() bool { return c.unmounting.Mounter != nil }

@@ -8,7 +8,6 @@ import (
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/rootpath"
-	"github.com/teardown/teardown/mount"
 )
 
 // resolveKept keeps a path as it is spelled, and all that it leads through.
@@ -36,7 +35,7 @@ func (c *call) spellingsOf(given string) ([]string, error) {
 	if err := rootpath.Validate(given, rootpath.Rules{}); err != nil {
 		return nil, err
 	}
-	kept, err := rootpath.Resolve(c.ctx, c.pool, given, rootpath.Rules{ReadOnly: true, LinkAlone: true, Faked: c.hasMounter})
+	kept, err := rootpath.Resolve(c.ctx, c.pool, given, rootpath.Rules{ReadOnly: true, LinkAlone: true, Faked: c.hasMounter()})
 	return slices.DeleteFunc([]string{kept.Path, c.respell(kept.Spelled)}, func(path string) bool {
 		return path == c.Root.Path || !mounttree.Within(path, c.Root.Path)
 	}), err
@@ -69,7 +68,7 @@ func (c *call) respell(path string) string {
 	return path
 }
 
-func (c *call) keepsMount(m mount.Mount) bool { return c.keeps(m.Path) }
+func (c *call) keepsMount(m mounttree.Mount) bool { return c.keeps(m.Path) }
 
 // keeps reports whether path is kept, lies in something kept, or holds something kept.
 func (c *call) keeps(path string) bool {

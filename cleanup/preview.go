@@ -2,11 +2,11 @@ package cleanup
 
 import (
 	"context"
-	"errors"
 
 	"go.uber.org/multierr"
 
 	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/unmount"
 	"github.com/teardown/teardown/mount"
 )
 
@@ -29,9 +29,11 @@ type Plan struct {
 func Preview(ctx context.Context, root string, opts ...Option) (Plan, error) {
 	var plan Plan
 	err := entryPoint{op: "preview"}.do(ctx, root, opts, func(c *call) (err error) {
-		plan.Unmount, err = mount.List(c.mountCtx(), c.given, c.scoped(c.unmountOptions...)...)
-		if err != nil && !errors.Is(err, mount.ErrPropagation) {
+		if c.tree, err = unmount.List(c.ctx, c.pool, c.unmountRequest()); c.tree == nil {
 			return err
+		}
+		for _, n := range c.tree.Order {
+			plan.Unmount = append(plan.Unmount, mount.Mount(n.Mount))
 		}
 		if err == nil {
 			err = c.previewRemoval(&plan)
@@ -49,10 +51,10 @@ func Preview(ctx context.Context, root string, opts ...Option) (Plan, error) {
 }
 
 func (c *call) previewRemoval(plan *Plan) error {
-	if err := c.refuseObstacles(); err != nil {
+	if err := c.refuseObstacles(c.tree); err != nil {
 		return err
 	}
-	if c.mount.Tree != nil {
+	if c.hasMounter() {
 		if err := c.respectListed(); err != nil {
 			return err
 		}

@@ -2,10 +2,8 @@ package cleanup
 
 import (
 	"context"
-	"slices"
 
-	"github.com/teardown/teardown/internal/handoff"
-	"github.com/teardown/teardown/mount"
+	"github.com/teardown/teardown/internal/unmount"
 )
 
 // Teardown unmounts everything at or below root and then removes it: guard,
@@ -31,24 +29,18 @@ func inTurn(steps ...func() error) error {
 	return nil
 }
 
-// mountCtx is the context for calls into package mount.
-func (c *call) mountCtx() context.Context { return handoff.With(c.ctx, &c.mount) }
-
-// scoped adds the options that say which mounts are to go.
-func (c *call) scoped(opts ...mount.Option) []mount.Option {
-	opts = slices.Clone(opts)
-	if c.EmptyMountedRoot {
-		opts = append(opts, mount.KeepRoot())
+// unmountRequest adds to the caller's options those that say which mounts are to go.
+func (c *call) unmountRequest() unmount.Request {
+	request := unmount.Request{Config: c.unmounting, Root: c.Root, LayersOnly: c.layersOnly, Describe: newError}
+	if request.KeepRoot = c.EmptyMountedRoot; len(c.kept) > 0 {
+		request.Keep = append(request.Keep, c.keepsMount)
 	}
-	if len(c.kept) > 0 {
-		opts = append(opts, mount.Keep(c.keepsMount))
-	}
-	return opts
+	return request
 }
 
-func (c *call) unmount() error {
-	if err := mount.UnmountTree(c.mountCtx(), c.given, c.scoped(c.unmountOptions...)...); err != nil {
+func (c *call) unmount() (err error) {
+	if c.tree, err = unmount.Run(c.ctx, c.pool, c.unmountRequest()); err != nil {
 		return err
 	}
-	return inTurn(c.traceKeptAgain, c.refuseObstacles)
+	return inTurn(c.traceKeptAgain, func() error { return c.refuseObstacles(c.tree) })
 }

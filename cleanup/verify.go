@@ -3,19 +3,19 @@ package cleanup
 import (
 	"cmp"
 	"fmt"
-	"slices"
 	"syscall"
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/remove"
+	"github.com/teardown/teardown/internal/unmount"
 	"github.com/teardown/teardown/mount"
 )
 
 // verify adds nothing to an unmount by the system's mounter, which has verified
 // itself. After any other, the kernel and that mounter must both allow the removal.
 func (c *call) verify() error {
-	if c.mount.Tree == nil {
+	if !c.hasMounter() {
 		return nil
 	}
 	return inTurn(c.respectListed, c.verifyWithKernel)
@@ -25,7 +25,10 @@ func (c *call) verifyWithKernel() error {
 	if c.Root.Mount() == 0 {
 		return nil // it was missing, or the removal will say that this system cannot do it
 	}
-	return c.requireNone(mount.StallTimeout(c.stallTimeout))
+	request := c.unmountRequest()
+	request.Mounter, request.Owner = nil, nil
+	_, err := c.requireNone(request)
+	return err
 }
 
 // guardAgain looks once more after the guards, which may have taken their time.
@@ -33,32 +36,38 @@ func (c *call) guardAgain() error {
 	if len(c.guards) == 0 {
 		return nil
 	}
-	return inTurn(c.guard, func() error { return c.requireNone(c.reachOptions...) }, c.verify)
+	lookAgain := func() (err error) {
+		c.tree, err = c.requireNone(c.unmountRequest())
+		return err
+	}
+	return inTurn(c.guard, lookAgain, c.verify)
 }
 
 var errStillMounted = fault.New(mount.ErrMountsRemain, "it is mounted, so nothing was deleted", "")
 
-func (c *call) requireNone(opts ...mount.Option) error {
-	mounts, err := mount.List(c.mountCtx(), c.given, c.scoped(opts...)...)
-	if len(mounts) == 0 && err != nil {
-		return err
+func (c *call) requireNone(request unmount.Request) (*mounttree.Tree, error) {
+	tree, err := unmount.List(c.ctx, c.pool, request)
+	if tree == nil {
+		return nil, err
 	}
 	failures := verifyFailures()
-	for _, m := range slices.CompactFunc(mounts, func(a, b mount.Mount) bool { return a.Path == b.Path }) {
-		failures.Add(m.Path, errStillMounted)
+	for i, n := range tree.Order {
+		if i == 0 || n.Path != tree.Order[i-1].Path {
+			failures.Add(n.Path, errStillMounted)
+		}
 	}
-	return cmp.Or(failures.Err(c.Root.Path), c.refuseObstacles())
+	return tree, cmp.Or(failures.Err(c.Root.Path), c.refuseObstacles(tree))
 }
 
 func verifyFailures() *fault.List {
 	return &fault.List{Describe: func(path string, cause error) error { return newError("verify", path, cause) }}
 }
 
-// refuseObstacles names the mounts of the last look that have to stay, and on which the
+// refuseObstacles names the mounts of a look that have to stay, and on which the
 // removal would fail half way.
-func (c *call) refuseObstacles() error {
+func (c *call) refuseObstacles(tree *mounttree.Tree) error {
 	failures, named := verifyFailures(), map[string]bool{}
-	for _, o := range c.mount.Obstacles {
+	for _, o := range tree.Obstacles {
 		name := c.respell(o.Name)
 		if named[name] || c.keeps(name) || c.KeepDir && name == c.Root.Path {
 			continue
@@ -73,9 +82,9 @@ func (c *call) refuseObstacles() error {
 func (c *call) explainObstacle(o mounttree.Obstacle) error {
 	hint := "pass Keep with this path to delete the rest"
 	switch {
-	case c.mount.LayersOnly && o.Name == o.Path:
+	case c.layersOnly && o.Name == o.Path:
 		return errStillMounted
-	case c.mount.LayersOnly:
+	case c.layersOnly:
 		hint = ""
 	case c.respell(o.Name) == c.Root.Path:
 		hint = "pass KeepDir to delete the rest"
@@ -86,7 +95,7 @@ func (c *call) explainObstacle(o mounttree.Obstacle) error {
 
 // respectListed treats the mounts that a fake keeps as the walk would real ones.
 func (c *call) respectListed() error {
-	tree := c.mount.Tree
+	tree := c.tree
 	for _, n := range tree.Staying() {
 		if n.Path == tree.Root() {
 			return describeRemoval(c.Root.Path, remove.ErrMountedRoot)

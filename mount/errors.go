@@ -1,11 +1,11 @@
 package mount
 
 import (
-	"errors"
 	"fmt"
 	"strings"
 
 	"github.com/teardown/teardown/internal/fault"
+	"github.com/teardown/teardown/internal/holders"
 )
 
 // Sentinels for [errors.Is].
@@ -77,16 +77,6 @@ func (h Holder) String() string {
 	return fmt.Sprintf("PID %d %q (%s)", h.PID, h.Command, h.How)
 }
 
-// heldError carries holders to newError.
-type heldError struct {
-	error
-	holders []Holder
-}
-
-func (e heldError) Unwrap() error { return e.error }
-
 func newError(op, path string, cause error) error {
-	var held heldError
-	errors.As(cause, &held)
-	return &Error{Op: op, Path: path, Err: fault.Wrap(cause), Holders: held.holders, Hint: fault.Hint(cause)}
+	return &Error{Op: op, Path: path, Err: fault.Wrap(cause), Holders: holders.Of[Holder](cause), Hint: fault.Hint(cause)}
 }

@@ -3,7 +3,7 @@ package mount
 import (
 	"fmt"
 
-	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/unmount"
 )
 
 // An EventKind says what happened to a mount. Later versions may add kinds.
@@ -11,20 +11,20 @@ type EventKind string
 
 const (
 	// Unmounted means that the mount is gone, perhaps along with another by propagation.
-	Unmounted EventKind = "unmounted"
+	Unmounted EventKind = unmount.Unmounted
 	// Detached means that the mount has left the namespace, and may still be in use.
-	Detached EventKind = "detached"
+	Detached EventKind = unmount.Detached
 	// Forced means that its pending I/O was failed. The mount is still there if Err is set.
-	Forced EventKind = "forced"
+	Forced EventKind = unmount.Forced
 	// Retrying means that it was busy and will be tried again.
-	Retrying EventKind = "retrying"
+	Retrying EventKind = unmount.Retrying
 	// InFlight means that a system call on it is slow to return. Other work goes on.
-	InFlight EventKind = "in flight"
+	InFlight EventKind = unmount.InFlight
 	// PropagationCut means that it was made a recursive slave. That lasts, even if the call fails.
-	PropagationCut EventKind = "propagation cut"
+	PropagationCut EventKind = unmount.PropagationCut
 	// CopyLeft means that this mount, outside the tree, has outlived its twin inside.
 	// It is the original that was bound in, or a copy that could not be told from one.
-	CopyLeft EventKind = "copy left"
+	CopyLeft EventKind = unmount.CopyLeft
 )
 
 // An Event is a step of [UnmountTree], for logs and progress.
@@ -41,10 +41,4 @@ func (e Event) String() string {
 		return fmt.Sprintf("%s %q: %v", e.Kind, e.Mount.Path, e.Err)
 	}
 	return fmt.Sprintf("%s %q", e.Kind, e.Mount.Path)
-}
-
-func (c *config) emit(kind EventKind, m mounttree.Mount, err error) {
-	for _, listen := range c.listeners {
-		listen(Event{kind, Mount(m), err})
-	}
 }

@@ -38,7 +38,8 @@ func (m Mount) IsNetwork() bool { return mounttree.IsNetwork(m.FSType) }
 //
 // Methods are called on goroutines in the caller's mount namespace, one at a time
 // unless one blocks. One that ignores its context is left behind when that ends,
-// and counts as in flight for later calls that are given the same Mounter.
+// and counts as in flight for later calls that are given the same Mounter. A panic
+// in a method is passed on to the calling goroutine, unless that has returned by then.
 type Mounter interface {
 	// List returns the mounts that bear on the root, oldest first, with distinct
 	// IDs: those at, below and above it, and any that share a peer group or a
@@ -65,6 +66,30 @@ type Query struct {
 type Mode struct {
 	Detach bool // MNT_DETACH
 	Force  bool // MNT_FORCE
+}
+
+// callersMounter gives a Mounter the engine's types.
+type callersMounter struct{ inner Mounter }
+
+func (c callersMounter) List(ctx context.Context, root string, mode mounttree.Mode) ([]mounttree.Mount, error) {
+	listed, err := c.inner.List(ctx, Query{root, Mode(mode)})
+	return convert[mounttree.Mount](listed), err
+}
+
+func (c callersMounter) Unmount(ctx context.Context, m mounttree.Mount, mode mounttree.Mode) error {
+	return c.inner.Unmount(ctx, Mount(m), Mode(mode))
+}
+
+func (c callersMounter) MakeSlave(ctx context.Context, m mounttree.Mount) error {
+	return c.inner.MakeSlave(ctx, Mount(m))
+}
+
+func convert[To, From Mount | mounttree.Mount](mounts []From) []To {
+	converted := make([]To, len(mounts))
+	for i, m := range mounts {
+		converted[i] = To(m)
+	}
+	return converted
 }
 
 func exportMounts(nodes []*mounttree.Node) []Mount {

@@ -4,60 +4,60 @@ import (
 	"time"
 
 	"github.com/teardown/teardown/internal/fault"
-	"github.com/teardown/teardown/internal/handoff"
+	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/unmount"
+	"github.com/teardown/teardown/internal/worker"
 )
 
 // An Option changes what a call does. One that the function or mounter cannot
 // honour, or one given twice with different values, gives an error matching
 // [io/fs.ErrInvalid] before anything is touched.
-type Option struct {
-	label
-	apply func(*config) error
-}
-
-type label = handoff.Label
+type Option unmount.Option
 
 // KeepRoot takes only what is strictly below the root, so that the operator's disk
 // at the root stays. Mounts that it hides are out of reach and stay too.
 func KeepRoot() Option {
-	return newOption(handoff.KeepRoot, func(c *config) error { c.keepRoot = true; return nil })
+	return treeOption("KeepRoot", func(c *unmount.Config) error { c.KeepRoot = true; return nil })
 }
 
 // FollowRoot works on the target of a root that is a symlink.
 func FollowRoot() Option {
-	return newOption(handoff.FollowRoot, func(c *config) error { c.followRoot = true; return nil })
+	return commonOption("FollowRoot", func(c *unmount.Config) error { c.FollowRoot = true; return nil })
 }
 
 // Keep spares the mounts for which keep returns true. The mounts that hold or are
 // hidden by them stay too, without an error. For a mount under another name of the root,
 // keep is asked about both paths. It may be given more than once.
 func Keep(keep func(Mount) bool) Option {
-	return newOption(handoff.Keep, func(c *config) error {
-		c.keep = append(c.keep, keep)
+	return treeOption("Keep", func(c *unmount.Config) error {
+		c.Keep = append(c.Keep, func(m mounttree.Mount) bool { return keep(Mount(m)) })
 		return require(keep != nil, "Keep was given a nil function")
 	})
 }
 
 // WithMounter uses m in place of [System].
 func WithMounter(m Mounter) Option {
-	return newOption(handoff.WithMounter, func(c *config) error {
-		earlier := c.backend
-		c.backend = newBackend(m)
+	return commonOption("WithMounter", func(c *unmount.Config) error {
 		if m == nil {
 			return fault.Invalid("WithMounter was given nil")
 		}
-		return c.once(handoff.WithMounter, earlier.owner == c.owner)
+		earlier := c.Owner
+		// The engine is in the right namespace already, and calls the kernel itself.
+		if c.Mounter, c.Owner = nil, nil; m != System() {
+			c.Mounter, c.Owner = callersMounter{m}, worker.NewOwner(&m)
+		}
+		return c.Once("WithMounter", earlier.Is(c.Owner))
 	})
 }
 
 // RetryBusy sets how long busy mounts are retried, as one budget for the whole
 // call. The default is 2 seconds; 0 means no retries.
 func RetryBusy(budget time.Duration) Option {
-	return newOption("RetryBusy", func(c *config) error {
+	return treeOption("RetryBusy", func(c *unmount.Config) error {
 		if budget < 0 {
 			return fault.Invalid("RetryBusy was given a negative time")
 		}
-		return set(c, "RetryBusy", &c.retryBusy, budget)
+		return set(c, "RetryBusy", &c.RetryBusy, budget)
 	})
 }
 
@@ -65,12 +65,12 @@ func RetryBusy(budget time.Duration) Option {
 // does not end first. The default is 2 minutes. The call itself cannot be stopped,
 // and is reported with [ErrInFlight].
 func StallTimeout(limit time.Duration) Option {
-	return Option{handoff.NewLabel(handoff.StallTimeout, limit), func(c *config) error {
+	return commonOption("StallTimeout", func(c *unmount.Config) error {
 		if limit <= 0 {
 			return fault.Invalid("StallTimeout must be positive")
 		}
-		return set(c, handoff.StallTimeout, &c.stallTimeout, limit)
-	}}
+		return set(c, "StallTimeout", &c.StallTimeout, limit)
+	})
 }
 
 // When says when a drastic way of unmounting is used.
@@ -90,7 +90,7 @@ const (
 // its users go on using it. It is made a recursive slave first, so that nothing inside
 // it takes a twin along. A mount that holds a kept one is never detached.
 func Detach(when When) Option {
-	return newOption("Detach", func(c *config) error { return setWhen(c, "Detach", &c.detach, when) })
+	return treeOption("Detach", func(c *unmount.Config) error { return setWhen(c, "Detach", &c.Detach, when) })
 }
 
 // Force allows a forced unmount (MNT_FORCE) of network and FUSE mounts. That fails
@@ -98,25 +98,49 @@ func Detach(when When) Option {
 // good. A filesystem that is also mounted outside the tree is never forced. With
 // both fallbacks, force comes before detach.
 func Force(when When) Option {
-	return newOption("Force", func(c *config) error { return setWhen(c, "Force", &c.force, when) })
+	return treeOption("Force", func(c *unmount.Config) error { return setWhen(c, "Force", &c.Force, when) })
 }
 
 // StrictIsolation cuts the propagation inside the tree before unmounting, and
 // refuses a mount where it cannot be cut. That spares originals that only another
 // namespace can see, and leaves behind the copies that would otherwise have gone.
 func StrictIsolation() Option {
-	return newOption("StrictIsolation", func(c *config) error { c.strict = true; return nil })
+	return treeOption("StrictIsolation", func(c *unmount.Config) error { c.Strict = true; return nil })
 }
 
 // OnEvent reports progress to f, on the calling goroutine and so one event at a
 // time and none after the call returns. It may be given more than once.
 func OnEvent(f func(Event)) Option {
-	return newOption("OnEvent", func(c *config) error {
-		c.listeners = append(c.listeners, f)
+	return treeOption("OnEvent", func(c *unmount.Config) error {
+		c.Listeners = append(c.Listeners, func(e unmount.Event) { f(Event{EventKind(e.Kind), Mount(e.Mount), e.Err}) })
 		return require(f != nil, "OnEvent was given a nil function")
 	})
 }
 
-func newOption(name string, apply func(*config) error) Option {
-	return Option{handoff.NewLabel(name, 0), apply}
+func treeOption(name string, apply func(*unmount.Config) error) Option {
+	return Option(unmount.NewOption(name, unmount.ForTrees, apply))
+}
+
+func commonOption(name string, apply func(*unmount.Config) error) Option {
+	return Option(unmount.NewOption(name, unmount.ForAll, apply))
+}
+
+func set[T comparable](c *unmount.Config, name string, field *T, value T) error {
+	same := *field == value
+	*field = value
+	return c.Once(name, same)
+}
+
+func setWhen(c *unmount.Config, name string, field *unmount.When, when When) error {
+	if when < Never || when > FromStart {
+		return fault.Invalid(name + " takes Never, AsFallback or FromStart")
+	}
+	return set(c, name, field, unmount.When(when))
+}
+
+func require(holds bool, otherwise string) error {
+	if holds {
+		return nil
+	}
+	return fault.Invalid(otherwise)
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/rootpath"
+	"github.com/teardown/teardown/internal/unmount"
 )
 
 // IsMountPoint reports whether something is mounted on path. It is right for a
@@ -16,21 +17,21 @@ import (
 // It takes the options FollowRoot, [WithMounter] and [StallTimeout].
 func IsMountPoint(ctx context.Context, path string, opts ...Option) (bool, error) {
 	const op = "check mount point"
-	c, err := begin(ctx, path, opts, rootpath.Rules{ReadOnly: true, LinkAlone: true})
+	c, err := begin(ctx, path, opts, unmount.ForAll, rootpath.Rules{ReadOnly: true, LinkAlone: true})
 	if err != nil {
 		return false, newError(op, path, err)
 	}
 	defer c.end()
-	mounted := c.root.Mounted
-	if c.other != nil {
-		table, spelled, err := c.readTable()
+	mounted := c.request.Root.Mounted
+	if c.request.Mounter != nil {
+		table, spelled, err := unmount.Table(ctx, c.pool, c.request)
 		if err != nil {
 			return false, newError(op, path, err)
 		}
 		top := table.At(spelled)
 		mounted = spelled == "/" || top != nil && top.Path == spelled
 	}
-	if !mounted && c.root.Missing {
+	if !mounted && c.request.Root.Missing {
 		return false, notExist(op, path)
 	}
 	return mounted, nil
@@ -46,24 +47,24 @@ func IsMountPoint(ctx context.Context, path string, opts ...Option) (bool, error
 // [WithMounter] and [StallTimeout].
 func Refs(ctx context.Context, path string, opts ...Option) ([]Mount, error) {
 	const op = "find references"
-	c, err := begin(ctx, path, opts, rootpath.Rules{ReadOnly: true})
+	c, err := begin(ctx, path, opts, unmount.ForAll, rootpath.Rules{ReadOnly: true})
 	if err != nil {
 		return nil, newError(op, path, err)
 	}
 	defer c.end()
-	if c.root.Link {
+	if c.request.Root.Link {
 		return nil, newError(op, path, rootpath.ErrLink)
 	}
-	table, spelled, err := c.readTable()
+	table, spelled, err := unmount.Table(ctx, c.pool, c.request)
 	if err != nil {
 		return nil, newError(op, path, err)
 	}
 	refs, listed := table.Refs(spelled)
 	top := table.At(spelled)
 	switch {
-	case c.root.Missing && (c.other == nil || len(refs) == 0 && (top == nil || top.Path != spelled)):
+	case c.request.Root.Missing && (c.request.Mounter == nil || len(refs) == 0 && (top == nil || top.Path != spelled)):
 		return nil, notExist(op, path)
-	case !listed && c.other == nil:
+	case !listed && c.request.Mounter == nil:
 		return nil, newError(op, path, errUnlistedMount)
 	}
 	return exportMounts(refs), nil

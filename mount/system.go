@@ -21,33 +21,30 @@ func System() Mounter { return system{} }
 type system struct{}
 
 func (system) List(ctx context.Context, q Query) ([]Mount, error) {
-	var mounts []Mount
-	err := worker.DoAlone(ctx, "list "+q.Root, func(t *worker.Task) error {
-		table, err := kernel.Look(t, q.Root)
-		for _, m := range table {
-			mounts = append(mounts, Mount(m))
-		}
+	var mounts []mounttree.Mount
+	err := worker.DoAlone(ctx, worker.Work{Name: "table for " + q.Root}, func(t *worker.Task) (err error) {
+		mounts, _, err = kernel.Look(t, kernel.Scope{Root: q.Root, Depth: kernel.Everything})
 		return err
 	})
 	if err != nil {
 		return nil, err
 	}
-	return mounts, nil
+	return convert[Mount](mounts), nil
 }
 
 func (system) Unmount(ctx context.Context, m Mount, mode Mode) error {
-	return runOnMount(ctx, "unmount ", m, func(t *worker.Task) error {
-		return kernel.Unmount(t, mounttree.Mount(m), kernel.Mode(mode))
-	})
+	work := worker.Work{Name: "unmount", Mount: mounttree.Mount(m), Mode: mounttree.Mode(mode)}
+	return runOnMount(ctx, work, func(t *worker.Task) error { return kernel.Unmount(t, work.Mount, work.Mode) })
 }
 
 func (system) MakeSlave(ctx context.Context, m Mount) error {
-	return runOnMount(ctx, "cut ", m, func(t *worker.Task) error { return kernel.MakeSlave(t, mounttree.Mount(m)) })
+	work := worker.Work{Name: "cut", Mount: mounttree.Mount(m)}
+	return runOnMount(ctx, work, func(t *worker.Task) error { return kernel.MakeSlave(t, work.Mount) })
 }
 
-func runOnMount(ctx context.Context, verb string, m Mount, run func(*worker.Task) error) error {
-	if !path.IsAbs(m.Path) || path.Clean(m.Path) != m.Path || strings.ContainsRune(m.Path, 0) {
+func runOnMount(ctx context.Context, work worker.Work, run func(*worker.Task) error) error {
+	if p := work.Mount.Path; !path.IsAbs(p) || path.Clean(p) != p || strings.ContainsRune(p, 0) {
 		return fault.Invalid("the mount's path is not absolute and clean")
 	}
-	return worker.DoAlone(ctx, verb+m.Path, run)
+	return worker.DoAlone(ctx, work, run)
 }

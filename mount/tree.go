@@ -3,7 +3,7 @@ package mount
 import (
 	"context"
 
-	"github.com/teardown/teardown/internal/fault"
+	"github.com/teardown/teardown/internal/unmount"
 )
 
 // UnmountTree unmounts everything at or below root: all layers, children before
@@ -25,7 +25,8 @@ func UnmountTree(ctx context.Context, root string, opts ...Option) error {
 		return newError("unmount", root, err)
 	}
 	defer c.end()
-	return newRun(c).unmountAll()
+	_, err = unmount.Run(ctx, c.pool, c.request)
+	return err
 }
 
 // List returns the mounts that [UnmountTree] would set out to take with the same
@@ -40,20 +41,9 @@ func List(ctx context.Context, root string, opts ...Option) ([]Mount, error) {
 		return nil, newError("list mounts", root, err)
 	}
 	defer c.end()
-	tree, err := c.probeTree()
-	if err == nil && (tree == nil || len(tree.Order) > 0) {
-		tree, err = c.readTree()
+	tree, err := unmount.List(ctx, c.pool, c.request)
+	if tree == nil {
+		return nil, err
 	}
-	if err != nil {
-		return nil, newError("list mounts", root, err)
-	}
-	refusals := unmountFailures()
-	refused := map[string]bool{} // the top layer speaks for its stack
-	for _, n := range tree.Order {
-		if _, ok := n.CutFor(); !ok && !refused[n.Path] {
-			refused[n.Path] = true
-			refusals.Add(n.Path, fault.Wrap(c.uncuttable(n), ErrMountsRemain))
-		}
-	}
-	return exportMounts(tree.Order), refusals.Err(c.root.Path)
+	return exportMounts(tree.Order), err
 }

@@ -3,6 +3,7 @@ package holders
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"sync"
@@ -18,7 +19,7 @@ const (
 )
 
 // Holder converts to mount.Holder, which documents the fields.
-type Holder struct {
+type Holder = struct {
 	How       string
 	PID       int
 	Command   string
@@ -49,8 +50,28 @@ func Find(ctx context.Context, pool *worker.Pool, root string, busy []mounttree.
 	ctx, cancel := context.WithTimeout(ctx, scanTime)
 	defer cancel()
 	found := &findings{byMount: map[uint64][]Holder{}}
-	_ = pool.Do(ctx, worker.Job{Name: "holders " + root, Run: func(t *worker.Task) error { return find(t, root, busy, found) }})
+	_ = pool.Do(ctx, worker.Work{Name: "holders " + root}, func(t *worker.Task) error { return find(t, root, busy, found) })
 	found.Lock()
 	defer found.Unlock()
 	return maps.Clone(found.byMount)
+}
+
+type heldError struct {
+	error
+	holders []Holder
+}
+
+func (e heldError) Unwrap() error { return e.error }
+
+// Attach returns err, with holders for Of to find.
+func Attach(err error, holders []Holder) error { return heldError{err, holders} }
+
+// Of returns the holders that were attached to err.
+func Of[Exported ~Holder](err error) (holders []Exported) {
+	var held heldError
+	errors.As(err, &held)
+	for _, h := range held.holders {
+		holders = append(holders, Exported(h))
+	}
+	return holders
 }

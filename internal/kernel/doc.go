@@ -1,6 +1,28 @@
-// Package kernel is the real mounter: it finds mounts, unmounts one and cuts the
-// propagation of one. Its functions run as worker tasks.
+// Package kernel is the real mounter: one look, one unmount, one cut. Its functions run
+// as worker tasks.
 package kernel
 
-// A Mode says how to unmount.
-type Mode struct{ Detach, Force bool }
+// A Scope says what a look has to show. How that is found is this package's business.
+type Scope struct {
+	Root     string
+	KeepRoot bool
+	Depth    Depth
+	// Sources is set if the caller's code gets to see the mounts, so Source must be right.
+	Sources bool
+}
+
+// A Depth says how much a look shows. Each includes those before it.
+type Depth int
+
+const (
+	// InSight is the mounts that a walk of the root meets. They may have children, or hide
+	// others. Only a plain unmount is safe on that: it fails if there is a child, and the
+	// twins of a mount on the root's own directory may always go.
+	InSight Depth = iota
+	// Subtree is every mount under the root's path, and each twin that must be spared.
+	Subtree
+	// Surroundings is every mount that bears on the root, under its other names too.
+	Surroundings
+	// Everything is the whole table.
+	Everything
+)

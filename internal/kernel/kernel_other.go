@@ -13,16 +13,15 @@ import (
 const Supported = false
 
 // Look is not supported.
-func Look(*worker.Task, string) ([]mounttree.Mount, error) { return nil, errors.ErrUnsupported }
-
-// Probe never has an answer.
-func Probe(*worker.Task, string, bool) ([]mounttree.Mount, bool) { return nil, false }
+func Look(*worker.Task, Scope) ([]mounttree.Mount, Depth, error) {
+	return nil, Everything, errors.ErrUnsupported
+}
 
 // Check is not supported.
 func Check(*worker.Task, mounttree.Mount) error { return errors.ErrUnsupported }
 
 // Unmount is not supported.
-func Unmount(*worker.Task, mounttree.Mount, Mode) error { return errors.ErrUnsupported }
+func Unmount(*worker.Task, mounttree.Mount, mounttree.Mode) error { return errors.ErrUnsupported }
 
 // MakeSlave is not supported.
 func MakeSlave(*worker.Task, mounttree.Mount) error { return errors.ErrUnsupported }

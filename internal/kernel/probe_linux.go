@@ -18,13 +18,13 @@ const (
 	probeMounts  = 8
 )
 
-// Probe finds the mounts under a small root by walking it, at a cost that does
-// not grow with the host's table. The result is false if it cannot be sure.
+// probeRoot finds the mounts under a small root by walking it, at a cost that does not grow
+// with the host's table. The result is false if it cannot be sure.
 //
 // An empty result proves that nothing is mounted there, by this path or any other.
-// Otherwise it is the mount that holds root, and those on it that are in sight and
-// are not stacked. They may have children, and may hide others.
-func Probe(t *worker.Task, root string, keepRoot bool) ([]mounttree.Mount, bool) {
+// Otherwise it is those that are in sight and are not stacked, and last the mount that
+// holds root. They may have children, and may hide others.
+func probeRoot(t *worker.Task, root string, keepRoot bool) ([]mounttree.Mount, bool) {
 	parent, name := mounttree.Split(root)
 	if keepRoot {
 		parent, name = root, "."
@@ -57,6 +57,18 @@ func (p *probe) withBase(dir int) ([]mounttree.Mount, bool) {
 	base, ok := p.view.StatMount(dir)
 	stacked := slices.ContainsFunc(p.mounts, func(m mounttree.Mount) bool { return m.ParentID != base.ID })
 	return append(p.mounts, base), ok && !stacked
+}
+
+// standsAlone reports whether it is sure that m has no child and hides no other mount.
+func standsAlone(t *worker.Task, m mounttree.Mount) bool {
+	t.Beat()
+	parent, name := mounttree.Split(m.Path)
+	dir, err := sys.PinDir(parent)
+	if err != nil {
+		return false
+	}
+	defer sys.Close(dir)
+	return sys.CoversNothing(dir, name) && t.View.IsChildless(m.UniqueID)
 }
 
 // A stamp changes when a directory's entries do.

@@ -18,18 +18,53 @@ import (
 
 func TestMain(m *testing.M) { h.Main(m) }
 
-// look returns the tree by both ways. The probed one is nil if the probe is not sure.
+// look returns the tree by both ways. The probed one is nil if the table was read for it.
 func look(t *testing.T, s mounttree.Selection) (probed, listed *mounttree.Tree) {
 	t.Helper()
-	h.Must(t, worker.DoAlone(t.Context(), "look", func(task *worker.Task) error {
-		if mounts, sure := kernel.Probe(task, s.Root, s.KeepRoot); sure {
-			probed = mounttree.Link(mounts).Select(s)
+	return lookAt(t, s, kernel.InSight), lookAt(t, s, kernel.Everything)
+}
+
+func lookAt(t *testing.T, s mounttree.Selection, depth kernel.Depth) (tree *mounttree.Tree) {
+	t.Helper()
+	h.Must(t, worker.DoAlone(t.Context(), worker.Work{Name: "look"}, func(task *worker.Task) error {
+		mounts, shown, err := kernel.Look(task, kernel.Scope{Root: s.Root, KeepRoot: s.KeepRoot, Depth: depth})
+		if shown < kernel.Everything || depth == kernel.Everything {
+			tree = mounttree.Link(mounts).Select(s)
 		}
-		mounts, err := kernel.Look(task, s.Root)
-		listed = mounttree.Link(mounts).Select(s)
 		return err
 	}))
-	return probed, listed
+	return tree
+}
+
+func TestSubtreeShowsEveryMountUnderThePath(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		under := func(tree *mounttree.Tree) (ids []uint64) {
+			for _, n := range tree.Order {
+				if mounttree.Within(n.Path, layouts.Root) {
+					ids = append(ids, n.ID)
+				}
+			}
+			return ids
+		}
+		answered := 0
+		for seed := range uint64(layouts.Count(300)) {
+			arena := layouts.NewReal(t)
+			for _, step := range layouts.Tangled(seed) {
+				arena.Apply(step)
+				s := mounttree.Selection{Root: layouts.Root, KeepRoot: seed%2 == 0}
+				subtree, listed := lookAt(t, s, kernel.Subtree), lookAt(t, s, kernel.Everything)
+				if subtree != nil && (!agree(subtree, listed) || !slices.Equal(under(subtree), under(listed))) {
+					t.Fatalf("seed %d, after %q: got %v, listed %v", seed, step, subtree.Order, listed.Order)
+				} else if subtree != nil && len(subtree.Order) > 0 {
+					answered++
+				}
+			}
+			arena.Close()
+		}
+		if answered == 0 && sys.KernelAtLeast(6, 8) {
+			t.Error("the table was read every time")
+		}
+	})
 }
 
 func TestProbeAgreesWithTheTable(t *testing.T) {
@@ -52,7 +87,10 @@ func TestProbeAgreesWithTheTable(t *testing.T) {
 func agree(probed, listed *mounttree.Tree) bool {
 	for _, n := range probed.Order {
 		same := listed.Table.Node(n.ID)
-		if n.Source = same.Source; n.Mount != same.Mount || n.Site() != same.Site() || same.NeedsCut || !slices.Contains(listed.Order, same) {
+		if !sys.KernelAtLeast(6, 13) {
+			n.Source = same.Source
+		}
+		if n.Mount != same.Mount || n.SharedSite() != same.SharedSite() || same.NeedsCut || !slices.Contains(listed.Order, same) {
 			return false
 		}
 	}

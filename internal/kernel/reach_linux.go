@@ -3,7 +3,6 @@ package kernel
 import (
 	"cmp"
 	"errors"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -13,32 +12,23 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// slow is the time after which lookups count as delayed. Local ones take microseconds.
-const slow = worker.Patience / 2
-
 var errElsewhere = fault.New(unix.EINVAL, "its path leads to another mount, or to none", "")
 
 // A target is the one mount that a task is about to act on.
 type target struct {
 	task  *worker.Task
 	mount mounttree.Mount
-	began time.Time
 }
-
-func newTarget(t *worker.Task, m mounttree.Mount) target { return target{t, m, time.Now()} }
 
 // Check reports whether m's path leads to m, through no symlink.
 func Check(t *worker.Task, m mounttree.Mount) error {
-	g := newTarget(t, m)
+	g := target{t, m}
 	dir, name, err := g.pinParent()
 	if err != nil {
 		return err
 	}
 	defer sys.Close(dir)
-	if err := g.check(dir, name); err != nil {
-		return err
-	}
-	return g.recheckIfDelayed(dir)
+	return g.check(dir, name)
 }
 
 // pinParent exists because UMOUNT_NOFOLLOW guards only the last element: a cover
@@ -50,6 +40,7 @@ func (g target) pinParent() (dir int, name string, err error) {
 		return -1, "", fault.Invalid("the root directory is never touched")
 	}
 	dir, err = sys.PinDir(parent)
+	g.task.Beat()
 	return dir, name, orElsewhere(err)
 }
 
@@ -144,17 +135,6 @@ func (g target) showsItsDevice() bool {
 	return mounttree.IsPlainLocal(g.mount.FSType) && g.mount.FSType != "btrfs"
 }
 
-// delayed reports whether the lookups took long enough to be worth a read of the table.
-func (g target) delayed() bool { return time.Since(g.began) >= slow }
-
-// recheckIfDelayed also compares the mount's root, if there is no unique ID to go by.
-func (g target) recheckIfDelayed(dir int) error {
-	if g.mount.UniqueID != 0 || !g.delayed() {
-		return nil
-	}
-	return g.checkByTable(dir)
-}
-
 // checkByTable does not touch the mount, so it cannot block on it or clear its expiry mark.
 func (g target) checkByTable(dir int) error {
 	m := g.mount
@@ -191,10 +171,7 @@ func (g target) pin() (int, error) {
 	} else if err != nil {
 		return -1, orElsewhere(err)
 	}
-	if err = g.checkPin(pin); err == nil {
-		err = g.recheckIfDelayed(dir)
-	}
-	if err != nil {
+	if err := g.checkPin(pin); err != nil {
 		sys.Close(pin)
 		return -1, err
 	}

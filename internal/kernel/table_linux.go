@@ -51,36 +51,19 @@ func readUntilAgreed(read func() ([]mounttree.Mount, bool, error), root string) 
 }
 
 func readOwn(t *worker.Task, stopAt func(mounttree.Mount) bool) (mounts []mounttree.Mount, changed bool, err error) {
-	w, err := newWatch(t)
+	fd, err := t.View.OpenThreadFile("mountinfo", unix.O_RDONLY)
 	if err != nil {
 		return nil, false, err
 	}
-	defer w.close()
-	if mounts, err = parse(t, w.fd, stopAt); err != nil {
+	defer sys.Close(fd)
+	if mounts, err = parse(t, fd, stopAt); err != nil {
 		return nil, false, err
 	}
-	if changed = w.changed(); changed {
+	if changed = sys.Watch(fd).Changed(); changed {
 		mounts = dropReusedIDs(mounts)
 	}
 	return mounts, changed, nil
 }
-
-// A watch is an open mount table. It knows whether any mount of the namespace has
-// come, gone or moved, and finds that out without reading it or touching a mount.
-type watch struct{ fd int }
-
-func newWatch(t *worker.Task) (watch, error) {
-	fd, err := t.View.OpenThreadFile("mountinfo", unix.O_RDONLY)
-	return watch{fd}, err
-}
-
-// changed speaks of the time since it was last called, or since the watch began.
-func (w watch) changed() bool {
-	events, err := unix.Poll([]unix.PollFd{{Fd: int32(w.fd), Events: unix.POLLPRI}}, 0)
-	return events != 0 || err != nil
-}
-
-func (w watch) close() { sys.Close(w.fd) }
 
 // TableOf returns the mount table of another process.
 func TableOf(t *worker.Task, pid string) ([]mounttree.Mount, error) {

@@ -12,13 +12,19 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// quickTries is how often a check is repeated before the table is read instead. Most
-// changes that spoil one are our own unmounts, and a try costs as much as five lines.
-const quickTries = 64
+const (
+	// quickChecks is how often a check is repeated before the table is read instead. Most
+	// changes that spoil one are our own unmounts, and it costs as much as two lines.
+	quickChecks = 32
+	// busyTries tells a mount that is held from one that a statfs or a lookup is passing through.
+	busyTries = 4
+	// spinTime is how long an idle mount is tried while somebody keeps clearing its mark.
+	spinTime = 50 * time.Millisecond
+)
 
 // MakeSlave makes m and all below it slaves, so that no unmount there spreads.
 func MakeSlave(t *worker.Task, m mounttree.Mount) error {
-	g := newTarget(t, m)
+	g := target{t, m}
 	pin, err := g.pin()
 	if err != nil {
 		return err
@@ -36,8 +42,8 @@ func (g target) cut(pin int) error {
 }
 
 // Unmount unmounts m and no other mount that its path may lead to.
-func Unmount(t *worker.Task, m mounttree.Mount, mode Mode) error {
-	u := unmount{target: newTarget(t, m)}
+func Unmount(t *worker.Task, m mounttree.Mount, mode mounttree.Mode) error {
+	u := unmount{target: target{t, m}}
 	if mode.Force {
 		u.flags = unix.MNT_FORCE
 	}
@@ -75,16 +81,27 @@ func (u unmount) byPin() error {
 	return u.call(path, 0)
 }
 
+// byName repeats the whole sequence while the mount is only brushed by others. Any use of it
+// clears its mark, so a monitor that calls statfs in a tight loop leaves few gaps. A plain
+// umount2 would need none, but would give up all that the mark proves. Trying hard finds
+// one, at the latest when the monitor is interrupted.
 func (u unmount) byName() error {
-	for range 3 {
-		if err := u.once(); err != unix.EAGAIN {
+	var spinUntil time.Time
+	for tries := 1; ; tries++ {
+		err := u.once()
+		if err != unix.EAGAIN && (err != unix.EBUSY || u.flags != 0) {
 			return orElsewhere(err)
 		}
+		if err == unix.EAGAIN && spinUntil.IsZero() {
+			spinUntil = time.Now().Add(spinTime)
+		}
+		if tries >= busyTries && time.Now().After(spinUntil) {
+			return unix.EBUSY
+		}
 	}
-	return unix.EBUSY
 }
 
-// once fails with EAGAIN if the mount was used or replaced in the meantime.
+// once fails with EAGAIN if the mount was idle, but was used or replaced in the meantime.
 func (u unmount) once() error {
 	dir, name, err := u.pinParent()
 	if err != nil {
@@ -100,10 +117,11 @@ func (u unmount) once() error {
 	if gone || err != nil {
 		return err
 	}
-	stop := unpinIfSlow(dir)
-	err = u.call(path, flags)
-	if unpinned := stop(); unpinned && err == unix.ENOTDIR {
-		return unix.EAGAIN // the thread did not get to run in time
+	// An unmount can block for minutes after its mount has gone, and dir would keep the
+	// parent busy all that time.
+	err = u.task.IfBlocked(func() error { return u.call(path, flags) }, func() { sys.Void(dir) })
+	if err == unix.ENOTDIR {
+		return unix.EAGAIN // the thread did not get to run before that
 	}
 	return err
 }
@@ -112,19 +130,20 @@ func (u unmount) once() error {
 // between the two, the mark lands on the layer beneath or on a newcomer, and a check
 // after the mark would clear it. So the proof is that no mount changed meanwhile.
 func (u unmount) checkAndMark(dir int, name, path string) (flags int, gone bool, err error) {
-	w, err := newWatch(u.task)
+	w, err := u.task.View.Watch()
 	if err != nil {
 		return 0, false, err
 	}
-	defer w.close()
+	defer u.task.View.Unwatch(w)
 	for tries := 1; ; tries++ {
+		u.task.Beat()
 		if err := u.check(dir, name); err != nil {
 			return 0, false, err
 		}
-		if flags, gone, err = u.mark(path); gone || err != nil || !w.changed() {
+		if flags, gone, err = u.mark(path); gone || err != nil || !w.Changed() {
 			return flags, gone, err
 		}
-		if tries == quickTries || u.delayed() {
+		if tries == quickChecks {
 			return flags, false, u.checkByTable(dir)
 		}
 	}
@@ -154,30 +173,9 @@ func (u unmount) mark(path string) (flags int, gone bool, err error) {
 
 func (u unmount) call(path string, flags int) error {
 	return sys.Retry(func() error {
-		if err := u.task.BeginUnmount(u.mount.Path); err != nil {
+		if err := u.task.BeginUnmount(); err != nil {
 			return err
 		}
 		return unix.Unmount(path, u.flags|flags)
 	})
-}
-
-// unpinIfSlow lets go of dir if stop is not called soon. An unmount can block for
-// minutes after its mount has gone, and dir would keep the parent busy all that
-// time. The number stays taken, by something no path leads through.
-func unpinIfSlow(dir int) (stop func() (unpinned bool)) {
-	done := make(chan struct{})
-	timer := time.AfterFunc(slow, func() {
-		defer close(done)
-		if inert, err := unix.Eventfd(0, unix.EFD_CLOEXEC); err == nil {
-			_ = unix.Dup3(inert, dir, unix.O_CLOEXEC)
-			sys.Close(inert)
-		}
-	})
-	return func() bool {
-		if timer.Stop() {
-			return false
-		}
-		<-done
-		return true
-	}
 }

@@ -58,6 +58,16 @@ func (m *Mount) SetFSRoot(field string) {
 	m.FSRoot = path.Clean("/" + onServer)
 }
 
+// A Mode says how to unmount. It converts to and from mount.Mode.
+type Mode struct{ Detach, Force bool }
+
+// Is reports whether both are the same mount, as far as two looks can tell. The kernel
+// reuses ID at once, and UniqueID never.
+func (m *Mount) Is(other *Mount) bool {
+	return m.ID == other.ID && m.Path == other.Path && m.SameData(other) &&
+		(m.UniqueID == other.UniqueID || m.UniqueID == 0 || other.UniqueID == 0)
+}
+
 type device struct{ major, minor uint32 }
 
 func (m *Mount) device() device { return device{m.Major, m.Minor} }

@@ -83,7 +83,7 @@ func (t *Table) Node(id uint64) *Node { return t.byID[id] }
 // Lists reports whether m is in the table.
 func (t *Table) Lists(m Mount) bool {
 	n := t.byID[m.ID]
-	return n != nil && n.Path == m.Path && n.device() == m.device()
+	return n != nil && n.Is(&m)
 }
 
 // At returns the mount that a lookup of path ends in. It is nil in a chroot for

@@ -167,6 +167,17 @@ func (n *Node) NetworkAncestor() (outermost *Node) {
 	return outermost
 }
 
+// Via returns the nearest network mount that a lookup of n has to pass through,
+// be it in the tree or not, or nil. The mount at / does not count: every lookup starts there.
+func (n *Node) Via() *Node {
+	for ; n.Parent != nil && n.Parent.Path != "/"; n = n.Parent {
+		if !n.covers() && n.Parent.IsNetwork() {
+			return n.Parent
+		}
+	}
+	return nil
+}
+
 // MayForce reports whether n is a network mount whose filesystem is mounted
 // nowhere but on mounts that are to go. A forced unmount fails I/O on them all.
 func (tree *Tree) MayForce(n *Node) bool {
@@ -189,6 +200,3 @@ func (tree *Tree) Root() string { return tree.selection.Root }
 
 // Taken reports whether n is to be unmounted.
 func (n *Node) Taken() bool { return n.inTree && !n.Stays }
-
-// Adopted reports whether n is in the tree though its path is not below the root.
-func (n *Node) Adopted() bool { return n.adopted }

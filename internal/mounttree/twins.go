@@ -3,30 +3,25 @@ package mounttree
 import (
 	"math"
 	"slices"
-	"strconv"
 	"strings"
 )
 
-// A site is the directory entry that a mount sits on.
-type site struct {
+// A Site is the directory entry that a mount sits on.
+type Site struct {
 	device   device
 	location string
 }
 
-func (n *Node) site() site { return site{n.Parent.device(), n.Parent.locate(n.Path)} }
+func (n *Node) site() Site { return Site{n.Parent.device(), n.Parent.locate(n.Path)} }
 
-// Site names the place that n shares with every mount its unmount can reach.
-// Unmounts at one site must not overlap: the first may take the second's mount,
-// and the second would then hit the layer below, which nobody has checked.
-func (n *Node) Site() string {
-	if n.Parent == nil || !n.Parent.propagates() {
-		return n.Path
+// SharedSite returns what n has in common with every mount that its unmount can reach,
+// or that can reach it.
+func (n *Node) SharedSite() Site {
+	if n.Parent == nil || n.Parent.PeerGroup == 0 && n.Parent.Master == 0 {
+		return Site{location: n.Path}
 	}
-	s := n.site()
-	return strconv.Itoa(int(s.device.major)) + ":" + strconv.Itoa(int(s.device.minor)) + s.location
+	return n.site()
 }
-
-func (n *Node) propagates() bool { return n.PeerGroup != 0 || n.Master != 0 }
 
 // A twinSet is all that the kernel unmounts along with a mount at one site under
 // one peer group. Sharing it keeps a stack of n doubled layers from costing n².
@@ -41,12 +36,12 @@ type twinSet struct {
 }
 
 type twinKey struct {
-	site  site
+	site  Site
 	group uint64
 }
 
 type twinIndex struct {
-	bySite  map[site][]*Node
+	bySite  map[Site][]*Node
 	masters map[uint64]uint64
 	sets    map[twinKey]*twinSet
 	orphans []*Node
@@ -60,7 +55,7 @@ func (tree *Tree) twinIndex() *twinIndex {
 }
 
 func (t *Table) indexTwins() *twinIndex {
-	x := &twinIndex{bySite: make(map[site][]*Node, len(t.nodes)), masters: map[uint64]uint64{}, sets: map[twinKey]*twinSet{}}
+	x := &twinIndex{bySite: make(map[Site][]*Node, len(t.nodes)), masters: map[uint64]uint64{}, sets: map[twinKey]*twinSet{}}
 	for i := range t.nodes {
 		n := &t.nodes[i]
 		if n.PeerGroup != 0 && n.Master != 0 {
@@ -155,6 +150,24 @@ func (tree *Tree) Twins() []Twin {
 			seen[n.twins] = true
 			for _, outside := range n.twins.outside {
 				twins = append(twins, Twin{outside.Mount, n.Mount})
+			}
+		}
+	}
+	return twins
+}
+
+// TwinsOf is Twins for mounts that have gone since a look that could not see their twins.
+func (tree *Tree) TwinsOf(gone []*Node) []Twin {
+	var twins []Twin
+	for _, n := range gone {
+		parent := tree.Table.Node(n.ParentID)
+		if parent == nil || !Within(n.Path, parent.Path) {
+			continue // it has gone too, and its ID may be another's
+		}
+		set := tree.twinIndex().of(&Node{Mount: n.Mount, Parent: parent})
+		for i := 0; set != nil && i < len(set.outside); i++ {
+			if twin := set.outside[i]; twin.SameData(&n.Mount) {
+				twins = append(twins, Twin{twin.Mount, n.Mount})
 			}
 		}
 	}

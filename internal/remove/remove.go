@@ -57,8 +57,7 @@ func ErrOnNetwork(fstype string) error {
 // A removal is the state that Run shares with its walkers, which may outlive it.
 type removal struct {
 	Request
-	pool   *worker.Pool
-	events chan Event
+	pool *worker.Pool
 
 	mu       sync.Mutex
 	failures fault.List // of the current round
@@ -67,31 +66,20 @@ type removal struct {
 // Run carries out a request. It returns nil only after a walk that found
 // nothing more to remove.
 func Run(ctx context.Context, pool *worker.Pool, request Request) error {
-	r := &removal{Request: request, pool: pool, events: make(chan Event), failures: fault.List{Describe: request.Describe}}
+	r := &removal{Request: request, pool: pool, failures: fault.List{Describe: request.Describe}}
 	if !r.DryRun && !r.awaitUnmounts(ctx) {
 		return r.failures.Err(r.Root.Path)
 	}
-	ctx, stop := context.WithCancel(ctx)
-	defer stop() // should OnEvent panic
-	done := make(chan error, 1)
-	go func() { done <- pool.Do(ctx, worker.Job{Name: "remove " + r.Root.Path, Run: r.run}) }()
-	for {
-		select {
-		case event := <-r.events:
-			r.OnEvent(event)
-		case err := <-done:
-			return r.result(err)
-		}
-	}
+	return r.result(pool.Do(ctx, worker.Work{Name: "remove " + r.Root.Path, Via: r.Root.Mount()}, r.run))
 }
 
 // awaitUnmounts reports whether the tree is free of unmounts in flight. Such a
 // mount may have left the table, while its filesystem is still being written.
 func (r *removal) awaitUnmounts(ctx context.Context) bool {
 	free := true
-	for _, unmount := range r.pool.InFlight(r.Root.Path, "") {
+	for _, unmount := range r.pool.InFlight(r.Root.Path, nil) {
 		if err := r.pool.Await(ctx, unmount); err != nil {
-			r.fail(unmount.Path, err)
+			r.fail(unmount.Mount.Path, err)
 			free = false
 		}
 	}

@@ -142,9 +142,4 @@ func (r *round) refuseNetwork(root int) error {
 	return err
 }
 
-func (r *round) emit(event Event) {
-	select {
-	case r.events <- event:
-	case <-r.task.Done():
-	}
-}
+func (r *round) emit(event Event) { r.task.OnCaller(func() { r.OnEvent(event) }) }

@@ -237,7 +237,7 @@ func (root Root) Confirm(t *worker.Task) error {
 // missing root, and where there are no mount IDs.
 func (root Root) Mount() uint64 {
 	switch a := root.anchors; {
-	case a.parent == nil:
+	case a == nil, a.parent == nil:
 		return 0
 	case a.keepsMount:
 		return a.self.Mount

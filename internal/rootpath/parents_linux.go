@@ -23,7 +23,7 @@ func pinDir(view *sys.View, absolute string) (dir pinnedDir, err error) {
 	plain := true
 	dir.path = path.Clean(absolute)
 	if dir.fd, err = sys.PinDir(absolute); err == unix.ELOOP || isMissing(err) {
-		if dir.path, err = realPath(absolute); err == nil {
+		if dir.path, err = realPath(absolute, inspect); err == nil {
 			dir.fd, err = sys.PinDirFollowing(absolute)
 		}
 		plain = false
@@ -57,7 +57,7 @@ func leadsTo(view *sys.View, realPath string, want sys.Identity) error {
 
 // realPath replaces symlinks by their text. From the first element that is
 // missing, the rest is left as it stands, ".." too.
-func realPath(absolute string) (string, error) {
+func realPath(absolute string, inspect func(parent, name string) (isDir bool, target string, err error)) (string, error) {
 	resolved, pending := "/", elements(absolute)
 	for links := 0; len(pending) > 0; {
 		isDir, target, err := inspect(resolved, pending[0])

@@ -3,6 +3,7 @@
 package rootpath
 
 import (
+	"context"
 	"os"
 	"path"
 	"path/filepath"
@@ -41,6 +42,10 @@ func resolveParents(given string) string {
 		return path.Join(Spell(resolved), name)
 	}
 	return path.Join(resolveParents(dir), name)
+}
+
+func lookUp(ctx context.Context, pool *worker.Pool, name string, _ []string, run func(*worker.Task) error) error {
+	return pool.Do(ctx, worker.Work{Name: name}, run)
 }
 
 // Absolute puts the working directory before a relative path.

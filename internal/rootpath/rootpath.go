@@ -77,10 +77,14 @@ func Resolve(ctx context.Context, pool *worker.Pool, given string, rules Rules) 
 		return Root{}, err
 	}
 	var root Root
-	err = pool.Do(ctx, worker.Job{Name: "resolve " + absolute, Run: func(t *worker.Task) (err error) {
+	way := absolute
+	if rules.LinkAlone && !rules.Follow {
+		way, _ = path.Split(strings.TrimRight(absolute, "/"))
+	}
+	err = lookUp(ctx, pool, "resolve "+absolute, []string{way}, func(t *worker.Task) (err error) {
 		root, err = resolve(t)
 		return err
-	}})
+	})
 	if err == nil && root.Path == "/" && !rules.ReadOnly {
 		err = ErrSlash
 	}

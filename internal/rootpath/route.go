@@ -48,7 +48,7 @@ func Trace(ctx context.Context, pool *worker.Pool, root Root, paths []string, kn
 	route := Route{Paths: slices.Clone(known.Paths), Entries: map[Entry]Need{}, Ends: map[sys.FileID]bool{}}
 	maps.Copy(route.Entries, known.Entries)
 	maps.Copy(route.Ends, known.Ends)
-	err := pool.Do(ctx, worker.Job{Name: "trace " + root.Path, Run: func(t *worker.Task) error { return trace(t, root, paths, &route) }})
+	err := lookUp(ctx, pool, "trace "+root.Path, paths, func(t *worker.Task) error { return trace(t, root, paths, &route) })
 	if err != nil {
 		return known, err
 	}

@@ -76,6 +76,15 @@ func Pin(dir int, name string) (int, error) { return Open(dir, name, unix.O_PATH
 // Dup duplicates a descriptor.
 func Dup(fd int) (int, error) { return unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0) }
 
+// Void closes what fd stands for, but keeps its number taken by something that no path
+// leads through. So it is safe while another thread may still use that number.
+func Void(fd int) {
+	if inert, err := unix.Eventfd(0, unix.EFD_CLOEXEC); err == nil {
+		_ = unix.Dup3(inert, fd, unix.O_CLOEXEC)
+		Close(inert)
+	}
+}
+
 // Readlink reads the symlink name in dir.
 func Readlink(dir int, name string) (target string, err error) {
 	buffer := make([]byte, unix.PathMax)

@@ -169,3 +169,31 @@ func (v *View) IsMountPoint(dir int, name string) (bool, error) {
 	}
 	return false, err
 }
+
+// CoversNothing reports whether it is sure that the mount point name in dir is a file or an
+// empty directory, so that no mount can lie hidden there. It looks through a bind of dir
+// that has none of its mounts and is attached nowhere (Linux 5.2, CAP_SYS_ADMIN).
+func CoversNothing(dir int, name string) bool {
+	bare, err := unix.OpenTree(dir, "", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_EMPTY_PATH)
+	if err != nil {
+		return false
+	}
+	defer Close(bare)
+	beneath, err := Open(bare, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW)
+	if err != nil {
+		return err == unix.ENOTDIR
+	}
+	defer Close(beneath)
+	var buffer [512]byte
+	for {
+		batch, err := ReadBatch(beneath, buffer[:])
+		for entry := range batch.Entries() {
+			if !entry.IsDot() {
+				return false
+			}
+		}
+		if len(batch) == 0 {
+			return err == nil
+		}
+	}
+}

@@ -2,6 +2,7 @@ package sys
 
 import (
 	"bytes"
+	"cmp"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -18,25 +19,30 @@ type mountRequest struct {
 // statmountReply is struct statmount. Its strings are given as offsets into the
 // text that follows it.
 type statmountReply struct {
-	_                    [2]uint32
-	mask                 uint64
-	major, minor         uint32
-	_                    uint64
-	_, fstype            uint32
-	_, _                 uint64
-	id, parentID         uint32
-	_, _                 uint64
-	peerGroup, master, _ uint64
-	fsRoot, path         uint32
-	_                    [50]uint64
+	_                 [2]uint32
+	mask              uint64
+	major, minor      uint32
+	_                 uint64
+	_, fstype         uint32
+	_, _              uint64
+	id, parentID      uint32
+	_, _              uint64
+	peerGroup, master uint64
+	propagateFrom     uint64
+	fsRoot, path      uint32
+	_                 uint64
+	_, source         uint32
+	_                 [48]uint64
 }
 
 const (
 	statmountSuperblock = 0x01
 	statmountBasics     = 0x02
+	statmountMaster     = 0x04
 	statmountFSRoot     = 0x08
 	statmountPath       = 0x10
 	statmountFSType     = 0x20
+	statmountSource     = 0x200
 )
 
 func mountCall(number uintptr, id, param uint64, reply unsafe.Pointer, size uintptr) (n int, err error) {
@@ -62,10 +68,10 @@ func (v *View) findStatmount() bool {
 }
 
 // StatMount describes the mount that fd is on without reading the mount table
-// (Linux 6.8). Source is left empty, and FSType has no subtype. The result is
+// (Linux 6.8). Source is empty before 6.13, and FSType has no subtype. The result is
 // false on any failure: the table is always there to ask.
 func (v *View) StatMount(fd int) (mounttree.Mount, bool) {
-	const wanted = statmountSuperblock | statmountBasics | statmountFSRoot | statmountPath | statmountFSType
+	const wanted = statmountSuperblock | statmountBasics | statmountMaster | statmountFSRoot | statmountPath | statmountFSType
 	if !v.hasStatmount() { // which spares older kernels a statx on a mount that may be dead
 		return mounttree.Mount{}, false
 	}
@@ -77,7 +83,7 @@ func (v *View) StatMount(fd int) (mounttree.Mount, bool) {
 		statmountReply
 		text [2 * unix.PathMax]byte
 	})
-	if _, err := mountCall(unix.SYS_STATMOUNT, id, wanted, unsafe.Pointer(reply), unsafe.Sizeof(*reply)); err != nil || reply.mask&wanted != wanted {
+	if _, err := mountCall(unix.SYS_STATMOUNT, id, wanted|statmountSource, unsafe.Pointer(reply), unsafe.Sizeof(*reply)); err != nil || reply.mask&wanted != wanted {
 		return mounttree.Mount{}, false
 	}
 	text := func(offset uint32) string {
@@ -87,7 +93,10 @@ func (v *View) StatMount(fd int) (mounttree.Mount, bool) {
 	m := mounttree.Mount{
 		ID: uint64(reply.id), ParentID: uint64(reply.parentID), UniqueID: id,
 		Path: text(reply.path), FSRoot: text(reply.fsRoot), FSType: text(reply.fstype),
-		Major: reply.major, Minor: reply.minor, PeerGroup: reply.peerGroup, Master: reply.master,
+		Major: reply.major, Minor: reply.minor, PeerGroup: reply.peerGroup, Master: cmp.Or(reply.propagateFrom, reply.master),
+	}
+	if reply.mask&statmountSource != 0 {
+		m.Source = text(reply.source)
 	}
 	return m, m.Path != "" // empty for the mount that a chroot lies on
 }
@@ -112,4 +121,15 @@ func (v *View) ListMounts(after uint64, ids []uint64) ([]uint64, error) {
 	}
 	n, err := mountCall(unix.SYS_LISTMOUNT, wholeTable, after, unsafe.Pointer(&ids[0]), uintptr(len(ids)))
 	return ids[:max(n, 0)], err
+}
+
+// IsChildless reports whether it is sure that nothing is mounted in the mount with that
+// unique ID. The kernel goes through the whole namespace for this, ten times faster than for mountinfo.
+func (v *View) IsChildless(unique uint64) bool {
+	if !v.hasStatmount() {
+		return false
+	}
+	var child uint64
+	n, err := mountCall(unix.SYS_LISTMOUNT, unique, 0, unsafe.Pointer(&child), 1)
+	return n == 0 && err == nil
 }

@@ -26,6 +26,9 @@ type View struct {
 	namespace, root int
 	// hasStatmount is asked anew by each call, since a filter can come at any time.
 	hasStatmount func() bool
+
+	mu      sync.Mutex
+	watches []Watch // not in use
 }
 
 // Capture returns the view of the calling thread.
@@ -125,6 +128,9 @@ func (v *View) Close() {
 		if fd != none {
 			Close(fd)
 		}
+	}
+	for _, w := range v.watches {
+		Close(int(w))
 	}
 }
 

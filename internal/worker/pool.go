@@ -17,7 +17,7 @@ const DefaultLimit = 2 * time.Minute
 // A Pool is the workers of one call into the library.
 type Pool struct {
 	View *sys.View
-	// Limit is how long a job may go without a sign of life before it is left behind.
+	// Limit is how long a task may go without a sign of life before it is left behind.
 	Limit time.Duration
 
 	idle   chan func(error)

@@ -71,7 +71,7 @@ func (adapter) MakeSlave(ctx context.Context, m mount.Mount) error {
 // confirm checks that m is still there, and returns its path as the mounter spells it.
 func (a adapter) confirm(ctx context.Context, m mount.Mount) (string, error) {
 	if !isMadeUp(m) {
-		return m.Path, worker.DoAlone(ctx, "check "+m.Path, func(t *worker.Task) error { return kernel.Check(t, mounttree.Mount(m)) })
+		return m.Path, worker.DoAlone(ctx, worker.Work{Name: "check", Mount: mounttree.Mount(m)}, func(t *worker.Task) error { return kernel.Check(t, mounttree.Mount(m)) })
 	}
 	// FakeMounter drops all layers at once, and would log a second unmount as done.
 	points, err := a.inner.List()

@@ -1,0 +1,149 @@
+package kernel
+
+import (
+	"math"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/sys"
+	"github.com/teardown/teardown/internal/worker"
+)
+
+const (
+	// inFlux is the unique ID of a line whose mount came or went during a look. No
+	// mount has it, so nothing is unmounted on that line's word.
+	inFlux = math.MaxUint64
+	// listBatch keeps each listmount short: it holds a lock that every mount on the
+	// machine needs, for a time that grows with the depth of a stack.
+	listBatch = 256
+)
+
+// identifiedTable is Table with unique IDs, as far as they can be had.
+//
+// mountinfo does not show them, and its own IDs are reused at once. So a unique ID
+// is paired with a line only if nothing changed in between, or if it was learnt before
+// the line was read. If that mount is still there later, it had the line's ID all along.
+func identifiedTable(t *worker.Task, root string) ([]mounttree.Mount, error) {
+	w, err := t.View.Watch()
+	if err != nil {
+		return nil, err
+	}
+	defer t.View.Unwatch(w)
+	unique, listErr := listAll(t)
+	mounts, err := Table(t, root)
+	switch {
+	case err != nil:
+		return nil, err
+	case listErr != nil:
+		return identifyByPath(t, w, root, mounts)
+	case w.Changed() || len(unique) != len(mounts): // mountinfo omits a mount that was renamed out of its parent
+		return mounts, identifyByStatmount(t, unique, mounts)
+	}
+	for i := range mounts {
+		mounts[i].UniqueID = unique[i]
+	}
+	return mounts, nil
+}
+
+func listAll(t *worker.Task) (unique []uint64, err error) {
+	buffer := make([]uint64, listBatch)
+	for last := uint64(0); t.Err() == nil; last = unique[len(unique)-1] {
+		batch, err := t.View.ListMounts(last, buffer)
+		if unique = append(unique, batch...); len(batch) < listBatch {
+			return unique, err
+		}
+		t.Beat()
+	}
+	return nil, t.Err()
+}
+
+func identifyByStatmount(t *worker.Task, unique []uint64, mounts []mounttree.Mount) error {
+	byID := make(map[uint64]uint64, len(unique))
+	for _, u := range unique {
+		id, err := t.View.ListedID(u)
+		if t.Beat(); err == nil {
+			byID[id], err = u, t.Err()
+		}
+		if err != nil && err != unix.ENOENT {
+			return err
+		}
+	}
+	pair(mounts, byID)
+	return nil
+}
+
+func pair(mounts []mounttree.Mount, byID map[uint64]uint64) {
+	for i := range mounts {
+		unique, known := byID[mounts[i].ID]
+		if mounts[i].UniqueID = unique; !known {
+			mounts[i].UniqueID = inFlux
+		}
+	}
+}
+
+// identifyByPath is for a seccomp filter, under which only statx may be used. It
+// serves the mounts in root that a lookup reaches without asking a server.
+func identifyByPath(t *worker.Task, w sys.Watch, root string, mounts []mounttree.Mount) ([]mounttree.Mount, error) {
+	paths := localPaths(mounts, root)
+	if len(paths) == 0 {
+		return mounts, nil
+	}
+	if unique, err := sys.UniqueMountID(int(w), ""); unique == 0 {
+		return mounts, err // the kernel has none
+	}
+	byID := make(map[uint64]uint64, len(mounts))
+	for _, m := range mounts {
+		byID[m.ID] = 0
+	}
+	for path := range paths {
+		id, unique, err := idsAt(path)
+		if sys.Exhausted(err) {
+			return nil, err
+		}
+		if t.Beat(); t.Err() != nil {
+			return nil, t.Err()
+		}
+		byID[id] = unique
+	}
+	var err error
+	if w.Changed() {
+		mounts, err = Table(t, root)
+	}
+	pair(mounts, byID)
+	return mounts, err
+}
+
+func localPaths(mounts []mounttree.Mount, root string) map[string]bool {
+	network, paths := map[string]bool{}, map[string]bool{}
+	for _, m := range mounts {
+		if m.IsNetwork() {
+			network[m.Path] = true
+		}
+	}
+	for _, m := range mounts {
+		if !mounttree.Within(m.Path, root) {
+			continue
+		}
+		dir := m.Path
+		for dir != "/" && !network[dir] {
+			dir, _ = mounttree.Split(dir)
+		}
+		if dir == "/" {
+			paths[m.Path] = true
+		}
+	}
+	return paths
+}
+
+// idsAt returns both IDs of the one mount that path leads to.
+func idsAt(path string) (id, unique uint64, err error) {
+	pin, err := sys.PinPath(path)
+	if err != nil {
+		return 0, 0, err
+	}
+	defer sys.Close(pin)
+	identity, _ := sys.QuickIdentity(pin, "")
+	unique, err = sys.UniqueMountID(pin, "")
+	return identity.Mount, unique, err
+}

@@ -1,0 +1,112 @@
+package unmount
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/teardown/teardown/internal/fault"
+	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/worker"
+)
+
+// A Config is what the options of package mount add up to. They document the fields.
+type Config struct {
+	Policy
+	KeepRoot, FollowRoot, Strict bool
+	Keep                         []func(mounttree.Mount) bool
+	Listeners                    []func(Event)
+	// Mounter and Owner are nil for the kernel.
+	Mounter Mounter
+	Owner   *worker.Owner
+
+	given []string
+}
+
+// A Policy says how hard a mount is tried.
+type Policy struct {
+	RetryBusy, StallTimeout time.Duration
+	Detach, Force           When
+}
+
+// When converts to and from mount.When.
+type When int
+
+// These follow mount's constants.
+const (
+	Never When = iota
+	AsFallback
+	FromStart
+)
+
+// A Mounter is a mount.Mounter other than the system's.
+type Mounter interface {
+	List(ctx context.Context, root string, mode mounttree.Mode) ([]mounttree.Mount, error)
+	Unmount(ctx context.Context, m mounttree.Mount, mode mounttree.Mode) error
+	MakeSlave(ctx context.Context, m mounttree.Mount) error
+}
+
+// An Event converts to mount.Event, which documents the kinds.
+type Event struct {
+	Kind  string
+	Mount mounttree.Mount
+	Err   error
+}
+
+// The kinds of Event.
+const (
+	Unmounted      = "unmounted"
+	Detached       = "detached"
+	Forced         = "forced"
+	Retrying       = "retrying"
+	InFlight       = "in flight"
+	PropagationCut = "propagation cut"
+	CopyLeft       = "copy left"
+)
+
+// An Option is a mount.Option, in the form that package cleanup can apply too.
+type Option struct {
+	name  string // for messages
+	use   Use
+	apply func(*Config) error
+}
+
+// A Use says which functions an option means something to.
+type Use int
+
+const (
+	// ForTrees is for the functions that take or list a tree.
+	ForTrees Use = iota
+	// ForAll is for those that ask about one path too.
+	ForAll
+)
+
+// NewOption returns an option that calls apply.
+func NewOption(name string, use Use, apply func(*Config) error) Option {
+	return Option{name, use, apply}
+}
+
+// NewConfig returns the defaults.
+func NewConfig() Config {
+	return Config{Policy: Policy{RetryBusy: 2 * time.Second, StallTimeout: worker.DefaultLimit}}
+}
+
+// Apply applies an option, which has to be of at least that use.
+func (c *Config) Apply(opt Option, use Use) error {
+	switch {
+	case opt.apply == nil:
+		return fault.Invalid("an Option is the zero value")
+	case opt.use < use:
+		return fault.Invalid("the option " + opt.name + " does not apply to this function")
+	}
+	return opt.apply(c)
+}
+
+// Once notes that a setting is given, and fails if it was before and the values differ.
+func (c *Config) Once(name string, same bool) error {
+	if !same && slices.Contains(c.given, name) {
+		return fault.Invalid(name + " was given twice, with different values")
+	}
+	c.given = append(c.given, name)
+	return nil
+}

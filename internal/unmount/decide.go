@@ -1,0 +1,175 @@
+package unmount
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/teardown/teardown/internal/fault"
+	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/worker"
+)
+
+const (
+	// doubtfulTries is for EINVAL and ENOENT, which a race with another mount can cause.
+	doubtfulTries = 3
+	// forcedTries gives the users of a forced mount time to fail and let go.
+	forcedTries = 4
+
+	firstPause   = 5 * time.Millisecond
+	longestPause = 250 * time.Millisecond
+	// longestBlockedPause bounds how late it is noticed that a blocked mount has left the table.
+	longestBlockedPause = time.Second
+)
+
+// A history is what has happened to one mount in this call.
+type history struct {
+	// Of the last attempt.
+	mode  mounttree.Mode
+	err   error
+	ended time.Time
+	// blocked is how long the system call that it made or yielded to had been running, or 0.
+	blocked time.Duration
+	// queued is set if that was another mount's, so nothing is known against this one.
+	queued bool
+	gone   bool // if the mounter is to be believed
+
+	busy, doubts, forced int  // attempts that gave EBUSY, gave EINVAL or ENOENT, or used force
+	detached             bool // a detach has been attempted
+	rescuer              bool // it was forced or detached for the sake of a mount inside it
+}
+
+// A situation is what bears on a mount that has no children and is not hidden, beside its history.
+type situation struct {
+	retryUntil time.Time // the end of the call's budget
+	mayForce   bool
+	// share is the outermost network mount of the tree that its lookup passes through.
+	share *surrounding
+	// enclosure is the nearest mount around it that has not turned out to be locked.
+	enclosure *surrounding
+}
+
+// A surrounding is a mount that can take those inside it along.
+type surrounding struct {
+	node              *mounttree.Node
+	mayForce, rescuer bool
+}
+
+// A step is what to do next for a mount. The zero step gives up.
+type step struct {
+	attempt bool
+	mode    mounttree.Mode
+	// through, if set, is unmounted in its place.
+	through *mounttree.Node
+	// overtakes lets the attempt begin though one in another mode is blocked.
+	overtakes bool
+	// after is how long the step is worth waiting for, if there is nothing else to do.
+	after time.Duration
+}
+
+// next decides everything that is tried on a mount, and when that ends.
+func (p Policy) next(h history, s situation, now time.Time) step {
+	again := step{attempt: true, mode: h.mode}
+	switch {
+	case h.gone:
+		return step{}
+
+	case h.err == nil:
+		return step{attempt: true, mode: mounttree.Mode{Detach: p.Detach == FromStart, Force: p.Force == FromStart && s.mayForce}}
+
+	case h.blocked > 0:
+		// It may be a healthy flush, so it gets the time that a busy mount gets.
+		grace := min(max(p.RetryBusy, worker.Patience), p.StallTimeout)
+		if rescue := p.rescue(h, s); rescue.attempt && h.blocked >= grace && !h.queued {
+			return rescue
+		}
+		if h.blocked >= p.StallTimeout {
+			return step{}
+		}
+		// For as long as the call is blocked this only yields to it again, and costs no thread.
+		again.after = min(h.blocked/4, longestBlockedPause, p.StallTimeout-h.blocked)
+		if h.blocked < grace {
+			again.after = min(again.after, grace-h.blocked)
+		}
+		return again
+
+	case isUnreachable(h.err):
+		return p.rescue(h, s)
+
+	case errors.Is(h.err, syscall.EBUSY) && h.ended.Before(s.retryUntil):
+		// The last retry comes as the budget ends.
+		again.after = min(backoff(h.busy), max(s.retryUntil.Sub(now), 0))
+		return again
+
+	case errors.Is(h.err, syscall.EBUSY):
+		drastic := p.escalate(h, s, forcedTries)
+		if h.mode.Force {
+			drastic.after = backoff(h.busy)
+		}
+		return drastic
+
+	case errors.Is(h.err, syscall.EPERM) && h.mode.Force: // a user namespace may detach but not force
+		return p.escalate(h, s, 0)
+
+	case isDoubtful(h.err) && h.doubts < doubtfulTries:
+		return again
+
+	case errors.Is(h.err, syscall.EINVAL):
+		return p.unlock(s)
+	}
+	return step{}
+}
+
+// escalate moves on to force and then to detach, as far as they are allowed.
+func (p Policy) escalate(h history, s situation, forces int) step {
+	switch {
+	case p.Force != Never && s.mayForce && h.forced < forces:
+		return step{attempt: true, mode: mounttree.Mode{Force: true}}
+	case p.Detach != Never && !h.detached:
+		return step{attempt: true, mode: mounttree.Mode{Detach: true}}
+	}
+	return step{}
+}
+
+// rescue is for a mount that is blocked or cannot be reached. Inside a dead network
+// mount no call gets through to it, so that mount has to take it along.
+func (p Policy) rescue(h history, s situation) step {
+	if s.share == nil {
+		drastic := p.escalate(h, s, 1)
+		drastic.overtakes = drastic.attempt
+		return drastic
+	}
+	mode := mounttree.Mode{Detach: p.Detach != Never, Force: p.Force != Never && s.share.mayForce}
+	if mode == (mounttree.Mode{}) || s.share.rescuer {
+		return step{}
+	}
+	return step{attempt: true, mode: mode, through: s.share.node, overtakes: true}
+}
+
+// unlock is for a mount that came into a user namespace inside another. The kernel
+// lets it go only with a lazy unmount of the outermost of them.
+func (p Policy) unlock(s situation) step {
+	if p.Detach == Never || s.enclosure == nil || s.enclosure.rescuer {
+		return step{}
+	}
+	return step{attempt: true, mode: mounttree.Mode{Detach: true}, through: s.enclosure.node}
+}
+
+// backoff returns the pause after the nth failure.
+func backoff(nth int) time.Duration { return min(firstPause<<min(max(nth-1, 0), 8), longestPause) }
+
+func isDoubtful(err error) bool { return isAny(err, syscall.EINVAL, syscall.ENOENT, fs.ErrNotExist) }
+
+func isUnreachable(err error) bool {
+	return isAny(err, fault.ErrInFlight, syscall.ENOTCONN, syscall.ECONNABORTED, syscall.ESTALE, syscall.EIO,
+		syscall.EACCES, syscall.ETIMEDOUT, syscall.EHOSTDOWN, syscall.EHOSTUNREACH)
+}
+
+func isCancellation(err error) bool { return isAny(err, context.Canceled, context.DeadlineExceeded) }
+
+func isAny(err error, kinds ...error) bool {
+	return slices.ContainsFunc(kinds, func(kind error) bool { return errors.Is(err, kind) })
+}

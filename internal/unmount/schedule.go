@@ -1,0 +1,107 @@
+package unmount
+
+import (
+	"slices"
+
+	"github.com/teardown/teardown/internal/mounttree"
+)
+
+// An attempt is one call to the mounter: an unmount, or the cut that some unmounts wait for.
+type attempt struct {
+	node      *mounttree.Node
+	cut       bool
+	mode      mounttree.Mode
+	overtakes bool
+	record    *record // nil for a cut; runners leave it alone
+}
+
+// A schedule puts the attempts of one pass in order, with the cuts that they need before them.
+type schedule struct {
+	tree   *mounttree.Tree
+	strict bool
+
+	ready        []*attempt // the last is next
+	childrenGone map[*mounttree.Node]int
+	hides        map[*mounttree.Node][]*mounttree.Node
+	awaitingCut  map[*mounttree.Node][]*attempt
+	isCut        map[*mounttree.Node]bool
+	nextCut      int // where in the tree's Enclosures to look first
+}
+
+func newSchedule(tree *mounttree.Tree, strict bool) *schedule {
+	s := &schedule{
+		tree: tree, strict: strict, childrenGone: map[*mounttree.Node]int{}, hides: map[*mounttree.Node][]*mounttree.Node{},
+		awaitingCut: map[*mounttree.Node][]*attempt{}, isCut: map[*mounttree.Node]bool{},
+	}
+	for _, n := range tree.Order {
+		if n.HiddenBy != nil {
+			s.hides[n.HiddenBy] = append(s.hides[n.HiddenBy], n)
+		}
+	}
+	return s
+}
+
+// add puts unmounts ahead of the others, so that one at a time they come in the tree's Order.
+// It returns those that would take a foreign mount along, with no cut to prevent that.
+func (s *schedule) add(unmounts []*attempt) (refused []*attempt) {
+	for _, a := range slices.Backward(unmounts) {
+		target, ok := a.node.CutFor()
+		if a.mode != (mounttree.Mode{}) {
+			target, ok = a.node.CutForSubtree()
+		}
+		switch {
+		case !ok:
+			refused = append(refused, a)
+		case target != nil && !s.isCut[target]:
+			s.awaitingCut[target] = append(s.awaitingCut[target], a)
+		default:
+			s.ready = append(s.ready, a)
+		}
+	}
+	return refused
+}
+
+// next returns the attempt to start, given how many are pending, or nil.
+//
+// A cut strands every copy below it. So it is put off until there is nothing else to do,
+// and the innermost comes first. Strict isolation wants the opposite: no unmount while a
+// cut is due.
+func (s *schedule) next(pending int) *attempt {
+	cutDue := len(s.awaitingCut) > 0
+	if last := len(s.ready) - 1; last >= 0 && (!s.strict || !cutDue) {
+		a := s.ready[last]
+		s.ready = s.ready[:last]
+		return a
+	}
+	for cutDue && pending == 0 {
+		target := s.tree.Enclosures[s.nextCut]
+		if s.nextCut = (s.nextCut + 1) % len(s.tree.Enclosures); s.awaitingCut[target] != nil {
+			return &attempt{node: target, cut: true}
+		}
+	}
+	return nil
+}
+
+// cutEnded makes the unmounts that waited for it ready. If it failed it returns them instead.
+func (s *schedule) cutEnded(target *mounttree.Node, ok bool) (stopped []*attempt) {
+	waiting := s.awaitingCut[target]
+	if delete(s.awaitingCut, target); !ok {
+		return waiting
+	}
+	s.isCut[target] = true
+	s.ready = append(s.ready, waiting...)
+	return nil
+}
+
+// freedBy returns the mounts that waited for nothing but the one that has gone.
+func (s *schedule) freedBy(gone *mounttree.Node) (leaves []*mounttree.Node) {
+	for _, hidden := range s.hides[gone] {
+		leaves = hidden.Leaves(leaves)
+	}
+	if parent := gone.Parent; parent != nil && parent.Taken() {
+		if s.childrenGone[parent]++; s.childrenGone[parent] == len(parent.Children) {
+			leaves = append(leaves, parent)
+		}
+	}
+	return leaves
+}
