@@ -19,6 +19,8 @@ const (
 	// others. Only a plain unmount is safe on that: it fails if there is a child, and the
 	// twins of a mount on the root's own directory may always go.
 	InSight Depth = iota
+	// Apart makes sure that no such unmount spreads to a mount under the root that is not shown.
+	Apart
 	// Subtree is every mount under the root's path, and each twin that must be spared.
 	Subtree
 	// Surroundings is every mount that bears on the root, under its other names too.

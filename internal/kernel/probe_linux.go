@@ -34,66 +34,69 @@ func probeRoot(t *worker.Task, root string, keepRoot bool) ([]mounttree.Mount, b
 		return nil, false
 	}
 	defer sys.Close(dir)
-	fstype, err := FSType(t, dir)
-	if err != nil || !mounttree.IsPlainLocal(fstype) {
+	base, described := t.View.StatMount(dir)
+	if !described {
+		base.FSType, err = FSType(t, dir)
+	}
+	if err != nil || !mounttree.IsPlainLocal(base.FSType) {
 		return nil, false
 	}
 	var start unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_REALTIME_COARSE, &start)
-	first := probe{view: t.View}
+	p := probe{view: t.View}
+	defer p.close()
 	switch {
-	case !first.visit(dir, name, true):
+	case !p.visit(dir, name, true):
 		return nil, false
-	case len(first.mounts) > 0:
-		return first.withBase(dir)
+	case len(p.mounts) == 0:
+		// A directory that is renamed during a walk can carry a mount past it.
+		return nil, !slices.ContainsFunc(p.dirs, func(d listedDir) bool { return d.mayHaveChanged(start) })
 	}
-	// A directory that is renamed during a walk can carry a mount past it.
-	second := probe{view: t.View}
-	return nil, second.visit(dir, name, true) && len(second.mounts) == 0 &&
-		slices.Equal(first.stamps, second.stamps) && showChanges(first.stamps, start)
-}
-
-func (p *probe) withBase(dir int) ([]mounttree.Mount, bool) {
-	base, ok := p.view.StatMount(dir)
 	stacked := slices.ContainsFunc(p.mounts, func(m mounttree.Mount) bool { return m.ParentID != base.ID })
-	return append(p.mounts, base), ok && !stacked
+	return append(p.mounts, base), described && !stacked
 }
 
-// standsAlone reports whether it is sure that m has no child and hides no other mount.
-func standsAlone(t *worker.Task, m mounttree.Mount) bool {
-	t.Beat()
+// coversNothing reports whether it is sure that m hides no other mount.
+func coversNothing(m mounttree.Mount) bool {
 	parent, name := mounttree.Split(m.Path)
 	dir, err := sys.PinDir(parent)
 	if err != nil {
 		return false
 	}
 	defer sys.Close(dir)
-	return sys.CoversNothing(dir, name) && t.View.IsChildless(m.UniqueID)
+	return sys.CoversNothing(dir, name)
 }
 
-// A stamp changes when a directory's entries do.
-type stamp struct {
-	inode   uint64
+// A listedDir is an open directory, and the time of its last change before it was listed.
+type listedDir struct {
+	fd      int
 	changed unix.Timespec
 }
 
-// showChanges reports whether a change since start would have altered the stamps.
-// Before Linux 6.13 changes within one clock tick share their time.
-func showChanges(stamps []stamp, start unix.Timespec) bool {
-	fineGrained := sys.KernelAtLeast(6, 13)
-	return !slices.ContainsFunc(stamps, func(s stamp) bool {
-		if s.changed.Nsec == 0 { // ext4 with small inodes keeps whole seconds
-			return s.changed.Sec >= start.Sec
-		}
-		return !fineGrained && s.changed.Nano() >= start.Nano()
-	})
+// mayHaveChanged speaks of the time since the probe's start.
+func (d listedDir) mayHaveChanged(start unix.Timespec) bool {
+	switch st, err := sys.Stat(d.fd); {
+	case err != nil || st.Ctim != d.changed:
+		return true
+	case d.changed.Nsec == 0: // ext4 with small inodes keeps whole seconds
+		return d.changed.Sec >= start.Sec
+	}
+	// Before Linux 6.13 changes within one clock tick share their time.
+	return d.changed.Nano() >= start.Nano() && !sys.KernelAtLeast(6, 13)
 }
 
 type probe struct {
 	view    *sys.View
 	entries int
 	mounts  []mounttree.Mount
-	stamps  []stamp
+	dirs    []listedDir
+	buffer  [1024]byte
+}
+
+func (p *probe) close() {
+	for _, d := range p.dirs {
+		sys.Close(d.fd)
+	}
 }
 
 func (p *probe) visit(dir int, name string, mayBeDir bool) bool {
@@ -112,8 +115,9 @@ func (p *probe) visit(dir int, name string, mayBeDir bool) bool {
 	if err != nil {
 		return err == unix.ENOTDIR
 	}
-	defer sys.Close(listing)
-	return len(p.stamps) < probeDirs && p.list(listing)
+	st, err := sys.Stat(listing)
+	p.dirs = append(p.dirs, listedDir{listing, st.Ctim})
+	return err == nil && len(p.dirs) <= probeDirs && p.list(listing)
 }
 
 func (p *probe) addMount(dir int, name string) bool {
@@ -128,20 +132,14 @@ func (p *probe) addMount(dir int, name string) bool {
 }
 
 func (p *probe) list(dir int) bool {
-	st, err := sys.Stat(dir)
-	if err != nil {
-		return false
-	}
-	p.stamps = append(p.stamps, stamp{st.Ino, st.Ctim})
 	entries, ok := p.read(dir)
 	return ok && !slices.ContainsFunc(entries, func(e sys.Entry) bool { return !p.visit(dir, e.Name, e.MayBeDir()) })
 }
 
 // read comes before any visit, so that a wide directory ends the probe at once.
 func (p *probe) read(dir int) (entries []sys.Entry, ok bool) {
-	var buffer [4096]byte
 	for p.entries <= probeEntries {
-		batch, err := sys.ReadBatch(dir, buffer[:])
+		batch, err := sys.ReadBatch(dir, p.buffer[:])
 		if err != nil || len(batch) == 0 {
 			return entries, err == nil
 		}

@@ -126,6 +126,9 @@ func QuickIdentity(dir int, name string) (Identity, bool) {
 	return id, err == nil && id.Mount != 0
 }
 
+// QuickRoot is QuickIdentity for the calling thread's root.
+func QuickRoot() (Identity, bool) { return QuickIdentity(unix.AT_FDCWD, "/") }
+
 // Identify is FileAt together with the mount, which is 0 where there is no way to
 // tell mounts apart. Only a fake mounter gets further than that.
 func (v *View) Identify(dir int, name string) (id Identity, err error) {

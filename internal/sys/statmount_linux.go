@@ -81,7 +81,7 @@ func (v *View) StatMount(fd int) (mounttree.Mount, bool) {
 	}
 	reply := new(struct {
 		statmountReply
-		text [2 * unix.PathMax]byte
+		text [1024]byte // longer paths fail with EOVERFLOW
 	})
 	if _, err := mountCall(unix.SYS_STATMOUNT, id, wanted|statmountSource, unsafe.Pointer(reply), unsafe.Sizeof(*reply)); err != nil || reply.mask&wanted != wanted {
 		return mounttree.Mount{}, false

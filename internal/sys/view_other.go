@@ -13,3 +13,6 @@ func (*View) Go(f func(error)) { go f(nil) }
 
 // Close does nothing.
 func (*View) Close() {}
+
+// QuickRoot is not known.
+func QuickRoot() (Identity, bool) { return Identity{}, false }

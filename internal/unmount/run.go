@@ -81,8 +81,9 @@ func (e *engine) loop() (done bool, interruption error) {
 			e.wait(e.records.pauseForArrivals())
 		case hope:
 			e.wait(pause)
-		case tried:
-			// Look once more before giving up: a new child may be why it was busy.
+		case tried, e.depth < kernel.Subtree:
+			// Look once more. A new child may be why a mount was busy, and a kept one may
+			// have children that are to go.
 		default:
 			// An unmount can have left the table while its filesystem is still being
 			// written. It may be another call's. Once it has ended, the look is stale.
@@ -110,7 +111,7 @@ func (e *engine) look() error {
 		seenWithoutTwins = e.tree.Order
 	}
 	e.records.noteTwins(tree, seenWithoutTwins)
-	e.records.update(tree, e.depth == kernel.InSight)
+	e.records.update(tree, e.depth < kernel.Subtree)
 	e.runners.abandonPointless(tree.Table)
 	e.tree, e.depth = tree, depth
 	return nil
@@ -122,8 +123,10 @@ func (e *engine) depthNeeded() kernel.Depth {
 		return kernel.Everything // to tell which of them are left
 	case e.records.troubled:
 		return kernel.Surroundings
-	case e.tree != nil, len(r.Keep) > 0, r.Strict, r.Detach == FromStart, r.Force == FromStart:
+	case e.tree != nil, r.Detach == FromStart, r.Force == FromStart:
 		return kernel.Subtree
+	case len(r.Keep) > 0, r.Strict:
+		return kernel.Apart
 	}
 	return kernel.InSight
 }

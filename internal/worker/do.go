@@ -61,9 +61,14 @@ func (p *Pool) register(t *Task, w Work) error {
 
 // DoAlone is Do for a caller that has no pool.
 func DoAlone(ctx context.Context, w Work, run func(*Task) error) error {
-	pool, err := Open(DefaultLimit)
-	if err == nil {
+	var err error
+	pool := borrow(&w)
+	if pool != nil {
+		defer pool.leave()
+	} else if pool, err = Open(DefaultLimit); err == nil {
 		defer pool.Close()
+	}
+	if err == nil {
 		err = pool.Do(ctx, w, run)
 	}
 	if err != nil {

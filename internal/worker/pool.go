@@ -19,7 +19,10 @@ type Pool struct {
 	View *sys.View
 	// Limit is how long a task may go without a sign of life before it is left behind.
 	Limit time.Duration
+	*workers
+}
 
+type workers struct {
 	idle   chan func(error)
 	closed chan struct{}
 	users  atomic.Int32 // of View: the caller, and every worker
@@ -31,7 +34,7 @@ func Open(limit time.Duration) (*Pool, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Pool{View: view, Limit: limit, idle: make(chan func(error)), closed: make(chan struct{})}
+	p := &Pool{View: view, Limit: limit, workers: &workers{idle: make(chan func(error)), closed: make(chan struct{})}}
 	p.users.Store(1)
 	return p, nil
 }

@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/sys"
 )
 
 // Work is what a task is doing, as far as other tasks need to know.
@@ -138,4 +139,23 @@ func (p *Pool) IsRunning(w Work) bool {
 		}
 	}
 	return false
+}
+
+// borrow returns the pool of the call whose mounter has been asked to act on the same mount,
+// if that call is in this thread's root. So a wrapper round the system's mounter need not pay
+// for a view and a thread for each mount. The result is to be left, not closed.
+func borrow(w *Work) *Pool {
+	if w.Mount.Path == "" {
+		return nil
+	}
+	root, known := sys.QuickRoot()
+	registry.Lock()
+	defer registry.Unlock()
+	for t, e := range registry.entries {
+		if known && e.Owner != nil && t.View.ID.Root == root && e.Mount.Is(&w.Mount) {
+			t.workers.users.Add(1) // t's own worker keeps that above zero
+			return &Pool{View: t.View, Limit: DefaultLimit, workers: t.workers}
+		}
+	}
+	return nil
 }

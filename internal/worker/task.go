@@ -27,6 +27,7 @@ type Task struct {
 	Abandon context.CancelFunc
 	View    *sys.View
 
+	workers  *workers
 	beats    atomic.Uint64
 	toCaller chan func()
 
@@ -39,7 +40,7 @@ type Task struct {
 
 // NewTask returns a task in the pool's view. Abandon must be called in the end.
 func (p *Pool) NewTask(ctx context.Context) *Task {
-	t := &Task{View: p.View}
+	t := &Task{View: p.View, workers: p.workers}
 	t.Context, t.Abandon = context.WithCancel(ctx)
 	t.Beat()
 	return t

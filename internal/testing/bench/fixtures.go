@@ -49,6 +49,12 @@ func bundle(root string) {
 	}
 }
 
+// nestedBundle has a mount inside the container's root filesystem.
+func nestedBundle(root string) {
+	bundle(root)
+	tmpfs(root + "/rootfs/tmp")
+}
+
 // pods have eight mounts each: six tmpfs, and two subPath binds from the first of them.
 func pods(n int) fixture {
 	return each(n, func(pod string) {

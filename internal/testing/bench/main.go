@@ -22,6 +22,10 @@ var (
 
 func main() {
 	flag.Parse()
+	if flag.Arg(0) == unmountCommand {
+		check(unmountTree(flag.Arg(1)))
+		return
+	}
 	if host.Enter() {
 		measure()
 		return

@@ -29,6 +29,28 @@ func teardown(root string) error      { return cleanup.Teardown(context.Backgrou
 func unmountTree(root string) error   { return mount.UnmountTree(context.Background(), root) }
 func safeRemoveAll(root string) error { return cleanup.SafeRemoveAll(context.Background(), root) }
 
+func teardownWith(name string, opts ...cleanup.Option) contender {
+	return contender{name, func(root string) error { return cleanup.Teardown(context.Background(), root, opts...) }}
+}
+
+// wrapper is what an importer puts round the system's mounter for metrics.
+type wrapper struct{ mount.Mounter }
+
+var wrapped = mount.WithMounter(wrapper{mount.System()})
+
+func unmountWrapped(root string) error { return mount.UnmountTree(context.Background(), root, wrapped) }
+
+// withOptions has each option that changes what a look has to show.
+var withOptions = []contender{
+	teardowns[0],
+	teardownWith("with OnEvent", cleanup.WithUnmount(mount.OnEvent(func(mount.Event) {}))),
+	{"with Keep", func(root string) error {
+		return errors.Join(cleanup.Teardown(context.Background(), root, cleanup.Keep(root+"/address")), os.Remove(root+"/address"), os.Remove(root))
+	}},
+	teardownWith("from the start", cleanup.WithUnmount(mount.Detach(mount.FromStart))),
+	teardownWith("wrapped", cleanup.WithUnmount(wrapped)),
+}
+
 func containerdUnmount(root string) error { return containerd.UnmountRecursive(root, 0) }
 
 func thenRemove(unmount func(string) error) func(string) error {
@@ -49,11 +71,18 @@ func rows() []row {
 	return []row{
 		{"bundle on a host with 20,000 other mounts", func() {
 			defer crowd(20_000)()
-			compare(teardowns, bundle, isGone)
+			compareEach(withOptions, teardowns[1:], bundle, isGone)
+		}},
+		{"nested bundle on that host", func() {
+			defer crowd(20_000)()
+			compare(teardowns, nestedBundle, isGone)
 		}},
 		{"bundle on a quiet host", func() { compare(teardowns, bundle, isGone) }},
 		{"pods: teardown of 250, with 2,000 mounts", func() { compare(teardowns, pods(250), isGone) }},
-		{"pods: unmount alone", func() { compare(unmounters, pods(250), isUnmounted) }},
+		{"pods: unmount alone", func() {
+			compareEach([]contender{unmounters[0], {"wrapped", unmountWrapped}}, unmounters[1:], pods(250), isUnmounted)
+		}},
+		{"throttled: 25,000 mounts, stopped 80 ms in each 100", throttled},
 		{"files: 40,000 in 2,000 directories", func() { compare(removers, files(2000, 20), isGone) }},
 		{"busy: 50 mounts", busy},
 		{"scale: ten times the mounts", func() { scale(unmounters[0], pods(250), pods(2500), isUnmounted) }},

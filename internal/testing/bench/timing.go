@@ -56,11 +56,18 @@ func medians(entries int, timeEntry func(i int) time.Duration) []time.Duration {
 }
 
 func compare(contenders []contender, build fixture, done func() bool) {
-	times := medians(len(contenders), func(i int) time.Duration { return timeOnce(contenders[i], build, done) })
-	for i, c := range contenders {
+	compareEach(contenders[:1], contenders[1:], build, done)
+}
+
+func compareEach(ours, peers []contender, build fixture, done func() bool) {
+	all := slices.Concat(ours, peers)
+	times := medians(len(all), func(i int) time.Duration { return timeOnce(all[i], build, done) })
+	for i, c := range all {
 		show(c.name, times[i])
 	}
-	fmt.Printf("  %.2fx the fastest peer\n", float64(slices.Min(times[1:]))/float64(times[0]))
+	for i, c := range ours {
+		fmt.Printf("  %s: %.2fx the fastest peer\n", c.name, float64(slices.Min(times[len(ours):]))/float64(times[i]))
+	}
 }
 
 func scale(c contender, small, large fixture, done func() bool) {
