@@ -8,7 +8,9 @@ import (
 	"github.com/teardown/teardown/mount"
 )
 
-func TestMain(m *testing.M) { h.Main(m, fusetest.Program, unmountProgram, mapProgram, racerProgram) }
+func TestMain(m *testing.M) {
+	h.Main(m, fusetest.Program, unmountProgram, mapProgram, racerProgram, monitorProgram)
+}
 
 // eachWay runs a test with the system's mounter, which may probe and works in
 // parallel, and with a wrapper, which reads the table and goes in order.

@@ -137,7 +137,7 @@ func (u unmount) checkAndMark(dir int, name, path string) (flags int, gone bool,
 	defer u.task.View.Unwatch(w)
 	for tries := 1; ; tries++ {
 		u.task.Beat()
-		if err := u.check(dir, name); err != nil {
+		if err := cmp.Or(u.task.Err(), u.check(dir, name)); err != nil {
 			return 0, false, err
 		}
 		if flags, gone, err = u.mark(path); gone || err != nil || !w.Changed() {

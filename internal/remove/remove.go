@@ -70,7 +70,7 @@ func Run(ctx context.Context, pool *worker.Pool, request Request) error {
 	if !r.DryRun && !r.awaitUnmounts(ctx) {
 		return r.failures.Err(r.Root.Path)
 	}
-	return r.result(pool.Do(ctx, worker.Work{Name: "remove " + r.Root.Path, Via: r.Root.Mount()}, r.run))
+	return r.result(pool.Do(ctx, worker.Work{Name: "remove " + r.Root.Path, Via: r.Root.Via()}, r.run))
 }
 
 // awaitUnmounts reports whether the tree is free of unmounts in flight. Such a

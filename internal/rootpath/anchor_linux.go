@@ -237,11 +237,19 @@ func (root Root) Confirm(t *worker.Task) error {
 // missing root, and where there are no mount IDs.
 func (root Root) Mount() uint64 {
 	switch a := root.anchors; {
-	case a == nil, a.parent == nil:
+	case a.parent == nil:
 		return 0
 	case a.keepsMount:
 		return a.self.Mount
 	default:
 		return a.parent.Mount
 	}
+}
+
+// Via tells the root from a later one with its path on another mount, for worker.Work.
+func (root Root) Via() uint64 {
+	if a := root.anchors; a != nil && a.parent != nil {
+		return cmp.Or(a.parent.uniqueMount, a.parent.Mount)
+	}
+	return 0
 }

@@ -70,3 +70,6 @@ func (Root) Confirm(*worker.Task) error { return nil }
 
 // Mount is not known.
 func (Root) Mount() uint64 { return 0 }
+
+// Via is not known.
+func (Root) Via() uint64 { return 0 }

@@ -87,7 +87,7 @@ func (r *Request) keeps(m mounttree.Mount) bool {
 }
 
 func (r *Request) listing() worker.Work {
-	return worker.Work{Name: "list " + r.Root.Path, Owner: r.Owner, Via: r.Root.Mount()}
+	return worker.Work{Name: "list " + r.Root.Path, Owner: r.Owner, Via: r.Root.Via()}
 }
 
 func (r *Request) list(t *worker.Task, depth kernel.Depth) ([]mounttree.Mount, kernel.Depth, error) {

@@ -172,7 +172,8 @@ func (rs *records) note(res result, mayHaveChildren bool) {
 	if rs.troubled = rs.troubled || res.err != nil; r.gone || busy && mayHaveChildren {
 		return
 	}
-	rs.write(res.attempt, res)
+	newlyBlocked := res.blocked > 0 && !res.queued && (!res.yielded || r.blocked == 0 || r.queued)
+	r.add(res.mode, res)
 	if res.mode.Force && (r.gone || busy) {
 		rs.emit(Forced, r.mount, res.err)
 	}
@@ -186,6 +187,8 @@ func (rs *records) note(res result, mayHaveChildren bool) {
 		rs.emit(Unmounted, r.mount, nil)
 	case busy && rs.withinBudget(r.ended):
 		rs.emit(Retrying, r.mount, res.err)
+	case newlyBlocked:
+		rs.emit(InFlight, r.mount, nil)
 	}
 }
 
@@ -202,32 +205,28 @@ func (rs *records) noteCut(res result, stopped []*attempt) {
 		rs.emit(PropagationCut, res.node.Mount, nil)
 		return
 	}
+	if res.blocked > 0 && !res.yielded {
+		rs.emit(InFlight, res.node.Mount, nil)
+	}
 	text := fmt.Sprintf("cannot cut the propagation of %q: %v", res.node.Path, res.err)
 	res.err, rs.troubled = fault.Wrap(fault.New(res.err, text, ""), fault.ErrPropagation), true
 	for _, a := range stopped {
-		rs.write(a, res)
+		a.record.add(a.mode, res)
 	}
 }
 
-// write adds a result to the history of an attempt's mount.
-func (rs *records) write(a *attempt, res result) {
-	h := &a.record.history
-	newlyBlocked := res.blocked > 0 && !res.queued && (!res.yielded || h.blocked == 0 || h.queued)
-	h.mode, h.err, h.gone, h.blocked, h.queued = a.mode, res.err, res.err == nil, res.blocked, res.queued
-	if h.gone {
-		return
-	}
-	h.ended, h.detached = time.Now(), h.detached || a.mode.Detach
-	if a.mode.Force && !res.late {
+// add takes in the result of an attempt in that mode.
+func (h *history) add(mode mounttree.Mode, res result) {
+	h.mode, h.err, h.ended, h.gone = mode, res.err, time.Now(), res.err == nil
+	h.blocked, h.queued = res.blocked, res.queued
+	h.detached = h.detached || mode.Detach
+	if mode.Force && !res.late {
 		h.forced++
 	}
-	switch {
-	case errors.Is(res.err, syscall.EBUSY):
+	if errors.Is(res.err, syscall.EBUSY) {
 		h.busy++
-	case isDoubtful(res.err):
+	} else if isDoubtful(res.err) {
 		h.doubts++
-	case newlyBlocked:
-		rs.emit(InFlight, a.record.mount, nil)
 	}
 }
 

@@ -66,7 +66,7 @@ type runner struct {
 
 func newRunners(ctx context.Context, pool *worker.Pool, request *Request) *runners {
 	return &runners{
-		ctx: ctx, pool: pool, request: request, watchdog: time.NewTicker(min(worker.Tick, pool.Limit)),
+		ctx: ctx, pool: pool, request: request, watchdog: time.NewTicker(pool.Tick()),
 		queue: make(chan job, queueLength), results: make(chan result, queueLength), dismissed: make(chan struct{}),
 	}
 }
@@ -105,6 +105,7 @@ func (rs *runners) receive(r result) result {
 		rs.pending--
 	}
 	if r.late || errors.Is(r.err, worker.ErrGoexit) {
+		r.runner.task.Abandon()
 		isIt := func(other *runner) bool { return other == r.runner }
 		rs.active, rs.leftBehind = slices.DeleteFunc(rs.active, isIt), slices.DeleteFunc(rs.leftBehind, isIt)
 	}
@@ -119,7 +120,7 @@ func (rs *runners) leaveBehind() (r result, found bool) {
 		if a == nil {
 			continue
 		}
-		if silence := each.task.Silence(); silence >= min(worker.Patience, rs.pool.Limit) && each.current.CompareAndSwap(a, nil) {
+		if silence := each.task.Silence(); silence >= rs.pool.Patience() && each.current.CompareAndSwap(a, nil) {
 			each.blockedIn = a
 			rs.active, rs.leftBehind = slices.Delete(rs.active, i, i+1), append(rs.leftBehind, each)
 			rs.pending--
@@ -139,6 +140,7 @@ func (rs *runners) await(pause time.Duration) (late []result) {
 		case <-rs.ctx.Done():
 		}
 	}
+	rs.watchdog.Reset(rs.pool.Tick())
 	for len(rs.results) > 0 {
 		late = append(late, rs.receive(<-rs.results))
 	}
@@ -163,7 +165,7 @@ func (rs *runners) windDown(note func(result)) {
 	for _, r := range rs.leftBehind {
 		r.task.Abandon()
 	}
-	isAwake := func(r *runner) bool { return r.task.Silence() < min(worker.Patience, rs.pool.Limit) }
+	isAwake := func(r *runner) bool { return r.task.Silence() < rs.pool.Patience() }
 	for ticks := 0; ticks < worker.WindDownTicks && slices.ContainsFunc(rs.leftBehind, isAwake); {
 		select {
 		case r := <-rs.results:
@@ -194,7 +196,7 @@ func (rs *runners) run(r *runner, viewErr error) {
 			if viewErr != nil {
 				return viewErr
 			}
-			if err := register(r.task, j, rs.request, &outcome); err != nil {
+			if err := rs.register(r.task, j, &outcome); err != nil {
 				return err
 			}
 			return rs.call(r.task, j.attempt)
@@ -207,7 +209,6 @@ func (rs *runners) run(r *runner, viewErr error) {
 			}
 		})
 		if outcome.late {
-			r.task.Abandon()
 			return
 		}
 	}

@@ -19,8 +19,8 @@ const (
 
 // register enters an attempt in the registry. If it has to yield to a blocked one instead,
 // it says so in r and returns an error.
-func register(t *worker.Task, j job, request *Request, r *result) error {
-	work := worker.Work{Name: "unmount", Owner: request.Owner, Mount: j.node.Mount, Mode: j.mode, Site: j.node.SharedSite(), Root: j.tree.Root()}
+func (rs *runners) register(t *worker.Task, j job, r *result) error {
+	work := worker.Work{Name: "unmount", Owner: rs.request.Owner, Mount: j.node.Mount, Mode: j.mode, Site: j.node.SharedSite(), Root: j.tree.Root()}
 	if j.cut {
 		work.Name = "cut"
 	}
@@ -36,14 +36,14 @@ func register(t *worker.Task, j job, request *Request, r *result) error {
 		if other == nil {
 			return nil
 		}
-		if silence := other.Task.Silence(); silence >= min(worker.Patience, request.StallTimeout) {
+		if silence := other.Task.Silence(); silence >= rs.pool.Patience() {
 			r.blocked, r.yielded, r.queued = silence, true, queued
 			return explainYield(other, queued)
 		}
 		t.Beat() // to wait for a healthy attempt is not to be blocked
 		select {
 		case <-other.Ended():
-		case <-time.After(worker.Tick):
+		case <-time.After(rs.pool.Tick()):
 		case <-t.Done():
 		}
 	}
@@ -64,8 +64,8 @@ func yieldTo(work *worker.Work, j job, others []*worker.Entry) (_ *worker.Entry,
 		// has left the table is only flushing, or is about to find that out.
 		listed := j.tree.Table.Lists(other.Mount)
 		sameSite := other.Name == work.Name && listed && (other.Site == work.Site || other.Mount.Is(&work.Mount))
-		if sameSite && (!j.overtakes || other.Mode == work.Mode) {
-			rival = older(rival, other)
+		if sameSite && (other.Mode == work.Mode || !j.overtakes && rival == nil) {
+			rival = other
 		}
 		if other.Task.Silence() < worker.Patience {
 			continue
@@ -82,7 +82,7 @@ func yieldTo(work *worker.Work, j job, others []*worker.Entry) (_ *worker.Entry,
 		return rival, false
 	case blockedInShare >= blockedPerShare:
 		return inShare, true
-	case blockedInTree >= blockedPerTree, blockedInTree >= blockedOnShares && onShare && !j.overtakes:
+	case blockedInTree >= blockedPerTree, blockedInTree >= blockedOnShares && onShare && !j.overtakes && !j.cut:
 		return inTree, true
 	}
 	return nil, false

@@ -39,6 +39,12 @@ func Open(limit time.Duration) (*Pool, error) {
 	return p, nil
 }
 
+// Patience is how long a silent task may hold up other work.
+func (p *Pool) Patience() time.Duration { return min(Patience, p.Limit) }
+
+// Tick is how often whoever waits for a task has to ask for its silence.
+func (p *Pool) Tick() time.Duration { return min(tick, p.Limit) }
+
 // Close ends the workers; a blocked one ends when it wakes.
 func (p *Pool) Close() {
 	close(p.closed)

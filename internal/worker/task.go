@@ -16,8 +16,7 @@ const (
 	// Patience is how long a task may be silent before it counts as blocked. A healthy
 	// unmount takes well under a millisecond.
 	Patience = 100 * time.Millisecond
-	// Tick is how often whoever waits for a task has to ask for its silence.
-	Tick = Patience / 4
+	tick     = Patience / 4
 )
 
 // A Task is a worker as its work and its watchers see it. Its context ends when nobody
@@ -60,7 +59,7 @@ func (t *Task) Silence() time.Duration {
 	case t.silence < Patience:
 		// A watcher that comes late was stopped, throttled or in the caller's code, and
 		// the task may have had no CPU either. So only time under watch can show a block.
-		t.silence += min(gap, Tick)
+		t.silence += min(gap, tick)
 	default:
 		t.silence += gap
 	}
@@ -103,17 +102,18 @@ func (t *Task) OnCaller(f func()) {
 
 // await waits until done is closed, ctx ends, or the task has been silent for limit.
 func (t *Task) await(ctx context.Context, done <-chan struct{}, limit time.Duration, calls <-chan func()) error {
-	tick := time.NewTicker(min(Tick, limit))
-	defer tick.Stop()
+	watch := time.NewTicker(min(tick, limit))
+	defer watch.Stop()
 	for t.Silence() < limit {
 		select {
 		case <-done:
 			return nil
 		case f := <-calls:
 			f()
-		case <-tick.C:
+			t.Beat() // it has been waiting for f, whatever another watcher has made of that
+		case <-watch.C:
 		case <-ctx.Done():
-			return t.windDown(ctx.Err(), done, tick.C)
+			return t.windDown(ctx.Err(), done, watch.C)
 		}
 	}
 	return t.Blocked(nil)
@@ -121,7 +121,7 @@ func (t *Task) await(ctx context.Context, done <-chan struct{}, limit time.Durat
 
 // windDown gives a task that is not blocked a moment to notice that its context has ended,
 // so that it does nothing after its caller has returned.
-func (t *Task) windDown(ctxErr error, done <-chan struct{}, tick <-chan time.Time) error {
+func (t *Task) windDown(ctxErr error, done <-chan struct{}, ticks <-chan time.Time) error {
 	for range WindDownTicks {
 		if t.Silence() >= Patience {
 			return t.Blocked(ctxErr)
@@ -129,7 +129,7 @@ func (t *Task) windDown(ctxErr error, done <-chan struct{}, tick <-chan time.Tim
 		select {
 		case <-done:
 			return nil
-		case <-tick:
+		case <-ticks:
 		}
 	}
 	return ctxErr
@@ -137,7 +137,7 @@ func (t *Task) windDown(ctxErr error, done <-chan struct{}, tick <-chan time.Tim
 
 // WindDownTicks is the longest that a call outlasts its context. It is time enough to
 // tell a blocked task from one that is about to end.
-const WindDownTicks = int(2 * Patience / Tick)
+const WindDownTicks = int(2 * Patience / tick)
 
 // Blocked describes the task's system call as unfinished. ctxErr may be nil.
 func (t *Task) Blocked(ctxErr error) error {

@@ -9,7 +9,9 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -159,6 +161,30 @@ func TestNoFailureToLookHidesAnUnmountInFlight(t *testing.T) {
 				t.Errorf("EMFILE at step %d gave %+v", nth, r)
 			}
 		}
+	})
+}
+
+// A process is stopped, as by its CPU limit, while some mount of the host changes.
+func TestPauseCostsNoReadOfTheTable(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		tr := startVictim(t, "filtered")
+		tablesOpened := func(pause time.Duration) (opened int) {
+			h.Build(t, "tmpfs "+root+"/v")
+			interfere := sync.OnceFunc(func() { h.Build(t, "tmpfs /elsewhere"); time.Sleep(pause) })
+			r, _ := tr.call(order{Scenario: "UnmountTree with Keep"}, func(s step) {
+				if s.name == "umount2" {
+					interfere()
+				} else if path.Base(s.path) == "mountinfo" {
+					opened++
+				}
+			})
+			if r.Error != "" {
+				t.Error(r.Error)
+			}
+			return opened
+		}
+		// The pause is shorter than a block, after which the engine does look again.
+		h.Eventually(t, "a pause to cost nothing", func() bool { return tablesOpened(60*time.Millisecond) <= tablesOpened(0) })
 	})
 }
 

@@ -67,6 +67,7 @@ type scenario struct {
 
 var scenarios = map[string]scenario{
 	"UnmountTree of a bundle":               {layout: bundle},
+	"UnmountTree of a bundle with Keep":     {layout: bundle, keepsMounts: true},
 	"UnmountTree of a covered /dev":         {layout: coverDev},
 	"UnmountTree through a wrapper":         {layout: bundle, wrapped: true, keepsMounts: true},
 	"UnmountTree above a kept layer":        {layout: keptLayer, keepsMounts: true},

@@ -24,7 +24,7 @@ var steps = map[uint64]string{
 	unix.SYS_FSTAT: "fstat", unix.SYS_FSTATFS: "fstatfs", unix.SYS_READLINKAT: "readlinkat", unix.SYS_GETDENTS64: "getdents",
 	unix.SYS_READ: "read", unix.SYS_LSEEK: "lseek", unix.SYS_POLL: "poll", unix.SYS_PPOLL: "poll", unix.SYS_FCNTL: "fcntl",
 	unix.SYS_NAME_TO_HANDLE_AT: "name_to_handle_at", unix.SYS_STATMOUNT: "statmount", unix.SYS_LISTMOUNT: "listmount",
-	unix.SYS_UMOUNT2: "umount2", unix.SYS_MOUNT: "mount", unix.SYS_UNLINKAT: "unlinkat",
+	unix.SYS_UMOUNT2: "umount2", unix.SYS_MOUNT: "mount", unix.SYS_UNLINKAT: "unlinkat", unix.SYS_OPEN_TREE: "open_tree",
 }
 
 // A step is one of those, at its entry.

@@ -32,8 +32,13 @@ var (
 	newTwin     = &window{"New twin", (*history).hasLooked}
 	lazyUnmount = &window{"Lazy or forced", func(hi *history) bool { return hi.detach != 0 && hi.hasLooked() }}
 	foreignMark = &window{"Foreign mark", func(hi *history) bool {
-		// The table is held open from before the check until after the mark.
-		return hi.held.name == "umount2" || slices.ContainsFunc(hi.tracer.open(), func(open string) bool { return path.Base(open) == "mountinfo" })
+		// A watch on the table begins right before the check.
+		for _, s := range slices.Backward(hi.steps) {
+			if began := s.name == "poll" || path.Base(s.path) == "mountinfo"; began || s.name == "umount2" {
+				return began || hi.held.name == "umount2"
+			}
+		}
+		return false
 	}}
 	reusedID = &window{"Reused ID", func(hi *history) bool {
 		wasHidden := hi.replaced == root+"/d/v" || !hi.hadCover

@@ -110,13 +110,15 @@ func rerun(t *testing.T, cfg host.Config) (string, error) {
 		// Time out first, so that the stacks shown are the test's.
 		args = append(args, fmt.Sprint("-test.timeout=", time.Until(deadline)*9/10))
 	}
+	env := append(os.Environ(), "GORACE=atexit_sleep_ms=0")
 	if coverDir() != "" {
 		Must(t, os.Mkdir(cfg.Scratch+"/cover", 0o755))
 		args = append(args, "-test.gocoverdir="+host.ScratchDir+"/cover")
+		env = append(env, "GOCOVERDIR="+host.ScratchDir+"/cover") // for its Programs
 	}
 	var output bytes.Buffer
 	cmd := exec.Command("/proc/self/exe", args...)
-	cmd.Env = append(os.Environ(), "GORACE=atexit_sleep_ms=0")
+	cmd.Env = env
 	cmd.Stdout, cmd.Stderr = &output, &output
 	err := host.Exec(cfg, cmd)
 	return output.String(), err

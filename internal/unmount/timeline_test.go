@@ -1,0 +1,204 @@
+//go:build go1.25
+
+package unmount_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"go.uber.org/multierr"
+
+	h "github.com/teardown/teardown/internal/testing/hosttest"
+	"github.com/teardown/teardown/mount"
+	"github.com/teardown/teardown/mount/mounttest"
+)
+
+const r = "/teardown-fake"
+
+// A timeline is a fake that notes when it is called. Its clock is virtual.
+type timeline struct {
+	*mounttest.Mounter
+	t     *testing.T
+	start time.Time
+
+	mu     sync.Mutex
+	calls  []string
+	events h.Events
+}
+
+func onVirtualClock(t *testing.T, test func(*testing.T, *timeline)) {
+	t.Helper()
+	synctest.Test(t, func(t *testing.T) { test(t, &timeline{Mounter: mounttest.New(), t: t, start: time.Now()}) })
+}
+
+func (l *timeline) Unmount(ctx context.Context, m mount.Mount, mode mount.Mode) error {
+	how := map[mount.Mode]string{{Detach: true}: " detach", {Force: true}: " force", {Detach: true, Force: true}: " both"}[mode]
+	l.mu.Lock()
+	l.calls = append(l.calls, fmt.Sprint(time.Since(l.start), " ", strings.TrimPrefix(m.Path, r), how))
+	l.mu.Unlock()
+	return l.Mounter.Unmount(ctx, m, mode)
+}
+
+func (l *timeline) hang(path, fstype string) (release func()) {
+	release = l.Mount(r+path, fstype).Hang(r + path)
+	l.t.Cleanup(release)
+	return release
+}
+
+func (l *timeline) run(ctx context.Context, opts ...mount.Option) error {
+	return mount.UnmountTree(ctx, r, append(opts, mount.WithMounter(l), l.events.Option())...)
+}
+
+// want checks the time now, and the unmounts so far.
+func (l *timeline) want(now string, calls ...string) {
+	l.t.Helper()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if got := time.Since(l.start).String(); got != now || !slices.Equal(l.calls, calls) {
+		l.t.Errorf("at %s, after %q; want %s, after %q", got, l.calls, now, calls)
+	}
+}
+
+func TestRetriesBackOffAndEndWithTheBudget(t *testing.T) {
+	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		l.Mount(r+"/v", "tmpfs").Busy(r+"/v", -1)
+		h.WantError(t, l.run(t.Context(), mount.RetryBusy(time.Second)), syscall.EBUSY)
+		l.want("1s", "0s /v", "5ms /v", "15ms /v", "35ms /v", "75ms /v", "155ms /v", "315ms /v", "565ms /v", "815ms /v", "1s /v")
+	})
+}
+
+func TestBusyShareIsForcedAndThenDetached(t *testing.T) {
+	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		l.Mount(r+"/v", "nfs").Busy(r+"/v", -1)
+		h.Must(t, l.run(t.Context(), mount.RetryBusy(0), mount.Force(mount.AsFallback), mount.Detach(mount.AsFallback)))
+		l.want("150ms", "0s /v", "0s /v force", "10ms /v force", "30ms /v force", "70ms /v force", "150ms /v detach")
+	})
+}
+
+func TestBlockedMountIsLeftBehindAndWaitedForOnce(t *testing.T) {
+	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		l.hang("/a", "tmpfs")
+		l.Mount(r+"/b", "tmpfs")
+		for range 2 {
+			h.WantFailures(t, l.run(t.Context()), r+"/a")
+			l.want("2m0.025s", "0s /a", "125ms /b")
+		}
+	})
+}
+
+func TestCallEndsAsSoonAsItsBlockedMountDoes(t *testing.T) {
+	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		l.Mount(r, "tmpfs")
+		time.AfterFunc(77*time.Second, l.hang("/v", "tmpfs"))
+		h.Must(t, l.run(t.Context()))
+		l.want("1m17s", "0s /v", "1m17s ")
+		l.events.Want(t, mount.InFlight, r+"/v")
+		l.events.Want(t, mount.Unmounted, r, r+"/v")
+	})
+}
+
+func TestBlockedShareIsOvertakenOnceInEachWay(t *testing.T) {
+	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		l.hang("/v", "nfs")
+		for range 2 {
+			h.WantError(t, l.run(t.Context(), mount.Force(mount.AsFallback), mount.Detach(mount.AsFallback)), mount.ErrInFlight)
+		}
+		l.want("2m4.075s", "0s /v", "2.025s /v force", "4.05s /v detach")
+	})
+}
+
+func TestFourBlockedMountsTakeTheirShareForDead(t *testing.T) {
+	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		l.Mount(r+"/share", "nfs").Mount(r+"/z", "tmpfs")
+		for i := range 600 {
+			l.hang(fmt.Sprintf("/share/%03d", i), "tmpfs")
+		}
+		// A fake's unmounts ignore their context, so these four are still in flight in the end.
+		h.WantFailures(t, l.run(t.Context(), mount.Detach(mount.AsFallback)), r+"/share/000", r+"/share/001", r+"/share/002", r+"/share/003")
+		l.want("2m0.025s", "0s /share/000", "125ms /share/001", "250ms /share/002", "375ms /share/003", "500ms /z", "2.025s /share detach")
+	})
+}
+
+func TestBlockedThreadsOfATreeAreCapped(t *testing.T) {
+	for fstype, want := range map[string]int{"nfs": 24, "tmpfs": 40} {
+		onVirtualClock(t, func(t *testing.T, l *timeline) {
+			var releases []func()
+			for i := range 90 {
+				releases = append(releases, l.hang(fmt.Sprint("/", i), fstype))
+			}
+			for range 2 {
+				if errs := multierr.Errors(l.run(t.Context())); len(errs) != 90 || len(l.calls) != want || !errors.Is(errs[89], mount.ErrInFlight) {
+					t.Errorf("%s: %d calls gave %v", fstype, len(l.calls), errs)
+				}
+			}
+			for _, release := range releases {
+				release()
+			}
+			synctest.Wait()
+			h.Must(t, l.run(t.Context()))
+		})
+	}
+}
+
+func TestTimeInAHandlerIsNoStall(t *testing.T) {
+	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		for i := range 24 {
+			l.Mount(fmt.Sprint(r, "/", i), "tmpfs").BeforeUnmount(fmt.Sprint(r, "/", i), func() { time.Sleep(60 * time.Millisecond) })
+		}
+		h.Must(t, l.run(t.Context(), mount.OnEvent(func(mount.Event) { time.Sleep(150 * time.Millisecond) })))
+		l.events.Want(t, mount.InFlight)
+	})
+}
+
+func TestDeadlineEndsEveryWait(t *testing.T) {
+	for name, c := range map[string]struct {
+		deadline time.Duration
+		ends     string
+		hangs    bool
+	}{
+		"between retries": {time.Second, "1s", false},
+		"for a blocked":   {time.Minute, "1m0s", true},
+		// It has to find out whether the call is about to end.
+		"for a running": {10 * time.Millisecond, "125ms", true},
+	} {
+		onVirtualClock(t, func(t *testing.T, l *timeline) {
+			if l.Busy(r+"/v", -1); c.hangs {
+				l.hang("/v", "tmpfs")
+			} else {
+				l.Mount(r+"/v", "tmpfs")
+			}
+			err := l.run(h.Deadline(t, c.deadline))
+			h.WantError(t, err, context.DeadlineExceeded, mount.ErrMountsRemain)
+			if took := time.Since(l.start).String(); took != c.ends || errors.Is(err, mount.ErrInFlight) != c.hangs {
+				t.Errorf("%s: %v after %s", name, err, took)
+			}
+		})
+	}
+}
+
+func TestUnmountsAtOneSiteNeverOverlap(t *testing.T) {
+	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		l.Bind("/a", "/b").Mount("/a/v", "tmpfs")
+		var running atomic.Int32
+		slow := func() {
+			if running.Add(1) > 1 {
+				t.Error("a mount and its twin are unmounted at once")
+			}
+			time.Sleep(60 * time.Millisecond)
+			running.Add(-1)
+		}
+		l.BeforeUnmount("/a/v", slow).BeforeUnmount("/b/v", slow)
+		other := make(chan error)
+		go func() { other <- mount.UnmountTree(t.Context(), "/a/v", mount.WithMounter(l)) }()
+		h.Must(t, errors.Join(mount.UnmountTree(t.Context(), "/b/v", mount.WithMounter(l)), <-other))
+	})
+}

@@ -1,0 +1,30 @@
+//go:build go1.25
+
+package worker
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+func TestOnlyTimeUnderWatchShowsABlock(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		task := new(Pool).NewTask(t.Context())
+		defer task.Abandon()
+		want := func(after, silence time.Duration) {
+			t.Helper()
+			time.Sleep(after)
+			if got := task.Silence(); got != silence {
+				t.Errorf("after %v: got %v, want %v", after, got, silence)
+			}
+		}
+		want(0, 0)
+		want(time.Second, tick) // the whole process was stopped
+		task.Beat()
+		for ticks := range Patience/tick + 1 {
+			want(tick, ticks*tick)
+		}
+		want(time.Hour, time.Hour+Patience) // by now it is known to be blocked
+	})
+}
