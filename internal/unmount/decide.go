@@ -81,20 +81,7 @@ func (p Policy) next(h history, s situation, now time.Time) step {
 		return step{attempt: true, mode: mounttree.Mode{Detach: p.Detach == FromStart, Force: p.Force == FromStart && s.mayForce}}
 
 	case h.blocked > 0:
-		// It may be a healthy flush, so it gets the time that a busy mount gets.
-		grace := min(max(p.RetryBusy, worker.Patience), p.StallTimeout)
-		if rescue := p.rescue(h, s); rescue.attempt && h.blocked >= grace && !h.queued {
-			return rescue
-		}
-		if h.blocked >= p.StallTimeout {
-			return step{}
-		}
-		// For as long as the call is blocked this only yields to it again, and costs no thread.
-		again.after = min(h.blocked/4, longestBlockedPause, p.StallTimeout-h.blocked)
-		if h.blocked < grace {
-			again.after = min(again.after, grace-h.blocked)
-		}
-		return again
+		return p.whileBlocked(h, s)
 
 	case isUnreachable(h.err):
 		return p.rescue(h, s)
@@ -121,6 +108,23 @@ func (p Policy) next(h history, s situation, now time.Time) step {
 		return p.unlock(s)
 	}
 	return step{}
+}
+
+// whileBlocked gives a blocked mount the time that a busy one gets, since it may be a healthy flush.
+func (p Policy) whileBlocked(h history, s situation) step {
+	grace := min(max(p.RetryBusy, worker.Patience), p.StallTimeout)
+	if rescue := p.rescue(h, s); rescue.attempt && h.blocked >= grace && !h.queued {
+		return rescue
+	}
+	if h.blocked >= p.StallTimeout {
+		return step{}
+	}
+	// While the system call is blocked this only yields to it again, and costs no thread.
+	again := step{attempt: true, mode: h.mode, after: min(h.blocked/4, longestBlockedPause, p.StallTimeout-h.blocked)}
+	if h.blocked < grace {
+		again.after = min(again.after, grace-h.blocked)
+	}
+	return again
 }
 
 // escalate moves on to force and then to detach, as far as they are allowed.

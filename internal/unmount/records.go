@@ -168,12 +168,20 @@ func (r *record) refuse(why error) { r.err, r.blocked, r.refused = why, 0, true 
 
 // note takes in the result of an unmount. If the look did not show children, they may be why it is busy.
 func (rs *records) note(res result, mayHaveChildren bool) {
-	r, busy := res.record, errors.Is(res.err, syscall.EBUSY)
-	if rs.troubled = rs.troubled || res.err != nil; r.gone || busy && mayHaveChildren {
+	r := res.record
+	if rs.troubled = rs.troubled || res.err != nil; r.gone || mayHaveChildren && errors.Is(res.err, syscall.EBUSY) {
 		return
 	}
-	newlyBlocked := res.blocked > 0 && !res.queued && (!res.yielded || r.blocked == 0 || r.queued)
+	knownBlocked := r.blocked > 0 && !r.queued
 	r.add(res.mode, res)
+	if r.blocked > 0 && !r.queued && (!res.yielded || !knownBlocked) {
+		rs.emit(InFlight, r.mount, nil)
+	}
+	rs.announce(res)
+}
+
+func (rs *records) announce(res result) {
+	r, busy := res.record, errors.Is(res.err, syscall.EBUSY)
 	if res.mode.Force && (r.gone || busy) {
 		rs.emit(Forced, r.mount, res.err)
 	}
@@ -187,8 +195,6 @@ func (rs *records) note(res result, mayHaveChildren bool) {
 		rs.emit(Unmounted, r.mount, nil)
 	case busy && rs.withinBudget(r.ended):
 		rs.emit(Retrying, r.mount, res.err)
-	case newlyBlocked:
-		rs.emit(InFlight, r.mount, nil)
 	}
 }
 

@@ -1,6 +1,8 @@
 package unmount
 
 import (
+	"cmp"
+	"slices"
 	"time"
 
 	"github.com/teardown/teardown/internal/fault"
@@ -30,7 +32,9 @@ func (rs *runners) register(t *worker.Task, j job, r *result) error {
 	for t.Err() == nil {
 		var queued bool
 		other := t.Register(work, func(others []*worker.Entry) (other *worker.Entry) {
-			other, queued = yieldTo(&work, j, others)
+			if other = j.rival(&work, others); other == nil {
+				other, queued = j.crowd(&work, others), true
+			}
 			return other
 		})
 		if other == nil {
@@ -50,50 +54,52 @@ func (rs *runners) register(t *worker.Task, j job, r *result) error {
 	return t.Err()
 }
 
-// yieldTo returns the work that an attempt has to wait for, if any. queued is set if that
-// has nothing to do with its mount, and only means that too many threads are blocked.
-func yieldTo(work *worker.Work, j job, others []*worker.Entry) (_ *worker.Entry, queued bool) {
-	var rival, inShare, inTree *worker.Entry
-	var blockedInShare, blockedInTree int
+// rival returns the attempt at the same site, if there is one. Two must not overlap: the
+// first can take the second's mount, whose mark then lands on the layer beneath, for a third
+// to take unchecked. One whose mount has left the table is flushing, or about to find that out.
+func (j job) rival(work *worker.Work, others []*worker.Entry) (rival *worker.Entry) {
 	for _, other := range others {
-		if other.Mount.Path == "" {
-			continue // a lookup or a removal
-		}
-		// Unmounts at one site must not overlap. The first can take the second's mount, whose
-		// mark then lands on the layer beneath, for a third to take unchecked. One whose mount
-		// has left the table is only flushing, or is about to find that out.
-		listed := j.tree.Table.Lists(other.Mount)
-		sameSite := other.Name == work.Name && listed && (other.Site == work.Site || other.Mount.Is(&work.Mount))
-		if sameSite && (other.Mode == work.Mode || !j.overtakes && rival == nil) {
-			rival = other
-		}
-		if other.Task.Silence() < worker.Patience {
+		sameSite := other.Site == work.Site || other.Mount.Is(&work.Mount) // System() knows no sites
+		if other.Name != work.Name || !sameSite || !j.tree.Table.Lists(other.Mount) {
 			continue
 		}
-		if work.Via != 0 && other.Via == work.Via && listed {
-			inShare, blockedInShare = older(inShare, other), blockedInShare+1
-		}
-		if mounttree.Within(other.Mount.Path, work.Root) {
-			inTree, blockedInTree = older(inTree, other), blockedInTree+1
+		if other.Mode == work.Mode {
+			return other
+		} else if !j.overtakes {
+			rival = other
 		}
 	}
-	switch onShare := work.Via != 0 || work.Mount.IsNetwork(); {
-	case rival != nil:
-		return rival, false
-	case blockedInShare >= blockedPerShare:
-		return inShare, true
-	case blockedInTree >= blockedPerTree, blockedInTree >= blockedOnShares && onShare && !j.overtakes && !j.cut:
-		return inTree, true
-	}
-	return nil, false
+	return rival
 }
 
-func older(a, b *worker.Entry) *worker.Entry {
-	if a != nil && a.Task.Silence() >= b.Task.Silence() {
-		return a
+// crowd returns the oldest of the blocked attempts, if they are too many to risk another.
+func (j job) crowd(work *worker.Work, others []*worker.Entry) *worker.Entry {
+	var inShare, inTree []*worker.Entry
+	for _, other := range others {
+		if other.Mount.Path == "" || other.Task.Silence() < worker.Patience {
+			continue
+		}
+		if work.Via != 0 && other.Via == work.Via && j.tree.Table.Lists(other.Mount) {
+			inShare = append(inShare, other)
+		}
+		if mounttree.Within(other.Mount.Path, work.Root) {
+			inTree = append(inTree, other)
+		}
 	}
-	return b
+	limit := blockedPerTree
+	if (work.Via != 0 || work.Mount.IsNetwork()) && !j.overtakes && !j.cut {
+		limit = blockedOnShares
+	}
+	switch {
+	case len(inShare) >= blockedPerShare:
+		return slices.MaxFunc(inShare, bySilence)
+	case len(inTree) >= limit:
+		return slices.MaxFunc(inTree, bySilence)
+	}
+	return nil
 }
+
+func bySilence(a, b *worker.Entry) int { return cmp.Compare(a.Task.Silence(), b.Task.Silence()) }
 
 func explainYield(other *worker.Entry, queued bool) error {
 	err := other.Task.Blocked(nil)
