@@ -202,3 +202,22 @@ func TestUnmountsAtOneSiteNeverOverlap(t *testing.T) {
 		h.Must(t, errors.Join(mount.UnmountTree(t.Context(), "/b/v", mount.WithMounter(l)), <-other))
 	})
 }
+
+// replaced lists a new mount with the same reusable ID after each unmount.
+type replaced struct{ *timeline }
+
+func (l replaced) List(ctx context.Context, q mount.Query) ([]mount.Mount, error) {
+	mounts, err := l.timeline.List(ctx, q)
+	for i := range mounts {
+		mounts[i].UniqueID = uint64(1 + len(l.Calls()))
+	}
+	return mounts, err
+}
+
+func TestSuccessorIsNotDetachedForItsPredecessor(t *testing.T) {
+	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		l.Mount(r+"/v", "tmpfs").Busy(r+"/v", 1)
+		h.Must(t, mount.UnmountTree(t.Context(), r, mount.WithMounter(replaced{l}), mount.RetryBusy(0), mount.Detach(mount.AsFallback)))
+		l.want("0s", "0s /v", "0s /v")
+	})
+}
