@@ -2,7 +2,10 @@ package mount
 
 import (
 	"fmt"
+	"log/slog"
 	"strings"
+
+	"go.uber.org/multierr"
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/holders"
@@ -50,6 +53,32 @@ func (e *Error) Error() string {
 
 // Unwrap returns Err.
 func (e *Error) Unwrap() error { return e.Err }
+
+// LogValue gives the fields op, path and error, and holders and hint if there are any. Several
+// failures together log as one text, so log each of [multierr.Errors].
+func (e *Error) LogValue() slog.Value {
+	fields := []slog.Attr{slog.String("op", e.Op), slog.String("path", e.Path), slog.String("error", fmt.Sprint(e.Err))}
+	if len(e.Holders) > 0 {
+		fields = append(fields, slog.Any("holders", e.Holders))
+	}
+	if e.Hint != "" {
+		fields = append(fields, slog.String("hint", e.Hint))
+	}
+	return slog.GroupValue(fields...)
+}
+
+// WithoutHints returns a copy of an error from this module in which no [Error] has a Hint.
+// Hints name options that a program's own users cannot pass. Call it before wrapping err.
+func WithoutHints(err error) error {
+	failures := multierr.Errors(err)
+	for i, each := range failures {
+		if failure, ok := each.(*Error); ok { //nolint:errorlint // a wrapper's text is fixed already
+			bare := *failure
+			bare.Hint, failures[i] = "", &bare
+		}
+	}
+	return multierr.Combine(failures...)
+}
 
 // A Holder is something that keeps a mount busy.
 type Holder struct {

@@ -2,6 +2,7 @@ package mount
 
 import (
 	"fmt"
+	"log/slog"
 
 	"github.com/teardown/teardown/internal/unmount"
 )
@@ -41,4 +42,14 @@ func (e Event) String() string {
 		return fmt.Sprintf("%s %q: %v", e.Kind, e.Mount.Path, e.Err)
 	}
 	return fmt.Sprintf("%s %q", e.Kind, e.Mount.Path)
+}
+
+// LogValue gives the fields kind, path and fstype, and error if there is one. It leaves out the
+// source, which may hold a password.
+func (e Event) LogValue() slog.Value {
+	fields := []slog.Attr{slog.String("kind", string(e.Kind)), slog.String("path", e.Mount.Path), slog.String("fstype", e.Mount.FSType)}
+	if e.Err != nil {
+		fields = append(fields, slog.String("error", e.Err.Error()))
+	}
+	return slog.GroupValue(fields...)
 }

@@ -84,6 +84,9 @@ const (
 	AsFallback
 	// FromStart is for the first try.
 	FromStart
+	// IfBlocked is only for a mount whose unmount, or that of one inside it, has not returned
+	// within [StallTimeout]. Any error is an answer, so a busy mount is never touched.
+	IfBlocked
 )
 
 // Detach allows a lazy unmount (MNT_DETACH). The mount leaves the namespace but
@@ -132,8 +135,8 @@ func set[T comparable](c *unmount.Config, name string, field *T, value T) error 
 }
 
 func setWhen(c *unmount.Config, name string, field *unmount.When, when When) error {
-	if when < Never || when > FromStart {
-		return fault.Invalid(name + " takes Never, AsFallback or FromStart")
+	if when < Never || when > IfBlocked {
+		return fault.Invalid(name + " takes Never, AsFallback, FromStart or IfBlocked")
 	}
 	return set(c, name, field, unmount.When(when))
 }

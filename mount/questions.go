@@ -22,14 +22,9 @@ func IsMountPoint(ctx context.Context, path string, opts ...Option) (bool, error
 		return false, newError(op, path, err)
 	}
 	defer c.end()
-	mounted := c.request.Root.Mounted
-	if c.request.Mounter != nil {
-		table, spelled, err := unmount.Table(ctx, c.pool, c.request)
-		if err != nil {
-			return false, newError(op, path, err)
-		}
-		top := table.At(spelled)
-		mounted = spelled == "/" || top != nil && top.Path == spelled
+	mounted, err := unmount.IsMounted(ctx, c.pool, c.request)
+	if err != nil {
+		return false, newError(op, path, err)
 	}
 	if !mounted && c.request.Root.Missing {
 		return false, notExist(op, path)
@@ -40,7 +35,9 @@ func IsMountPoint(ctx context.Context, path string, opts ...Option) (bool, error
 // Refs returns the other mounts of the data at path, oldest first: those of the
 // same filesystem that show path's directory or something below it, as the binds
 // for a kubelet subPath do. A mount that shows a parent directory is not one, or
-// every bind from the root disk would name /. Only this namespace is searched.
+// every bind from the root disk would name /. Nor is the mount at path under another
+// name of its mount point, as where a parent directory is bound from a data disk.
+// Only this namespace is searched.
 // A missing path gives an error matching [io/fs.ErrNotExist].
 //
 // It takes the options [FollowRoot], without which a symlink is refused,

@@ -35,6 +35,21 @@ func TestIsMountPoint(t *testing.T) {
 	})
 }
 
+func TestMountIsNoReferenceToItself(t *testing.T) {
+	eachWay(t, func(t *testing.T, way mount.Option) {
+		h.Build(t, "bind /disk/k /k", "tmpfs /k/stage", "bind /self /self", "tmpfs /self/stage")
+		for _, path := range []string{"/k/stage", "/disk/k/stage", "/self/stage"} {
+			if refs, err := mount.Refs(t.Context(), path, way); len(refs) > 0 || err != nil {
+				t.Errorf("%q: got %q, %v", path, paths(refs), err)
+			}
+		}
+		h.Build(t, "bind /k/stage /k/pod")
+		if refs, err := mount.Refs(t.Context(), "/k/stage", way); !slices.Equal(slices.Sorted(slices.Values(paths(refs))), []string{"/disk/k/pod", "/k/pod"}) || err != nil {
+			t.Errorf("got %q, %v", paths(refs), err)
+		}
+	})
+}
+
 func TestRefs(t *testing.T) {
 	eachWay(t, func(t *testing.T, way mount.Option) {
 		h.Build(t, "tmpfs /stage", "tmpfs /unrelated", "bind /stage /pod/whole", "bind /stage/sub/dir /pod/subpath",

@@ -145,11 +145,22 @@ func (t *Table) Refs(path string) ([]*Node, bool) {
 	location := holder.locate(path)
 	for i := range t.nodes {
 		n := &t.nodes[i]
-		if n.device() == holder.device() && n.Path != path && Within(n.FSRoot, location) {
+		if n.device() == holder.device() && n.Path != path && Within(n.FSRoot, location) && (holder.Path != path || !n.sharesPoint(holder)) {
 			refs = append(refs, n)
 		}
 	}
 	return refs, true
+}
+
+// sharesPoint reports whether both are in stacks on one directory entry, by whichever paths.
+func (n *Node) sharesPoint(other *Node) bool {
+	for n.covers() {
+		n = n.Parent
+	}
+	for other.covers() {
+		other = other.Parent
+	}
+	return n.Parent != nil && other.Parent != nil && n.Parent.device() != (device{}) && n.site() == other.site()
 }
 
 // covers reports whether n is stacked on its parent's root.

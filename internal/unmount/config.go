@@ -37,6 +37,7 @@ const (
 	Never When = iota
 	AsFallback
 	FromStart
+	IfBlocked
 )
 
 // A Mounter is a mount.Mounter other than the system's.
@@ -101,6 +102,9 @@ func (c *Config) Apply(opt Option, use Use) error {
 	}
 	return opt.apply(c)
 }
+
+// Override lets the options from here on change what those before have set.
+func (c *Config) Override() { c.given = nil }
 
 // Once notes that a setting is given, and fails if it was before and the values differ.
 func (c *Config) Once(name string, same bool) error {

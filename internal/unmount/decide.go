@@ -37,6 +37,7 @@ type history struct {
 	queued bool
 	gone   bool // if the mounter is to be believed
 
+	unanswered           bool // an attempt has been blocked for as long as the policy waits
 	busy, doubts, forced int  // attempts that gave EBUSY, gave EINVAL or ENOENT, or used force
 	detached             bool // a detach has been attempted
 	rescuer              bool // it was forced or detached for the sake of a mount inside it
@@ -72,6 +73,7 @@ type step struct {
 
 // next decides everything that is tried on a mount, and when that ends.
 func (p Policy) next(h history, s situation, now time.Time) step {
+	p.Detach, p.Force = p.Detach.given(h), p.Force.given(h)
 	again := step{attempt: true, mode: h.mode}
 	switch {
 	case h.gone:
@@ -108,6 +110,17 @@ func (p Policy) next(h history, s situation, now time.Time) step {
 		return p.unlock(s)
 	}
 	return step{}
+}
+
+// given turns IfBlocked into what it means for one mount.
+func (w When) given(h history) When {
+	switch {
+	case w != IfBlocked:
+		return w
+	case h.unanswered:
+		return AsFallback
+	}
+	return Never
 }
 
 // whileBlocked gives a blocked mount the time that a busy one gets, since it may be a healthy flush.

@@ -74,6 +74,10 @@ func TestEveryTransition(t *testing.T) {
 		"blocked as the limit nears":      {strict, blocked(time.Minute-ms, history{}), local, step{attempt: true, after: ms}},
 		"blocked past it":                 {strict, blocked(time.Minute, history{}), local, giveUp},
 		"blocked past a short limit":      {Policy{time.Hour, 500 * ms, AsFallback, Never}, blocked(500*ms, history{}), local, step{attempt: true, mode: lazy, overtakes: true}},
+		"only if blocked, and busy":       {policy(IfBlocked, IfBlocked), busy(history{}), share, giveUp},
+		"only if blocked, and refused":    {policy(IfBlocked, IfBlocked), history{err: syscall.EACCES}, inShare, giveUp},
+		"only if blocked, and not yet":    {policy(IfBlocked, IfBlocked), blocked(9000*ms, history{}), share, step{attempt: true, after: time.Second}},
+		"only if blocked, and it is":      {policy(IfBlocked, IfBlocked), blocked(time.Minute, history{unanswered: true}), share, step{attempt: true, mode: forced, overtakes: true}},
 		"never forced for others' blocks": {drastic, blocked(9000*ms, history{queued: true}), share, step{attempt: true, after: time.Second}},
 	} {
 		if got := c.policy.next(c.history, c.situation, now); got != c.want {

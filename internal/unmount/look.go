@@ -44,6 +44,19 @@ func Table(ctx context.Context, pool *worker.Pool, request Request) (table *moun
 	return request.link(mounts)
 }
 
+// IsMounted reports whether the request's mounter has a mount on the root.
+func IsMounted(ctx context.Context, pool *worker.Pool, request Request) (bool, error) {
+	if request.Mounter == nil {
+		return request.Root.Mounted, nil
+	}
+	table, root, err := Table(ctx, pool, request)
+	if err != nil {
+		return false, err
+	}
+	top := table.At(root)
+	return root == "/" || top != nil && top.Path == root, nil
+}
+
 // lookAtTree finds the tree, to that depth at least. The predicates of Keep run here, on the
 // calling goroutine.
 func (r *Request) lookAtTree(ctx context.Context, pool *worker.Pool, depth kernel.Depth) (*mounttree.Tree, kernel.Depth, error) {

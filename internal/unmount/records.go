@@ -30,6 +30,7 @@ type records struct {
 	surprises  int       // looks that found mounts nobody expected
 	troubled   bool      // some attempt has failed or blocked
 	retryUntil time.Time // zero until the retry budget is first drawn on
+	lastForce  time.Time // when a forced unmount last returned
 }
 
 // The kernel reuses IDs at once, so the path is part of a mount's key.
@@ -173,7 +174,7 @@ func (rs *records) note(res result, mayHaveChildren bool) {
 		return
 	}
 	knownBlocked := r.blocked > 0 && !r.queued
-	r.add(res.mode, res)
+	rs.add(&r.history, res.mode, res)
 	if r.blocked > 0 && !r.queued && (!res.yielded || !knownBlocked) {
 		rs.emit(InFlight, r.mount, nil)
 	}
@@ -217,17 +218,23 @@ func (rs *records) noteCut(res result, stopped []*attempt) {
 	text := fmt.Sprintf("cannot cut the propagation of %q: %v", res.node.Path, res.err)
 	res.err, rs.troubled = fault.Wrap(fault.New(res.err, text, ""), fault.ErrPropagation), true
 	for _, a := range stopped {
-		a.record.add(a.mode, res)
+		rs.add(&a.record.history, a.mode, res)
 	}
 }
 
 // add takes in the result of an attempt in that mode.
-func (h *history) add(mode mounttree.Mode, res result) {
+func (rs *records) add(h *history, mode mounttree.Mode, res result) {
 	h.mode, h.err, h.ended, h.gone = mode, res.err, time.Now(), res.err == nil
 	h.blocked, h.queued = res.blocked, res.queued
+	// Without a time, it is a mounter's own word that it has stopped waiting.
+	overdue := res.blocked >= rs.config.StallTimeout || res.blocked == 0 && errors.Is(res.err, fault.ErrInFlight)
+	h.unanswered = h.unanswered || overdue && !res.queued
 	h.detached = h.detached || mode.Detach
 	if mode.Force && !res.late {
 		h.forced++
+	}
+	if mode.Force && res.blocked == 0 {
+		rs.lastForce = h.ended
 	}
 	if errors.Is(res.err, syscall.EBUSY) {
 		h.busy++

@@ -74,18 +74,19 @@ func (e *engine) busy(stuck []*mounttree.Node) (busy []mounttree.Mount) {
 
 // explain adds what to do next to a mount's last error.
 func (e *engine) explain(n *mounttree.Node) error {
-	err, policy := e.records.of(n).err, e.request.Policy
+	h := e.records.of(n).history
+	err, detach, force := h.err, e.request.Detach.given(h), e.request.Force.given(h)
 	hint := fault.Hint(err)
 	switch {
-	case errors.Is(err, syscall.EBUSY) && policy.Force != Never && n.IsNetwork() && !e.tree.MayForce(n):
+	case errors.Is(err, syscall.EBUSY) && force != Never && n.IsNetwork() && !e.tree.MayForce(n):
 		hint = "it was not forced, because its filesystem is also mounted outside the tree; stop what uses it, or pass Detach"
 	case errors.Is(err, syscall.EBUSY):
 		hint = "stop what uses it, or pass Detach"
 	case errors.Is(err, syscall.EPERM):
 		hint = "unmounting needs CAP_SYS_ADMIN"
-	case isUnreachable(err) && n.NetworkAncestor() != nil && policy.Detach == Never:
+	case isUnreachable(err) && n.NetworkAncestor() != nil && detach == Never:
 		hint = "it lies inside a network or FUSE mount that does not answer; pass Detach to take both"
-	case isDoubtful(err) && hint == "" && n.Enclosure != nil && policy.Detach == Never:
+	case isDoubtful(err) && hint == "" && n.Enclosure != nil && detach == Never:
 		hint = "it is still mounted; in a user namespace, a mount that came from outside is locked, and goes only with the one around it: pass Detach"
 	case isDoubtful(err) && hint == "":
 		hint = "it is still mounted; in a user namespace, a mount that came from outside is locked"

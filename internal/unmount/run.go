@@ -72,7 +72,7 @@ func (e *engine) loop() (done bool, interruption error) {
 			return false, err
 		}
 		tried, changed := e.pass()
-		if tried && e.ctx.Err() != nil {
+		if e.awaitWoken(); tried && e.ctx.Err() != nil {
 			return false, e.ctx.Err()
 		}
 		pause, hope := e.records.nextPass(e.tree)
@@ -181,6 +181,15 @@ func (e *engine) noteLate(r result) {
 		e.records.noteCut(r, nil)
 	default:
 		e.records.note(r, false)
+	}
+}
+
+// awaitWoken lets the blocked attempts return that force has just ended. They need that under
+// IfBlocked alone, where force comes when they have used up all their time.
+func (e *engine) awaitWoken() {
+	until := e.records.lastForce.Add(longestBlockedPause)
+	for e.request.Force == IfBlocked && len(e.runners.leftBehind) > 0 && time.Now().Before(until) && e.ctx.Err() == nil {
+		e.wait(time.Until(until))
 	}
 }
 

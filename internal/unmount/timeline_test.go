@@ -221,3 +221,37 @@ func TestSuccessorIsNotDetachedForItsPredecessor(t *testing.T) {
 		l.want("0s", "0s /v", "0s /v")
 	})
 }
+
+func TestIfBlockedWaitsForTheStallTimeoutAndSparesWhatIsBusy(t *testing.T) {
+	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		l.hang("/hung", "nfs")
+		l.Mount(r+"/busy", "fuse").Busy(r+"/busy", -1)
+		err := l.run(t.Context(), mount.RetryBusy(0), mount.StallTimeout(time.Minute), mount.Force(mount.IfBlocked))
+		h.WantFailures(t, err, r+"/busy", r+"/hung")
+		l.want("2m0.05s", "0s /busy", "0s /hung", "1m0.025s /hung force")
+	})
+}
+
+// wokenByForce has a plain unmount that returns a moment after a forced one, as on NFS.
+type wokenByForce struct {
+	*mounttest.Mounter
+	forced chan struct{}
+}
+
+func (w wokenByForce) Unmount(ctx context.Context, m mount.Mount, mode mount.Mode) error {
+	if mode.Force {
+		defer close(w.forced)
+		return w.Mounter.Unmount(ctx, m, mode)
+	}
+	<-w.forced
+	time.Sleep(300 * time.Millisecond)
+	return syscall.EIO
+}
+
+func TestAttemptThatForceHasWokenIsWaitedFor(t *testing.T) {
+	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		woken := wokenByForce{l.Mount(r+"/v", "nfs"), make(chan struct{})}
+		h.Must(t, mount.UnmountTree(t.Context(), r, mount.WithMounter(woken), mount.StallTimeout(time.Minute), mount.Force(mount.IfBlocked)))
+		l.want("1m0.325s")
+	})
+}

@@ -39,6 +39,9 @@ func Open(limit time.Duration) (*Pool, error) {
 	return p, nil
 }
 
+// WithLimit returns the same workers with another limit. Only p is to be closed.
+func (p *Pool) WithLimit(limit time.Duration) *Pool { return &Pool{p.View, limit, p.workers} }
+
 // Patience is how long a silent task may hold up other work.
 func (p *Pool) Patience() time.Duration { return min(Patience, p.Limit) }
 
