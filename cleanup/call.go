@@ -8,15 +8,16 @@ import (
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/remove"
 	"github.com/teardown/teardown/internal/rootpath"
+	"github.com/teardown/teardown/internal/unmount"
 	"github.com/teardown/teardown/internal/worker"
 )
 
 // An entryPoint is what differs between the exported functions before their work starts.
 type entryPoint struct {
-	op          string
-	refused     []string // options
-	removesLink bool     // a symlinked root is just a file, unless something is to be kept
-	layersOnly  bool     // nothing is unmounted but the root and what is inside it
+	op            string
+	refused       []string // options
+	neverUnmounts bool     // so a symlinked root is just a file, unless something is to be kept
+	layersOnly    bool     // nothing is unmounted but the root and what is inside it
 }
 
 // A call is one of those functions at work.
@@ -26,6 +27,10 @@ type call struct {
 	pool  *worker.Pool
 	given string
 	kept  []string // the paths to keep, absolute but otherwise as given
+	// keptRoute is all that they have ever led through during the call.
+	keptRoute rootpath.Route
+	// spared are the roots of other targets, which are left to those.
+	spared []string
 
 	layersOnly bool
 	tree       *mounttree.Tree // as the last look saw it
@@ -33,7 +38,7 @@ type call struct {
 
 // do resolves the root, once for all steps, and runs work.
 func (e entryPoint) do(ctx context.Context, path string, opts []Option, work func(*call) error) error {
-	cfg, err := newConfig(opts, e.refused)
+	cfg, err := e.newConfig(opts)
 	if err != nil {
 		return newError(e.op, path, err)
 	}
@@ -51,8 +56,8 @@ func (e entryPoint) do(ctx context.Context, path string, opts []Option, work fun
 
 func (c *call) resolve(e entryPoint) (err error) {
 	rules := rootpath.Rules{
-		Follow: c.followRoot, KeepsMount: c.EmptyMountedRoot, Faked: c.hasMounter(),
-		LinkAlone: e.removesLink && !c.KeepDir && len(c.keep) == 0,
+		Follow: c.followRoot || c.emptyIfPlaced, KeepsMount: c.EmptyMountedRoot || c.emptyIfPlaced, Faked: c.hasMounter(),
+		LinkAlone: e.neverUnmounts && !c.KeepDir && len(c.keep) == 0,
 	}
 	if c.Root, err = rootpath.Resolve(c.ctx, c.pool, c.given, rules); err != nil {
 		return err
@@ -60,44 +65,52 @@ func (c *call) resolve(e entryPoint) (err error) {
 	if c.Root.Link {
 		return rootpath.ErrLink
 	}
+	if c.emptyIfPlaced {
+		listed, err := unmount.IsMounted(c.ctx, c.pool, c.unmountRequest())
+		if err != nil {
+			return err
+		}
+		if listed || c.Root.Mounted || c.Root.Followed {
+			c.KeepDir, c.EmptyMountedRoot = true, true
+		}
+	}
 	return c.resolveKept()
 }
 
 func (c *call) guard() error {
-	for _, check := range c.guards {
-		err := c.ctx.Err()
-		if err == nil {
-			err = check(c.ctx)
-		}
-		switch {
-		case err == nil:
-		case c.ctx.Err() != nil: // a guard that was cut short has not refused
-			return newError("guard", c.Root.Path, fault.Wrap(err, c.ctx.Err()))
-		default:
-			return newError("guard", c.Root.Path, fault.Wrap(fault.New(err, "refused: "+err.Error(), ""), ErrGuardRefused))
-		}
-	}
-	if len(c.guards) == 0 {
-		return nil
+	if err := ask(c.ctx, c.guards, c.Root.Path); err != nil || len(c.guards) == 0 {
+		return err
 	}
 	return c.traceKeptAgain()
 }
 
-func (c *call) guardAndRemove() error {
-	if err := c.guard(); err != nil {
-		return err
+func ask(ctx context.Context, guards []func(context.Context) error, path string) error {
+	for _, check := range guards {
+		err := ctx.Err()
+		if err == nil {
+			err = check(ctx)
+		}
+		switch {
+		case err == nil:
+		case ctx.Err() != nil: // a guard that was cut short has not refused
+			return newError("guard", path, fault.Wrap(err, ctx.Err()))
+		default:
+			return newError("guard", path, fault.Wrap(fault.New(err, "refused: "+err.Error(), ""), ErrGuardRefused))
+		}
 	}
-	return c.remove()
+	return nil
 }
 
-func (c *call) remove() error {
+func (c *call) removal() remove.Request {
 	request := c.Request
 	request.Describe = describeRemoval
 	if len(c.listeners) > 0 {
 		request.OnEvent = c.emit
 	}
-	return remove.Run(c.ctx, c.pool, request)
+	return request
 }
+
+func (c *call) remove() error { return remove.Run(c.ctx, c.pool, c.removal()) }
 
 func describeRemoval(path string, cause error) error { return newError("remove", path, cause) }
 

@@ -13,33 +13,41 @@ import (
 
 type config struct {
 	remove.Request
-	followRoot bool
-	keep       []string // as the caller gave them
-	guards     []func(context.Context) error
-	listeners  []func(Event)
-	unmounting unmount.Config
+	followRoot    bool
+	emptyIfPlaced bool
+	keep          []string // as the caller gave them
+	guards        []func(context.Context) error
+	listeners     []func(Event)
+	unmounting    unmount.Config
+	unmountUse    unmount.Use // what an option for the unmount has to be good for
 }
 
-// newConfig applies the options, of which those named in refused are errors.
-func newConfig(opts []Option, refused []string) (*config, error) {
+// newConfig applies lists of options, each on top of those before it.
+func (e entryPoint) newConfig(layers ...[]Option) (*config, error) {
 	c := &config{unmounting: unmount.NewConfig()}
-	for _, opt := range opts {
-		if opt.apply == nil {
-			return nil, fault.Invalid("an Option is the zero value")
+	if e.neverUnmounts {
+		c.unmountUse = unmount.ForAll
+	}
+	for _, opts := range layers {
+		for _, opt := range opts {
+			if opt.apply == nil {
+				return nil, fault.Invalid("an Option is the zero value")
+			}
+			if slices.Contains(e.refused, opt.name) {
+				return nil, fault.Invalid("the option " + opt.name + " does not apply to this function")
+			}
+			if err := opt.apply(c); err != nil {
+				return nil, err
+			}
 		}
-		if slices.Contains(refused, opt.name) {
-			return nil, fault.Invalid("the option " + opt.name + " does not apply to this function")
-		}
-		if err := opt.apply(c); err != nil {
-			return nil, err
-		}
+		c.unmounting.Override()
 	}
 	return c, nil
 }
 
 func (c *config) addUnmountOptions(opts []mount.Option) error {
 	for _, opt := range opts {
-		if err := c.unmounting.Apply(unmount.Option(opt), unmount.ForTrees); err != nil {
+		if err := c.unmounting.Apply(unmount.Option(opt), c.unmountUse); err != nil {
 			return err
 		}
 	}

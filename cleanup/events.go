@@ -2,6 +2,7 @@ package cleanup
 
 import (
 	"fmt"
+	"log/slog"
 
 	"github.com/teardown/teardown/internal/remove"
 )
@@ -24,6 +25,11 @@ type Event struct {
 
 // String describes the event in one line, with the path quoted.
 func (e Event) String() string { return fmt.Sprintf("%s %q", e.Kind, e.Path) }
+
+// LogValue gives the fields kind and path.
+func (e Event) LogValue() slog.Value {
+	return slog.GroupValue(slog.String("kind", string(e.Kind)), slog.String("path", e.Path))
+}
 
 func (c *config) emit(step remove.Event) {
 	event := Event{Removed, step.Path}

@@ -25,7 +25,7 @@ func (c *call) resolveKept() error {
 		if err != nil {
 			return err
 		}
-		c.Keep.Paths, c.kept = append(c.Keep.Paths, paths...), append(c.kept, absolute)
+		c.keptRoute.Paths, c.kept = append(c.keptRoute.Paths, paths...), append(c.kept, absolute)
 	}
 	return c.traceKept()
 }
@@ -42,10 +42,14 @@ func (c *call) spellingsOf(given string) ([]string, error) {
 }
 
 func (c *call) traceKept() (err error) {
-	if len(c.kept) == 0 {
-		return nil
+	if len(c.kept) > 0 {
+		c.keptRoute, err = rootpath.Trace(c.ctx, c.pool, c.Root, c.kept, c.keptRoute)
 	}
-	if c.Keep, err = rootpath.Trace(c.ctx, c.pool, c.Root, c.kept, c.Keep); err != nil {
+	// Of a spared root only the present counts: what was mounted on it was to go.
+	if c.Keep = c.keptRoute; err == nil && len(c.spared) > 0 {
+		c.Keep, err = rootpath.Trace(c.ctx, c.pool, c.Root, c.spared, c.keptRoute)
+	}
+	if err != nil {
 		return fault.New(err, "following the paths to keep: "+err.Error(), fault.Hint(err))
 	}
 	return nil

@@ -8,12 +8,13 @@ import "context"
 //
 // It never recurses: a directory that holds anything once it is unmounted is left,
 // with [syscall.ENOTEMPTY], and a mount in that directory is never unmounted, so that
-// a wrong path, such as a pod's, loses no volume. It takes every option but [KeepDir], [EmptyMountedRoot], [Keep] and
-// [EmptyDirsOnly].
+// a wrong path, such as a pod's, loses no volume. So the path may also lie on a share.
+// It takes every option but [KeepDir], [EmptyMountedRoot], [EmptyIfMountedOrLinked],
+// [Keep] and [EmptyDirsOnly].
 func RemoveMountPoint(ctx context.Context, path string, opts ...Option) error {
-	entry := entryPoint{op: "remove mount point", refused: []string{"KeepDir", "EmptyMountedRoot", "Keep", "EmptyDirsOnly"}, layersOnly: true}
+	entry := entryPoint{op: "remove mount point", refused: []string{"KeepDir", "EmptyMountedRoot", "EmptyIfMountedOrLinked", "Keep", "EmptyDirsOnly"}, layersOnly: true}
 	return entry.do(ctx, path, opts, func(c *call) error {
-		c.RootOnly = true
+		c.RootOnly, c.AllowNetwork = true, true
 		return inTurn(c.guard, c.unmount, c.verify, c.guardAgain, c.remove)
 	})
 }

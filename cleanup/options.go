@@ -28,6 +28,13 @@ func EmptyMountedRoot() Option {
 	return Option{"EmptyMountedRoot", func(c *config) error { c.KeepDir, c.EmptyMountedRoot = true, true; return nil }}
 }
 
+// EmptyIfMountedOrLinked removes a root that is a plain directory or file. One that the operator
+// has placed on a disk of its own or behind a symlink, which a reinstall will want again, is
+// treated as with [EmptyMountedRoot] and [FollowRoot].
+func EmptyIfMountedOrLinked() Option {
+	return Option{"EmptyIfMountedOrLinked", func(c *config) error { c.emptyIfPlaced = true; return nil }}
+}
+
 // FollowRoot works on the directory that a symlinked root leads to, and keeps the link.
 func FollowRoot() Option {
 	return Option{"FollowRoot", func(c *config) error { c.followRoot = true; return nil }}
@@ -77,7 +84,8 @@ func Guard(check func(context.Context) error) Option {
 
 // WithUnmount passes options to the unmount. mount.KeepRoot, mount.FollowRoot and
 // mount.Keep are refused: this package's own options set both halves.
-// [mount.StallTimeout] applies to the removal too.
+// [mount.StallTimeout] applies to the removal too. [SafeRemoveAll] takes only that
+// and [mount.WithMounter].
 func WithUnmount(opts ...mount.Option) Option {
 	opts = slices.Clone(opts)
 	return Option{"WithUnmount", func(c *config) error { return c.addUnmountOptions(opts) }}

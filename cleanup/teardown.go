@@ -6,6 +6,8 @@ import (
 	"github.com/teardown/teardown/internal/unmount"
 )
 
+var tearDown = entryPoint{op: "tear down"}
+
 // Teardown unmounts everything at or below root and then removes it: guard,
 // [mount.UnmountTree], verify, guard again, [SafeRemoveAll].
 //
@@ -15,7 +17,7 @@ import (
 // [ErrMountBoundary] too. What a fake mounter lists counts as mounted, on top of what
 // the kernel says. Deletion is never faked. A symlinked root is refused without [FollowRoot].
 func Teardown(ctx context.Context, root string, opts ...Option) error {
-	return entryPoint{op: "tear down"}.do(ctx, root, opts, func(c *call) error {
+	return tearDown.do(ctx, root, opts, func(c *call) error {
 		return inTurn(c.guard, c.unmount, c.verify, c.guardAgain, c.remove)
 	})
 }
@@ -32,7 +34,7 @@ func inTurn(steps ...func() error) error {
 // unmountRequest adds to the caller's options those that say which mounts are to go.
 func (c *call) unmountRequest() unmount.Request {
 	request := unmount.Request{Config: c.unmounting, Root: c.Root, LayersOnly: c.layersOnly, Describe: newError}
-	if request.KeepRoot = c.EmptyMountedRoot; len(c.kept) > 0 {
+	if request.KeepRoot = c.EmptyMountedRoot; len(c.Keep.Paths) > 0 {
 		request.Keep = append(request.Keep, c.keepsMount)
 	}
 	return request

@@ -36,11 +36,12 @@ func (c *call) guardAgain() error {
 	if len(c.guards) == 0 {
 		return nil
 	}
-	lookAgain := func() (err error) {
-		c.tree, err = c.requireNone(c.unmountRequest())
-		return err
-	}
-	return inTurn(c.guard, lookAgain, c.verify)
+	return inTurn(c.guard, c.lookAgain, c.verify)
+}
+
+func (c *call) lookAgain() (err error) {
+	c.tree, err = c.requireNone(c.unmountRequest())
+	return err
 }
 
 var errStillMounted = fault.New(mount.ErrMountsRemain, "it is mounted, so nothing was deleted", "")

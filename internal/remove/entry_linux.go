@@ -8,7 +8,6 @@ import (
 )
 
 var (
-	errBoundary  = fault.New(fault.ErrMountBoundary, "it is a mount point", "unmount it first, or use Teardown")
 	errIsFile    = fault.New(unix.ENOTEMPTY, "it is a file, and only empty directories are to be removed", "")
 	errHasFiles  = fault.New(unix.ENOTEMPTY, "the directory is not empty", "its files were written while nothing was mounted there")
 	errElsewhere = fault.New(unix.EBUSY, unix.EBUSY.Error(),
@@ -118,7 +117,7 @@ func (w *walker) failed(name string, err error) {
 		w.removed(name)
 		return
 	default:
-		w.fail(w.pathOf(name), errBoundary)
+		w.fail(w.pathOf(name), ErrBoundary)
 	}
 	w.at.stays.Store(true)
 }

@@ -44,6 +44,7 @@ type Event struct {
 var (
 	ErrMountedRoot = fault.New(fault.ErrMountBoundary, "it is a mount point",
 		"unmount it first, or pass EmptyMountedRoot if it is a disk to be emptied")
+	ErrBoundary = fault.New(fault.ErrMountBoundary, "it is a mount point", "unmount it first, or use Teardown")
 
 	errNotDir = fault.New(fs.ErrInvalid, "it is not a directory", "") //nolint:unused // off Linux
 )
@@ -57,7 +58,8 @@ func ErrOnNetwork(fstype string) error {
 // A removal is the state that Run shares with its walkers, which may outlive it.
 type removal struct {
 	Request
-	pool *worker.Pool
+	pool      *worker.Pool
+	checkOnly bool
 
 	mu       sync.Mutex
 	failures fault.List // of the current round
@@ -71,6 +73,15 @@ func Run(ctx context.Context, pool *worker.Pool, request Request) error {
 		return r.failures.Err(r.Root.Path)
 	}
 	return r.result(pool.Do(ctx, worker.Work{Name: "remove " + r.Root.Path, Via: r.Root.Via()}, r.run))
+}
+
+// Check returns the refusal that Run would make about the root itself, if any.
+func Check(ctx context.Context, pool *worker.Pool, request Request) error {
+	r := &removal{Request: request, pool: pool, checkOnly: true}
+	if err := pool.Do(ctx, worker.Work{Name: "check " + r.Root.Path, Via: r.Root.Via()}, r.run); err != nil {
+		return r.Describe(r.Root.Path, err)
+	}
+	return nil
 }
 
 // awaitUnmounts reports whether the tree is free of unmounts in flight. Such a

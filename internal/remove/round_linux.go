@@ -86,6 +86,7 @@ func (r *round) walk() error {
 	}
 	w := r.newRootWalker()
 	switch {
+	case r.checkOnly:
 	case r.KeepDir:
 		w.empty(name, root)
 	case r.RootOnly:

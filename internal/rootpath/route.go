@@ -2,6 +2,7 @@ package rootpath
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"slices"
 
@@ -48,11 +49,16 @@ func Trace(ctx context.Context, pool *worker.Pool, root Root, paths []string, kn
 	route := Route{Paths: slices.Clone(known.Paths), Entries: map[Entry]Need{}, Ends: map[sys.FileID]bool{}}
 	maps.Copy(route.Entries, known.Entries)
 	maps.Copy(route.Ends, known.Ends)
-	err := lookUp(ctx, pool, "trace "+root.Path, paths, func(t *worker.Task) error { return trace(t, root, paths, &route) })
+	err := lookUp(ctx, pool, fmt.Sprint("trace ", root.Path, paths), paths, func(t *worker.Task) error { return trace(t, root, paths, &route) })
 	if err != nil {
 		return known, err
 	}
 	slices.Sort(route.Paths)
 	route.Paths = slices.Compact(route.Paths)
 	return route, nil
+}
+
+// Follow is Trace for one path, by no root's measure: Paths has each symlink on the way, and the end.
+func Follow(ctx context.Context, pool *worker.Pool, absolute string) (Route, error) {
+	return Trace(ctx, pool, Root{Path: "/"}, []string{absolute}, Route{})
 }

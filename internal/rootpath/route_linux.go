@@ -27,7 +27,9 @@ func trace(t *worker.Task, root Root, paths []string, route *Route) error {
 	parent, name := mounttree.Split(root.Path)
 	dir, err := sys.PinDir(parent)
 	if err == nil {
-		tr.top, err = tr.identifyAt(dir, name)
+		if name != "" {
+			tr.top, err = tr.identifyAt(dir, name)
+		}
 		sys.Close(dir)
 	}
 	if unlessMissing(err) != nil {
