@@ -8,22 +8,32 @@ import (
 	"github.com/teardown/teardown/internal/fault"
 )
 
-// phrases are how util-linux and BusyBox word an errno, in lower case.
+// phrases are how umount words an errno, in lower case. util-linux has words of its own for
+// some. For the others, and in BusyBox, they are glibc's or musl's.
 var phrases = []struct {
 	text  string
 	errno syscall.Errno
 }{
-	{"is busy", syscall.EBUSY},
-	{"resource busy", syscall.EBUSY},
+	{"block devices are not permitted", syscall.EACCES},
+	{"permission denied", syscall.EACCES},
 	{"must be superuser", syscall.EPERM},
 	{"not permitted", syscall.EPERM},
-	{"permission denied", syscall.EACCES},
+	{"is busy", syscall.EBUSY},
+	{"resource busy", syscall.EBUSY},
 	{"not mounted", syscall.EINVAL},
 	{"invalid argument", syscall.EINVAL},
 	{"no mount point specified", syscall.ENOENT},
 	{"no such file", syscall.ENOENT},
+	{"can't write superblock", syscall.EIO},
+	{"input/output error", syscall.EIO},
+	{"i/o error", syscall.EIO},
 	{"stale file handle", syscall.ESTALE},
 	{"not connected", syscall.ENOTCONN},
+	{"connection abort", syscall.ECONNABORTED},
+	{"timed out", syscall.ETIMEDOUT},
+	{"host is down", syscall.EHOSTDOWN},
+	{"no route to host", syscall.EHOSTUNREACH},
+	{"host is unreachable", syscall.EHOSTUNREACH},
 }
 
 // withErrno recovers the errno that running umount loses, and quotes the message,

@@ -1,5 +1,6 @@
-// Package kubemount lets a k8s.io/mount-utils mounter, real or fake, do the
-// unmounting. It is the only package of this module that links Kubernetes code.
+// Package kubemount is for code that uses k8s.io/mount-utils. It has that package's two
+// cleanup functions, and lets its mounters, real or fake, do the unmounting for this
+// module. No other package here links Kubernetes code.
 package kubemount
 
 import (
@@ -28,10 +29,11 @@ import (
 //   - The errno is recovered from the program's message, if that is in English.
 //   - mount.Detach and mount.Force are refused with [io/fs.ErrInvalid].
 //
-// Mounts that only m lists, as a FakeMounter's, nest by path and do not propagate.
-// They share a filesystem if they share a device path such as /dev/sdb.
+// What m lists under the root always counts as mounted. Mounts that only m lists, as a
+// fake's or another namespace's, nest by path and do not propagate. They share a
+// filesystem if they share a device path such as /dev/sdb.
 // Off Linux the real mounter gives [errors.ErrUnsupported], never an empty list.
-func New(m mountutils.Interface) mount.Mounter { return adapter{m} }
+func New(m mountutils.Interface) mount.Mounter { return adapter{unwrap(m)} }
 
 type adapter struct{ inner mountutils.Interface }
 
@@ -71,7 +73,7 @@ func (adapter) MakeSlave(ctx context.Context, m mount.Mount) error {
 // confirm checks that m is still there, and returns its path as the mounter spells it.
 func (a adapter) confirm(ctx context.Context, m mount.Mount) (string, error) {
 	if !isMadeUp(m) {
-		return m.Path, worker.DoAlone(ctx, worker.Work{Name: "check", Mount: mounttree.Mount(m)}, func(t *worker.Task) error { return kernel.Check(t, mounttree.Mount(m)) })
+		return m.Path, checkPath(ctx, m)
 	}
 	// FakeMounter drops all layers at once, and would log a second unmount as done.
 	points, err := a.inner.List()
@@ -84,4 +86,10 @@ func (a adapter) confirm(ctx context.Context, m mount.Mount) (string, error) {
 		err = syscall.EINVAL
 	}
 	return "", err
+}
+
+// checkPath checks that the path of a mount of the kernel's leads to it, through no symlink.
+func checkPath(ctx context.Context, m mount.Mount) error {
+	work := worker.Work{Name: "check", Mount: mounttree.Mount(m)}
+	return worker.DoAlone(ctx, work, func(t *worker.Task) error { return kernel.Check(t, work.Mount) })
 }

@@ -2,23 +2,29 @@ package kubemount_test
 
 import (
 	"context"
+	"fmt"
+	"os/exec"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
 	mountutils "k8s.io/mount-utils"
 
+	"github.com/teardown/teardown/cleanup"
+	"github.com/teardown/teardown/internal/testing/fusetest"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
 	"github.com/teardown/teardown/mount/kubemount"
 )
 
-func TestMain(m *testing.M) { h.Main(m) }
+func TestMain(m *testing.M) { h.Main(m, fusetest.Program) }
 
 func eachRealMounter(t *testing.T, test func(t *testing.T, m mount.Mounter)) {
 	t.Helper()
 	for name, wrap := range map[string]func(mountutils.Interface) mountutils.Interface{
-		"bare":    func(m mountutils.Interface) mountutils.Interface { return m },
-		"wrapped": func(m mountutils.Interface) mountutils.Interface { return &mountutils.SafeFormatAndMount{Interface: m} },
+		"bare":       func(m mountutils.Interface) mountutils.Interface { return m },
+		"wrapped":    func(m mountutils.Interface) mountutils.Interface { return &mountutils.SafeFormatAndMount{Interface: m} },
+		"a driver's": func(m mountutils.Interface) mountutils.Interface { return struct{ mountutils.Interface }{m} },
 	} {
 		t.Run(name, func(t *testing.T) {
 			h.Run(t, func(t *testing.T) { test(t, kubemount.New(wrap(mountutils.New("")))) })
@@ -95,4 +101,55 @@ func TestFakeLeavesTheMachinesMountsAlone(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestWrappedFakeThatListsProcIsBelieved(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "file /r/v/precious")
+		fake, _ := fakeWith("/", "/r/v")
+		fake.MountPoints = append(fake.MountPoints, mountutils.MountPoint{Device: "proc", Path: "/proc", Type: "proc"})
+		fake.UnmountFunc = func(string) error { return unix.EIO }
+		for _, m := range []mountutils.Interface{fake, &mountutils.SafeFormatAndMount{Interface: fake}, struct{ mountutils.Interface }{fake}} {
+			h.WantError(t, cleanup.Teardown(t.Context(), "/r", cleanup.WithUnmount(mount.WithMounter(kubemount.New(m)))), unix.EIO)
+			h.WantFiles(t, "/r/v/precious")
+		}
+	})
+}
+
+// nsenter lists and unmounts in another namespace.
+type nsenter struct {
+	mountutils.Interface
+	namespace string
+}
+
+func (n nsenter) List() ([]mountutils.MountPoint, error) {
+	return mountutils.ListProcMounts(strings.TrimSuffix(n.namespace, "ns/mnt") + "mounts")
+}
+
+func (n nsenter) Unmount(path string) error {
+	if output, err := exec.Command("nsenter", "--mount="+n.namespace, "umount", path).CombinedOutput(); err != nil {
+		return fmt.Errorf("%w: %s", err, output)
+	}
+	return nil
+}
+
+func TestMounterThatWorksInAnotherNamespace(t *testing.T) {
+	for name, script := range map[string]string{"busy": "cd /r/v", "idle": ""} {
+		t.Run(name, func(t *testing.T) {
+			h.Run(t, func(t *testing.T) {
+				h.Build(t, "file /r/vol_data.json", "dir /r/v")
+				other, _ := h.Namespace(t, "mount --make-rprivate /; mount -t tmpfs tmpfs /r/v; "+script)
+				with := cleanup.WithUnmount(mount.WithMounter(kubemount.New(nsenter{namespace: other})), mount.RetryBusy(0))
+				err := cleanup.Teardown(t.Context(), "/r", with)
+				if name == "idle" {
+					h.Must(t, err)
+					h.WantGone(t, "/r")
+					return
+				}
+				h.WantError(t, err, unix.EBUSY)
+				h.WantFiles(t, "/r/vol_data.json")
+				h.In(t, other, func() { h.WantMounts(t, "/r", "/r/v") })
+			})
+		})
+	}
 }

@@ -18,10 +18,26 @@ import (
 	"github.com/teardown/teardown/mount"
 )
 
-// table never trusts the real mounter's List, which has no IDs and reads the main
-// thread's namespace rather than the caller's.
+// unwrap looks through SafeFormatAndMount, which passes every call that matters here on.
+func unwrap(m mountutils.Interface) mountutils.Interface {
+	for {
+		outer, isWrapper := m.(*mountutils.SafeFormatAndMount)
+		if !isWrapper || outer == nil {
+			return m
+		}
+		m = outer.Interface
+	}
+}
+
+func isReal(m mountutils.Interface) bool {
+	_, is := unwrap(m).(*mountutils.Mounter)
+	return is
+}
+
+// table takes a mount from the kernel where that has it, since the mounter's List has no IDs.
+// Whatever else the mounter lists is made up, and counts all the same.
 func (a adapter) table(ctx context.Context, q mount.Query) ([]mount.Mount, error) {
-	if _, isReal := a.inner.(*mountutils.Mounter); isReal {
+	if isReal(a.inner) {
 		return mount.System().List(ctx, q)
 	}
 	points, err := a.inner.List()
@@ -35,32 +51,60 @@ func (a adapter) table(ctx context.Context, q mount.Query) ([]mount.Mount, error
 		return nil, errors.ErrUnsupported // the real one, wrapped, never lists anything there
 	case !kernel.Supported, isFake && fake.UnmountFunc == nil:
 		return makeUp(points, nil), nil
-	case !isFake && slices.ContainsFunc(points, isProc):
-		return mount.System().List(ctx, q) // the real one, wrapped
 	}
-	return mergeWithKernel(ctx, q, points)
-}
-
-func isProc(point mountutils.MountPoint) bool { return point.Type == "proc" && point.Path == "/proc" }
-
-// mergeWithKernel is for a fake whose hook may unmount for real. Unless it names a
-// real mount under the root, the machine's own mounts are none of its business.
-func mergeWithKernel(ctx context.Context, q mount.Query, points []mountutils.MountPoint) ([]mount.Mount, error) {
 	actual, err := mount.System().List(ctx, q)
 	if err != nil {
 		return nil, err
 	}
-	underRoot := map[string]bool{}
-	for _, m := range actual {
-		underRoot[m.Path] = mounttree.Within(m.Path, q.Root)
-	}
-	if !slices.ContainsFunc(points, func(point mountutils.MountPoint) bool { return underRoot[pathOf(point)] }) {
+	rest, namesActual := without(points, actual, q.Root)
+	switch {
+	case !isFake && slices.ContainsFunc(points, isProc):
+		// It may work on this machine, so the kernel's mounts are its business too.
+		rest = withoutMainThreads(rest)
+	case !namesActual:
 		return makeUp(points, nil), nil
 	}
-	return makeUp(slices.DeleteFunc(points, func(point mountutils.MountPoint) bool {
-		_, isActual := underRoot[pathOf(point)]
-		return isActual
+	// A made-up mount above the root would hide the kernel's.
+	return makeUp(slices.DeleteFunc(rest, func(point mountutils.MountPoint) bool {
+		return pathOf(point) != q.Root && mounttree.Within(q.Root, pathOf(point))
 	}), actual), nil
+}
+
+func isProc(point mountutils.MountPoint) bool { return point.Type == "proc" && point.Path == "/proc" }
+
+// without returns the points at whose paths the kernel has no mount, and reports whether
+// any of the others is under root.
+func without(points []mountutils.MountPoint, actual []mount.Mount, root string) (rest []mountutils.MountPoint, underRoot bool) {
+	isActual := make(map[string]bool, len(actual))
+	for _, m := range actual {
+		isActual[m.Path] = true
+	}
+	for _, point := range points {
+		path := rootpath.Spell(point.Path)
+		if !isActual[path] {
+			path = mounttree.Unescape(path)
+		}
+		if !isActual[path] {
+			rest = append(rest, point)
+		} else if mounttree.Within(path, root) {
+			underRoot = true
+		}
+	}
+	return rest, underRoot
+}
+
+// withoutMainThreads is for a wrapper round the real mounter, called in another namespace.
+// It unmounts there, but lists the main thread's mounts. If those cannot be read, all count.
+func withoutMainThreads(points []mountutils.MountPoint) []mountutils.MountPoint {
+	if len(points) == 0 {
+		return nil
+	}
+	mainThreads, _ := new(mountutils.Mounter).List()
+	isTheirs := map[string]bool{}
+	for _, point := range mainThreads {
+		isTheirs[point.Path] = true
+	}
+	return slices.DeleteFunc(points, func(point mountutils.MountPoint) bool { return isTheirs[point.Path] })
 }
 
 // pathOf decodes the \040 that List leaves in up to v0.37. From v0.38 on a
@@ -83,10 +127,11 @@ func isMadeUp(m mount.Mount) bool { return m.ID&madeUp != 0 }
 // makeUp adds the points to a table. They nest by path, since the order of a
 // fixture means nothing, and their IDs stay the same from one List to the next.
 func makeUp(points []mountutils.MountPoint, table []mount.Mount) []mount.Mount {
-	top, layers := map[string]uint64{}, map[string]int{}
-	for _, m := range table {
-		top[m.Path] = m.ID
+	actual := make([]mounttree.Mount, len(table))
+	for i, m := range table {
+		actual[i] = mounttree.Mount(m)
 	}
+	linked, top, layers := mounttree.Link(actual), map[string]uint64{}, map[string]int{}
 	slices.SortStableFunc(points, func(a, b mountutils.MountPoint) int { return strings.Compare(pathOf(a), pathOf(b)) })
 	for _, point := range points {
 		m := mount.Mount{Path: pathOf(point), FSType: point.Type, Source: point.Device, FSRoot: "/"}
@@ -95,6 +140,11 @@ func makeUp(points []mountutils.MountPoint, table []mount.Mount) []mount.Mount {
 		for dir := m.Path; ; dir, _ = mounttree.Split(dir) {
 			if m.ParentID = top[dir]; m.ParentID != 0 || dir == "/" {
 				break
+			}
+		}
+		if m.ParentID == 0 {
+			if holder := linked.At(m.Path); holder != nil {
+				m.ParentID = holder.ID
 			}
 		}
 		device := m.ID

@@ -1,0 +1,179 @@
+package kubemount_test
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+	mountutils "k8s.io/mount-utils"
+
+	"github.com/teardown/teardown/internal/testing/fusetest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
+	"github.com/teardown/teardown/mount"
+	"github.com/teardown/teardown/mount/kubemount"
+)
+
+func realMounter() mountutils.MounterForceUnmounter {
+	return mountutils.NewWithoutSystemd("").(mountutils.MounterForceUnmounter)
+}
+
+// A driver's own mounter wraps the real one, and so runs umount.
+type driversMounter struct {
+	mountutils.MounterForceUnmounter
+}
+
+// eachCleanup runs a test for each way to clean up for real. mount-utils' own mounter finds no program.
+func eachCleanup(t *testing.T, test func(t *testing.T, clean func(path string) error)) {
+	t.Helper()
+	for name, clean := range map[string]func(string, mountutils.MounterForceUnmounter) error{
+		"bare": func(path string, m mountutils.MounterForceUnmounter) error {
+			return kubemount.CleanupMountPoint(path, m, false)
+		},
+		"inside SafeFormatAndMount": func(path string, m mountutils.MounterForceUnmounter) error {
+			return kubemount.CleanupMountPoint(path, &mountutils.SafeFormatAndMount{Interface: m}, true)
+		},
+		"with force": func(path string, m mountutils.MounterForceUnmounter) error {
+			return kubemount.CleanupMountWithForce(path, m, true, time.Second)
+		},
+		"a driver's": func(path string, m mountutils.MounterForceUnmounter) error {
+			return kubemount.CleanupMountPoint(path, driversMounter{m}, true)
+		},
+		"a driver's with force": func(path string, m mountutils.MounterForceUnmounter) error {
+			return kubemount.CleanupMountWithForce(path, driversMounter{m}, false, time.Minute)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			h.Run(t, func(t *testing.T) {
+				m := realMounter()
+				test(t, func(path string) error {
+					if !strings.HasPrefix(name, "a driver's") {
+						defer os.Setenv("PATH", os.Getenv("PATH"))
+						os.Setenv("PATH", "")
+					}
+					return clean(path, m)
+				})
+			})
+		})
+	}
+}
+
+func TestCleanupTakesAllLayersAndSparesTheHost(t *testing.T) {
+	eachCleanup(t, func(t *testing.T, clean func(string) error) {
+		h.Build(t, "tmpfs /k/stack", "tmpfs /k/stack", "file /data/precious", "bind /data /k/stack", "bind /data /k/same-disk", "bind /data/precious /k/block",
+			"rbind /dev /k/dev", "bind /source /k/subpath", "tmpfs /source/late", "dir /k/never-mounted")
+		for _, name := range []string{"stack", "same-disk/", "block", "dev", "subpath", "never-mounted", "missing", "missing/below"} {
+			h.Must(t, clean("/k/"+name))
+		}
+		h.WantEntries(t, "/k")
+		h.WantFiles(t, "/data/precious")
+		h.WantMounts(t, "/source", "/source/late")
+	})
+}
+
+func TestCleanupNeverRecurses(t *testing.T) {
+	eachCleanup(t, func(t *testing.T, clean func(string) error) {
+		h.Build(t, "file /k/target/written-while-unmounted", "tmpfs /k/target", "tmpfs /k/pod/volume")
+		h.WantError(t, clean("/k/target"), unix.ENOTEMPTY)
+		h.WantError(t, clean("/k/pod"))
+		h.WantFiles(t, "/k/target/written-while-unmounted")
+		h.WantMounts(t, "/k", "/k/pod/volume")
+	})
+}
+
+func TestCleanupOfASymlinkIsAsInMountUtils(t *testing.T) {
+	eachCleanup(t, func(t *testing.T, clean func(string) error) {
+		h.Build(t, "tmpfs /w/mounted", "link /w/a mounted", "dir /w/plain", "link /w/b plain", "link /w/dangling nowhere",
+			"file /w/file", "bind /w/file /w/block", "link /w/c block")
+		h.Must(t, errors.Join(clean("/w/a"), clean("/w/b"), clean("/w/c"), clean("/w/dangling")))
+		h.WantEntries(t, "/w", "mounted", "plain", "dangling", "file", "block")
+		h.WantMounts(t, "/w")
+	})
+}
+
+func TestCleanupNamesHoldersAndNeverForcesWhatIsBusyAsRoot(t *testing.T) {
+	eachCleanup(t, func(t *testing.T, clean func(string) error) {
+		h.Build(t, "file /backing/f")
+		fusetest.Mount(t, "/backing", "/k/target")
+		h.Hold(t, "/k/target/f")
+		err := clean("/k/target")
+		h.WantError(t, err, unix.EBUSY, mount.ErrMountsRemain)
+		if failure := h.WantFailures(t, err, "/k/target")[0]; len(failure.Holders) != 1 || failure.Hint != "" {
+			t.Errorf("got %v", err)
+		}
+		h.WantFiles(t, "/k/target/f")
+	})
+}
+
+func TestCleanupOfDeadAndHungMountsAsRoot(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		m := realMounter()
+		fusetest.Mount(t, "/backing", "/k/dead").Kill()
+		fusetest.Mount(t, "/backing", "/k/hung").Stall()
+		fusetest.Mount(t, "/backing", "/k/linked").Stall()
+		h.Build(t, "link /k/link linked")
+		for _, path := range []string{"/k/dead", "/k/hung", "/k/link"} {
+			h.Must(t, kubemount.CleanupMountPoint(path, m, true))
+		}
+		h.WantEntries(t, "/k", "linked")
+	})
+}
+
+func TestForceComesAfterTheTimeoutAsRoot(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		const timeout = 1200 * time.Millisecond
+		m, server := realMounter(), fusetest.Mount(t, "/backing", "/k/target")
+		h.Build(t, "tmpfs /k/target/inside")
+		server.Stall()
+		start := time.Now()
+		h.Must(t, kubemount.CleanupMountWithForce("/k/target", m, true, timeout))
+		if h.WantEntries(t, "/k"); time.Since(start) < timeout {
+			t.Errorf("it was forced after %v", time.Since(start))
+		}
+	})
+}
+
+// syscalls is a driver's mounter that runs no program. The calls that it does not know panic.
+type syscalls struct {
+	script
+	unmount func(path string) error
+}
+
+func (s *syscalls) Unmount(path string) error {
+	return errors.Join(s.script.Unmount(path), s.unmount(path))
+}
+
+func TestDriversMounterIsNeitherListedNorBelieved(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "tmpfs /k/target")
+		liar := &syscalls{unmount: func(string) error { return nil }}
+		h.WantError(t, kubemount.CleanupMountPoint("/k/target", liar, false), mount.ErrMountsRemain)
+
+		// It still has a layer in a namespace of its own, which the removal would detach.
+		elsewhere := &syscalls{script{layers: 2}, func(path string) error { return unix.Unmount(path, 0) }}
+		h.WantError(t, kubemount.CleanupMountPoint("/k/target", elsewhere, false), mount.ErrMountsRemain)
+		h.WantEntries(t, "/k", "target")
+		if want := []string{"Unmount /k/target", "CanSafelySkipMountPointCheck", "IsLikelyNotMountPoint /k/target"}; !slices.Equal(elsewhere.calls, want) {
+			t.Errorf("got %q, want %q", elsewhere.calls, want)
+		}
+	})
+}
+
+func TestCleanupWithAFakeMounterLeavesTheMachineAlone(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "rbind /dev /k/dev")
+		before := h.Table(t)
+		fake, _ := fakeWith("/k/dev")
+		h.WantError(t, kubemount.CleanupMountPoint("/k/dev", fake, false), unix.EBUSY)
+		h.WantError(t, kubemount.CleanupMountPoint("/k/dev", nil, false), fs.ErrInvalid)
+		for i, m := range h.Table(t) {
+			if *m != *before[i] {
+				t.Errorf("%v became %v", before[i], m)
+			}
+		}
+	})
+}
