@@ -132,12 +132,18 @@ func (g *group) each(members []*member, step func(*member) error) (failures erro
 // admit refuses now what no unmount will mend, such as a root on a share.
 func (g *group) admit() error {
 	return g.each(g.members, func(m *member) error {
-		err := remove.Check(m.ctx, m.pool, m.removal())
+		err := m.checkRoot()
 		if m.covered || errors.Is(err, remove.ErrMountedRoot) || errors.Is(err, errors.ErrUnsupported) {
 			return nil
 		}
 		return err
 	})
+}
+
+func (m *member) checkRoot() error {
+	request := m.removal()
+	request.Describe = verifyFailures().Describe
+	return remove.Check(m.ctx, m.pool, request)
 }
 
 func (g *group) hasGuards() bool {
@@ -188,7 +194,7 @@ func (g *group) verify() error {
 		}
 		// The look lets a replaced root pass only if the mount that it was on has gone. Its path
 		// then shows what lay beneath, which is the outer root's to delete.
-		err := remove.Check(m.ctx, m.pool, m.removal())
+		err := m.checkRoot()
 		if m.excused = m.covered && errors.Is(err, rootpath.ErrReplaced); m.excused {
 			return nil
 		}

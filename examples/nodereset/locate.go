@@ -95,14 +95,14 @@ func applyKeeps(targets []target, kept []string) (left []target) {
 		if slices.ContainsFunc(kept, func(p string) bool { return within(t.real, p) }) {
 			continue
 		}
-		spared := slices.Clone(kept)
 		for _, other := range targets {
 			if other.Action == empty && (other.real != t.real || t.Action != empty) {
-				spared = append(spared, other.route...)
+				t.spared = append(t.spared, other.route...)
 			}
 		}
-		t.keep = slices.DeleteFunc(spared, func(p string) bool { return !within(p, t.real) })
-		if !slices.Contains(t.keep, t.real) {
+		outside := func(p string) bool { return !within(p, t.real) }
+		t.keep, t.spared = slices.DeleteFunc(slices.Clone(kept), outside), slices.DeleteFunc(t.spared, outside)
+		if !slices.Contains(t.spared, t.real) {
 			left = append(left, t)
 		}
 	}

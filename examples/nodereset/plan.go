@@ -41,7 +41,7 @@ func describeTarget(plan targetReport, t target) []string {
 		title = "Remove " + title
 	}
 	lines := append([]string{title}, describeMounts(plan.Mounts, t.real)...)
-	for _, kept := range t.keep {
+	for _, kept := range slices.Concat(t.keep, t.spared) {
 		lines = append(lines, "  keep "+relative(kept, t.real))
 	}
 	if plan.Entries > 1 || t.Action == empty && plan.Entries > 0 {

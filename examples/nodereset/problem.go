@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"slices"
 	"syscall"
 
 	"go.uber.org/multierr"
@@ -50,6 +51,14 @@ func (r *report) fail(ctx context.Context, step string, err error) {
 	}
 }
 
+// isUnverified reports whether TeardownAll failed in neither of its halves.
+func isUnverified(err error) bool {
+	return err != nil && !slices.ContainsFunc(multierr.Errors(err), func(each error) bool {
+		failure := new(mount.Error)
+		return errors.As(each, &failure) && (failure.Op == "unmount" || failure.Op == "remove")
+	})
+}
+
 func interruption(ctx context.Context, step string) problem {
 	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
 		return problem{Step: step, Error: "timed out", Holders: []holder{}, Advice: "run again, with a longer --timeout"}
@@ -90,7 +99,7 @@ func advise(step string, err error) string {
 		return "run as root, and pass --unlock if it is read-only or immutable"
 	case denied:
 		return "run as root"
-	case errors.Is(err, errMountedAgain), errors.Is(err, mount.ErrMountsRemain):
+	case errors.Is(err, mount.ErrMountsRemain):
 		return "stop what mounts it, such as the kubelet, with --before-unmount"
 	case errors.Is(err, cleanup.ErrMountBoundary):
 		return "it is still a mount point: unmount it, or leave it out with --keep"

@@ -207,3 +207,12 @@ func TestUnlock(t *testing.T) {
 		h.WantGone(t, "/x")
 	})
 }
+
+func TestTargetBehindALinkThatAnotherDeletes(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		h.Build(t, "file /out/x/f", "link /out/link /data", "dir /out/empty", "file /out/other", "link /k/pods /out", "file /data/precious")
+		runJSON(t, 0, "--empty", "/k", "--remove", "/k/pods/x", "--remove", "/k/pods/link", "--remove-if-empty", "/k/pods/empty")
+		h.WantEntries(t, "/out", "other")
+		h.WantFiles(t, "/data/precious")
+	})
+}

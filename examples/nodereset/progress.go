@@ -40,11 +40,13 @@ func (r *reset) onUnmount(e mount.Event) {
 	}
 }
 
-func (r *reset) onDelete(e cleanup.Event) {
-	r.report.Changed = true
-	if e.Kind == cleanup.Unlocked {
+func (r *reset) onDelete(t *target, e cleanup.Event) {
+	if r.report.Changed = true; e.Kind == cleanup.Unlocked {
 		r.screen.progress("unlocked " + quote(e.Path))
-	} else if r.report.Deleted++; r.report.Deleted%100 == 1 {
+		return
+	}
+	t.deleted++
+	if r.report.Deleted++; r.report.Deleted%100 == 1 {
 		r.screen.status(fmt.Sprintf("deleted %d: %s", r.report.Deleted, quote(e.Path)))
 	}
 }

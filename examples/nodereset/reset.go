@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,11 +18,14 @@ type reset struct {
 	settings
 	screen *screen
 	report *report
+
+	step    string // the one under way
+	pending []step
 }
 
 type step struct {
 	name string
-	run  func(context.Context) error
+	run  func(context.Context) error // nil for a step of TeardownAll, whose guard runs those between
 }
 
 // errFinished ends the steps early without a failure.
@@ -30,7 +34,7 @@ var errFinished = errors.New("finished")
 // steps are the whole reset. Planning only looks, so it comes before the guard: on
 // a node that is reset already, a guard that needs the kubeconfig could never pass.
 func (r *reset) steps() []step {
-	return []step{
+	return append([]step{
 		{"plan", r.locate},
 		{"plan", r.plan},
 		{"guard", r.guard},
@@ -39,43 +43,40 @@ func (r *reset) steps() []step {
 		{"guard", r.guardAfterWaiting},
 		{"sysctl", r.setSysctl},
 		{"before-unmount", r.runAll(r.beforeUnmount)},
-		{"guard", r.guard},
-		{"unmount", r.unmountAll},
-		{"before-delete", r.runAll(r.beforeDelete)},
-		{"verify", r.verifyAll},
-		{"guard", r.guard},
-		{"delete", r.deleteAll},
-	}
+	}, r.teardownSteps()...)
+}
+
+func (r *reset) teardownSteps() []step {
+	return []step{{"verify", nil}, {"guard", r.guard}, {"unmount", nil}, {"before-delete", r.runAll(r.beforeDelete)}, {"guard", r.guard}, {"delete", nil}}
 }
 
 func (r *reset) run(ctx context.Context) {
-	if r.namespace == "" {
-		r.runSteps(ctx)
-		return
+	var err error
+	if r.step, r.pending = "plan", r.steps(); r.namespace == "" {
+		err = r.tearDown(ctx)
+	} else {
+		err = mount.InNamespace(ctx, r.namespace, r.tearDown)
 	}
-	r.report.fail(ctx, "plan", mount.InNamespace(ctx, r.namespace, func(ctx context.Context) error {
-		r.runSteps(ctx)
-		return nil
-	}))
+	if !errors.Is(err, errFinished) {
+		r.report.fail(ctx, r.step, err)
+	}
 }
 
-func (r *reset) runSteps(ctx context.Context) {
-	for _, s := range r.steps() {
-		err := ctx.Err()
-		if err == nil {
-			err = s.run(ctx)
+// advance runs the steps up to the next one that is the library's.
+func (r *reset) advance(ctx context.Context) (err error) {
+	for err == nil {
+		s := r.pending[0]
+		if r.step, r.pending = s.name, r.pending[1:]; s.run == nil || ctx.Err() != nil {
+			return ctx.Err()
 		}
-		if errors.Is(err, errFinished) {
-			return
-		} else if err != nil {
-			r.report.fail(ctx, s.name, err)
-			return
-		}
+		err = s.run(ctx)
 	}
+	return err
 }
 
 func (r *reset) plan(ctx context.Context) error {
 	var refused error
+	finished := true
 	for _, t := range r.targets {
 		r.screen.status("looking at " + quote(t.Path))
 		plan, err := t.preview(ctx)
@@ -83,6 +84,7 @@ func (r *reset) plan(ctx context.Context) error {
 			return err
 		}
 		r.report.addTarget(t, plan)
+		finished = finished && len(plan.Refused) == 0
 		for _, refusal := range plan.Refused {
 			// The operator's commands may yet take away a mount that we have to leave.
 			if r.dryRun || !errors.Is(refusal, mount.ErrMountsRemain) {
@@ -90,7 +92,7 @@ func (r *reset) plan(ctx context.Context) error {
 			}
 		}
 	}
-	if refused == nil && !r.report.hasWork() {
+	if finished && !r.report.hasWork() {
 		return errFinished
 	}
 	r.screen.print(r.describePlan())
@@ -133,56 +135,52 @@ func (r *reset) setSysctl(context.Context) error {
 	return err
 }
 
-func (r *reset) unmountOptions() []mount.Option {
-	opts := []mount.Option{mount.RetryBusy(r.retryBusy), mount.OnEvent(r.onUnmount)}
-	if r.detach {
-		opts = append(opts, mount.Detach(mount.AsFallback))
+func (r *reset) tearDown(ctx context.Context) error {
+	stopped := r.advance(ctx)
+	if stopped != nil {
+		return stopped
 	}
-	if r.force {
-		opts = append(opts, mount.Force(mount.AsFallback))
+	var trees []cleanup.Target
+	for i, t := range r.targets {
+		if t.isTree() {
+			trees = append(trees, cleanup.Target{Path: t.Path, Options: t.options(r.deleting(i)...)})
+		}
 	}
-	return opts
+	when := map[bool]mount.When{false: mount.Never, true: mount.AsFallback}
+	err := cleanup.TeardownAll(ctx, trees,
+		cleanup.Guard(func(ctx context.Context) error { stopped = r.advance(ctx); return stopped }),
+		cleanup.WithUnmount(mount.RetryBusy(r.retryBusy), mount.OnEvent(r.onUnmount), mount.Detach(when[r.detach]), mount.Force(when[r.force])))
+	switch unverified := stopped == nil && isUnverified(err); {
+	case unverified && errors.Is(err, cleanup.ErrMountBoundary) && r.step == "unmount" && len(r.beforeDelete) > 0:
+		// The commands may yet take away a mount that we have to leave. They run once.
+		commands := r.pending[0]
+		r.beforeDelete = nil
+		r.pending = append([]step{commands}, r.teardownSteps()...)
+		return r.tearDown(ctx)
+	case unverified:
+		r.step = "verify"
+	case r.step == "delete":
+		return multierr.Append(err, r.removeEntries(ctx))
+	}
+	return cmp.Or(stopped, err)
 }
 
-// forEach goes on past a failure, so that one run names all that is wrong.
-func (r *reset) forEach(ctx context.Context, do func(target) error) (failures error) {
-	for _, t := range r.targets {
-		if ctx.Err() != nil {
-			return multierr.Append(failures, ctx.Err())
+func (r *reset) removeEntries(ctx context.Context) (failures error) {
+	for i, t := range r.targets {
+		if !t.isTree() {
+			failures = multierr.Append(failures, t.removeEntry(ctx, r.deleting(i)...))
 		}
-		failures = multierr.Append(failures, do(t))
+		if n := r.targets[i].deleted; n > 0 {
+			r.screen.progress(fmt.Sprintf("deleted %s at %s", count(n, "entry", "entries"), quote(t.Path)))
+		}
 	}
 	return failures
 }
 
-func (r *reset) unmountAll(ctx context.Context) error {
-	return r.forEach(ctx, func(t target) error { return t.unmount(ctx, r.unmountOptions()) })
-}
-
-var errMountedAgain = errors.New("it was mounted after the unmount")
-
-func (r *reset) verifyAll(ctx context.Context) error {
-	return r.forEach(ctx, func(t target) error {
-		r.screen.status("verifying " + quote(t.Path))
-		plan, err := t.preview(ctx)
-		for _, m := range plan.Unmount {
-			err = multierr.Append(err, &mount.Error{Op: "verify", Path: m.Path, Err: errMountedAgain})
-		}
-		return multierr.Append(err, multierr.Combine(plan.Refused...))
-	})
-}
-
-func (r *reset) deleteAll(ctx context.Context) error {
-	return r.forEach(ctx, func(t target) error {
-		opts := []cleanup.Option{cleanup.OnEvent(r.onDelete)}
-		if r.unlock {
-			opts = append(opts, cleanup.Unlock())
-		}
-		before := r.report.Deleted
-		err := t.delete(ctx, opts)
-		if deleted := r.report.Deleted - before; deleted > 0 {
-			r.screen.progress(fmt.Sprintf("deleted %s at %s", count(deleted, "entry", "entries"), quote(t.Path)))
-		}
-		return err
-	})
+func (r *reset) deleting(i int) []cleanup.Option {
+	opts := []cleanup.Option{cleanup.OnEvent(func(e cleanup.Event) { r.onDelete(&r.targets[i], e) })}
+	if r.unlock {
+		opts = append(opts, cleanup.Unlock())
+	}
+	return opts
 }

@@ -46,21 +46,50 @@ func TestGuardThatTurnsFalseDuringTheDelay(t *testing.T) {
 func TestWhatStopsTheDeletion(t *testing.T) {
 	for name, c := range map[string]struct {
 		exit int
+		step string
 		args []string
 	}{
-		"guard":       {3, []string{"--require", "test -e " + volume + "/precious"}},
-		"command":     {1, []string{"--before-delete", "false"}},
-		"a new mount": {1, []string{"--before-delete", "mount --bind /data /var/lib/etcd/member; mount --bind /data " + volume}},
+		"guard":       {3, "guard", []string{"--require", "test -e " + volume + "/precious"}},
+		"busy":        {1, "unmount", []string{"--before-unmount", "cd " + volume + "; sleep 600 >/dev/null 2>&1 &"}},
+		"command":     {1, "before-delete", []string{"--before-delete", "false"}},
+		"a new mount": {1, "verify", []string{"--before-delete", "mount --bind /data /var/lib/etcd/member; mount --bind /data " + volume}},
+		"a new root":  {1, "verify", []string{"--before-delete", "mv /var/lib/etcd /var/lib/old; mkdir /var/lib/etcd"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			onHost(t, func(t *testing.T) {
 				kubeadmNode(t)
 				h.Expect("/var/lib")
-				runJSON(t, c.exit, append(c.args, "--profile", "kubeadm")...)
-				h.WantFiles(t, kubelet+"/config.yaml", "/etc/kubernetes/admin.conf", "/data/precious")
+				h.Build(t, "link /link /data")
+				if r := runJSON(t, c.exit, append(c.args, "--profile", "kubeadm", "--remove", "/link")...); r.Problems[0].Step != c.step {
+					t.Errorf("got %+v, want the step %s", r.Problems, c.step)
+				}
+				h.WantFiles(t, kubelet+"/config.yaml", "/etc/kubernetes/admin.conf", "/link/precious")
 			})
 		})
 	}
+}
+
+func TestFailedDeletionDoesNotStopTheRest(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		h.Build(t, "file /x/ro/f", "file /y/f", "link /link /x")
+		h.Must(t, os.Chmod("/x/ro", 0o555))
+		h.OnOwnThread(t, func() {
+			h.DropCapabilities(t)
+			if r := runJSON(t, 1, "--remove", "/x", "--remove", "/y", "--remove", "/link"); r.Problems[0].Step != "delete" || r.Deleted != 3 {
+				t.Errorf("got %+v", r)
+			}
+		})
+		h.WantGone(t, "/y", "/link")
+	})
+}
+
+func TestCommandTakesAwayAMountThatWeHaveToLeave(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		h.Build(t, "file /x/d/f", "private /", "bind /x /other", "tmpfs /other/d", "tmpfs /other")
+		wantText(t, runJSON(t, 1, "--empty", "/x").Summary, "also the mount point")
+		runJSON(t, 0, "--empty", "/x", "--before-delete", "umount /other /other/d")
+		h.WantEntries(t, "/x")
+	})
 }
 
 func TestTimeLimitEndsTheWholeProcessGroup(t *testing.T) {

@@ -4,10 +4,8 @@ import (
 	"context"
 	"errors"
 	"io/fs"
-	"slices"
 
 	"github.com/teardown/teardown/cleanup"
-	"github.com/teardown/teardown/mount"
 )
 
 type action string
@@ -29,7 +27,10 @@ type target struct {
 	real   string   // where the work is done, with no symlinks
 	route  []string // the symlinks that a lookup of Path passes, and where it ends
 	isLink bool     // a symlink that is to be removed by itself
-	keep   []string // below real
+	keep   []string // the operator's, below real
+	spared []string // what other targets keep there; TeardownAll knows that, but Preview has to be told
+
+	deleted int
 }
 
 func (t target) options(extra ...cleanup.Option) []cleanup.Option {
@@ -44,9 +45,9 @@ func (t target) preview(ctx context.Context) (cleanup.Plan, error) {
 	case t.isLink:
 		return cleanup.Plan{Delete: []string{t.Path}, Entries: 1}, nil
 	case t.Action != removeIfEmpty:
-		return cleanup.Preview(ctx, t.Path, t.options()...)
+		return cleanup.Preview(ctx, t.Path, t.options(cleanup.Keep(t.spared...))...)
 	}
-	plan, err := cleanup.Preview(ctx, t.Path, cleanup.EmptyDirsOnly())
+	plan, err := cleanup.Preview(ctx, t.real, cleanup.EmptyDirsOnly())
 	if isEmpty := plan.Entries == 1 && len(plan.Refused)+len(plan.Unmount) == 0; isEmpty {
 		return plan, nil
 	}
@@ -56,27 +57,15 @@ func (t target) preview(ctx context.Context) (cleanup.Plan, error) {
 	return cleanup.Plan{}, err
 }
 
-func (t target) unmount(ctx context.Context, opts []mount.Option) error {
-	if t.isLink || t.Action == removeIfEmpty {
-		return nil
-	}
-	if t.Action == empty {
-		opts = append(opts, mount.FollowRoot(), mount.KeepRoot())
-	}
-	return mount.UnmountTree(ctx, t.Path, append(opts, mount.Keep(func(m mount.Mount) bool {
-		return slices.ContainsFunc(t.keep, func(kept string) bool { return within(m.Path, kept) || within(kept, m.Path) })
-	}))...)
-}
+// isTree tells the targets for TeardownAll from those that are one entry at most.
+func (t target) isTree() bool { return !t.isLink && t.Action != removeIfEmpty }
 
-func (t target) delete(ctx context.Context, opts []cleanup.Option) error {
-	switch {
-	case t.isLink:
-		return cleanup.SafeRemoveAll(ctx, t.Path, opts...)
-	case t.Action != removeIfEmpty:
-		return cleanup.Teardown(ctx, t.Path, t.options(opts...)...)
-	}
+func (t target) removeEntry(ctx context.Context, opts ...cleanup.Option) error {
 	if plan, err := t.preview(ctx); err != nil || plan.Entries == 0 {
 		return err
 	}
-	return cleanup.SafeRemoveAll(ctx, t.Path, append(opts, cleanup.EmptyDirsOnly())...)
+	if t.Action == removeIfEmpty {
+		opts = append(opts, cleanup.EmptyDirsOnly())
+	}
+	return cleanup.SafeRemoveAll(ctx, t.real, opts...)
 }
