@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"log/slog"
 	"os"
 	"path/filepath"
 
@@ -51,6 +52,28 @@ func ExampleTeardown() {
 	// Output: true [- vol_data.json]
 }
 
+func ExampleTeardownAll() {
+	data, run := tempTree("bin/kubelet"), tempTree("containerd.sock")
+	defer os.RemoveAll(run)
+	fake := mounttest.New(run+"/rootfs").Busy(run+"/rootfs", -1)
+
+	err := cleanup.TeardownAll(context.Background(), []cleanup.Target{{Path: data}, {Path: run}},
+		cleanup.WithUnmount(mount.WithMounter(fake), mount.RetryBusy(0)))
+	fmt.Println(errors.Is(err, mount.ErrMountsRemain), left(data))
+	// Output: true [d bin/]
+}
+
+func ExampleTarget() {
+	dir := tempTree("config.yaml", "etcd/member")
+
+	err := cleanup.TeardownAll(context.Background(), []cleanup.Target{
+		{Path: dir},
+		{Path: dir + "/etcd", Options: []cleanup.Option{cleanup.KeepDir()}},
+	})
+	fmt.Println(err, left(dir))
+	// Output: <nil> [d etcd/]
+}
+
 func ExamplePreview() {
 	dir := tempTree("pods/a/etc-hosts")
 	fake := mounttest.New(dir + "/pods/a/volume")
@@ -82,6 +105,18 @@ func ExampleEmptyMountedRoot() {
 	err := cleanup.Teardown(context.Background(), dir, cleanup.EmptyMountedRoot(), cleanup.WithUnmount(mount.WithMounter(fake)))
 	fmt.Println(err, len(fake.Paths()), left(dir))
 	// Output: <nil> 1 []
+}
+
+func ExampleEmptyIfMountedOrLinked() {
+	plain, disk := tempTree("config.yaml"), tempTree("config.yaml")
+	withFake := cleanup.WithUnmount(mount.WithMounter(mounttest.New(disk)))
+
+	for _, dir := range []string{plain, disk} {
+		fmt.Println(cleanup.Teardown(context.Background(), dir, cleanup.EmptyIfMountedOrLinked(), withFake), left(dir))
+	}
+	// Output:
+	// <nil> gone
+	// <nil> []
 }
 
 func ExampleFollowRoot() {
@@ -157,4 +192,9 @@ func ExampleOnEvent() {
 	// Output:
 	// removed etc-hosts
 	// removed pods
+}
+
+func ExampleEvent_LogValue() {
+	fmt.Println(slog.AnyValue(cleanup.Event{Kind: cleanup.Removed, Path: "/node/pods"}).Resolve())
+	// Output: [kind=removed path=/node/pods]
 }

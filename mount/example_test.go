@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"syscall"
 	"time"
 
@@ -148,6 +149,37 @@ func ExampleForce() {
 	// /node/local false
 	// /node/share true
 	// <nil>
+}
+
+func ExampleWhen_ifBlocked() {
+	fake := mounttest.New().Mount("/node/healthy", "fuse").Busy("/node/healthy", -1)
+
+	err := mount.UnmountTree(context.Background(), "/node", mount.WithMounter(fake), mount.RetryBusy(0), mount.Force(mount.IfBlocked))
+	fmt.Printf("%v %+v\n", errors.Is(err, syscall.EBUSY), fake.Calls()[len(fake.Calls())-1].Mode)
+	// Output: true {Detach:false Force:false}
+}
+
+func ExampleWithoutHints() {
+	fake := mounttest.New("/node/volume").Fail("/node/volume", syscall.EPERM)
+
+	var failure *mount.Error
+	err := mount.UnmountTree(context.Background(), "/node", mount.WithMounter(fake))
+	fmt.Println(errors.As(mount.WithoutHints(err), &failure), failure.Path, failure.Hint == "")
+	// Output: true /node/volume true
+}
+
+func ExampleError_LogValue() {
+	failure := &mount.Error{Op: "unmount", Path: "/node/volume", Err: errors.New("busy"), Hint: "wait"}
+
+	fmt.Println(slog.AnyValue(failure).Resolve())
+	// Output: [op=unmount path=/node/volume error=busy hint=wait]
+}
+
+func ExampleEvent_LogValue() {
+	event := mount.Event{Kind: mount.Unmounted, Mount: mount.Mount{Path: "/node/volume", FSType: "ext4"}}
+
+	fmt.Println(slog.AnyValue(event).Resolve())
+	// Output: [kind=unmounted path=/node/volume fstype=ext4]
 }
 
 func ExampleStrictIsolation() {

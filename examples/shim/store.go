@@ -34,14 +34,21 @@ func (s store) remove(ctx context.Context, id string) error {
 	if id != filepath.Base(id) || !filepath.IsLocal(id) || id == "." {
 		return fmt.Errorf("%q is not a container ID: %w", id, fs.ErrInvalid)
 	}
-	return cleanup.Teardown(ctx, filepath.Join(s.dir, id),
+	bundle := filepath.Join(s.dir, id)
+	opts := []cleanup.Option{
 		cleanup.Guard(func(context.Context) error {
 			if s.running(id) {
 				return errRunning
 			}
 			return nil
 		}),
-		cleanup.WithUnmount(mount.WithMounter(s.mounter), mount.RetryBusy(s.exitGrace)))
+		cleanup.WithUnmount(mount.WithMounter(s.mounter), mount.RetryBusy(s.exitGrace)),
+	}
+	// Files beneath the rootfs mount point are not ours, and this refuses to delete them.
+	if err := cleanup.RemoveMountPoint(ctx, filepath.Join(bundle, "rootfs"), opts...); err != nil {
+		return err
+	}
+	return cleanup.Teardown(ctx, bundle, opts...)
 }
 
 // sweep removes the bundles that a crash left behind. One that is stuck does not

@@ -43,6 +43,16 @@ func TestRemoveOutwaitsAnExitingProcessAndSparesDev(t *testing.T) {
 	}
 }
 
+func TestFilesBeneathTheRootfsAreNotDeleted(t *testing.T) {
+	s, _ := newStore(t, "a")
+	if err := os.WriteFile(s.dir+"/a/rootfs/precious", nil, 0o644); err != nil {
+		t.Fatal(err)
+	}
+	if err := s.remove(t.Context(), "a"); !errors.Is(err, syscall.ENOTEMPTY) || !s.has("a") {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestRunningContainerIsNotTouched(t *testing.T) {
 	s, fake := newStore(t, "running")
 	if err := s.remove(t.Context(), "running"); !errors.Is(err, cleanup.ErrGuardRefused) || len(fake.Calls()) > 0 {

@@ -79,12 +79,17 @@ var scenarios = map[string]scenario{
 	"Teardown with Keep":                    {layout: keptPaths, entry: cleanup.Teardown},
 	"Teardown with Detach":                  {layout: busy, entry: cleanup.Teardown, detach: mount.AsFallback},
 	"Teardown with EmptyMountedRoot":        {layout: subPath, entry: cleanup.Teardown, keepsRoot: true},
+	"TeardownAll of nested roots":           {layout: bundle, entry: tearDownNested},
 	"SafeRemoveAll":                         {layout: files, entry: cleanup.SafeRemoveAll, unmountsNothing: true},
 	"SafeRemoveAll with Keep":               {layout: keptFiles, entry: cleanup.SafeRemoveAll, unmountsNothing: true},
 	"SafeRemoveAll with EmptyMountedRoot":   {layout: ownDisk, entry: cleanup.SafeRemoveAll, unmountsNothing: true, keepsRoot: true},
 	"RemoveMountPoint of a stack":           {layout: stack, entry: cleanup.RemoveMountPoint},
 	"RemoveMountPoint of a subPath":         {layout: volume, entry: cleanup.RemoveMountPoint},
 	"RemoveMountPoint of a subPath, lazily": {layout: volume, entry: cleanup.RemoveMountPoint, detach: mount.FromStart},
+}
+
+func tearDownNested(ctx context.Context, root string, opts ...cleanup.Option) error {
+	return cleanup.TeardownAll(ctx, []cleanup.Target{{Path: root + "/d"}, {Path: root}}, opts...)
 }
 
 func (s scenario) call(ctx context.Context, retry time.Duration) error {

@@ -1,0 +1,154 @@
+package recipes
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"strings"
+	"syscall"
+	"testing"
+
+	mountutils "k8s.io/mount-utils"
+
+	"github.com/teardown/teardown/cleanup"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
+	"github.com/teardown/teardown/mount"
+)
+
+func TestMain(m *testing.M) { h.Main(m, userProgram) }
+
+const kubelet = "/var/lib/kubelet"
+
+// onEachNode runs a test with the kubelet's directory plain, and bound from a data disk.
+func onEachNode(t *testing.T, test func(t *testing.T)) {
+	t.Helper()
+	for name, line := range map[string]string{"plain": "dir " + kubelet, "bound": "bind /disk/kubelet " + kubelet} {
+		t.Run(name, func(t *testing.T) {
+			h.Run(t, func(t *testing.T) {
+				h.Expect("/disk")
+				h.Build(t, line, "file /volume/precious")
+				test(t)
+				h.WantFiles(t, "/volume/precious")
+			})
+		})
+	}
+}
+
+func TestWholeTrees(t *testing.T) {
+	onEachNode(t, func(t *testing.T) {
+		ctx, pod := t.Context(), kubelet+"/pods/p"
+		for _, recipe := range []func() error{
+			func() error { return resetKubelet(ctx) },
+			func() error { return cleanKubeletDir(ctx, kubelet) },
+			func() error { return ensureRemoveAll(ctx, kubelet+"/pods") },
+			func() error { return reset(ctx, kubelet+"/pods", mount.System()) },
+			func() error {
+				h.WantError(t, removeAll(ctx, pod), cleanup.ErrMountBoundary)
+				h.Hold(t, pod+"/v")
+				return errors.Join(recursiveUnmount(ctx, pod), removeAll(ctx, kubelet+"/pods"))
+			},
+		} {
+			h.Build(t, "file "+pod+"/etc-hosts", "bind /volume "+pod+"/v", "rbind /dev "+pod+"/dev")
+			h.Must(t, recipe())
+			h.WantEntries(t, kubelet)
+		}
+	})
+}
+
+func TestResetK0s(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "tmpfs /var/lib/k0s", "file /var/lib/k0s/bin/kubelet", "file /var/lib/k0s/images/bundle", "tmpfs /run/k0s/rootfs")
+		release := h.Hold(t, "/run/k0s/rootfs")
+		h.WantError(t, resetK0s(t.Context()), syscall.EBUSY)
+		h.WantFiles(t, "/var/lib/k0s/bin/kubelet")
+		release()
+		h.Must(t, resetK0s(t.Context()))
+		h.WantEntries(t, "/var/lib/k0s", "images")
+		h.WantGone(t, "/run/k0s")
+	})
+}
+
+func TestResetHost(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		container, _ := h.Namespace(t, "mount --make-rprivate /")
+		h.Build(t, "tmpfs /var/lib/k0s/v")
+		h.In(t, container, func() { h.Must(t, resetHost(t.Context())) })
+		h.WantMounts(t, "/var/lib/k0s")
+		h.WantGone(t, "/var/lib/k0s")
+	})
+}
+
+func TestLifeOfAVolume(t *testing.T) {
+	onEachNode(t, func(t *testing.T) {
+		const stage, target, subPath = kubelet + "/plugins/stage", kubelet + "/pods/target", kubelet + "/pods/subpath"
+		wantPublished := func(want bool) {
+			t.Helper()
+			if got, err := stillPublished(t.Context(), stage); got != want || err != nil {
+				t.Errorf("got %v, %v, want %v", got, err, want)
+			}
+		}
+		h.Build(t, "tmpfs "+stage)
+		wantPublished(false)
+		h.Build(t, "bind "+stage+" "+target, "bind "+stage+"/sub "+subPath)
+		h.Must(t, nodeUnpublishVolume(t.Context(), target))
+		wantPublished(true)
+
+		cancelled, cancel := context.WithCancel(t.Context())
+		cancel()
+		h.WantError(t, nodeUnpublishVolume(cancelled, subPath), context.Canceled)
+		h.Must(t, undoPublish(cancelled, subPath))
+		wantPublished(false)
+
+		h.Must(t, nodeUnstageVolume(stage, mountutils.NewWithoutSystemd("")))
+		wantPublished(false)
+		h.WantGone(t, stage, target, subPath)
+	})
+}
+
+func TestDeleteBundle(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "file /odd/rootfs/precious")
+		for _, bundle := range []string{"/plain", "/odd"} {
+			h.Build(t, "file "+bundle+"/config.json", "tmpfs "+bundle+"/rootfs", "rbind /dev "+bundle+"/rootfs/dev", "tmpfs "+bundle+"/shm")
+		}
+		h.Must(t, errors.Join(deleteBundle(t.Context(), "/plain"), deleteBundle(t.Context(), "/plain")))
+		h.WantGone(t, "/plain")
+		h.WantError(t, deleteBundle(t.Context(), "/odd"), syscall.ENOTEMPTY)
+		h.WantFiles(t, "/odd/rootfs/precious", "/odd/config.json")
+	})
+}
+
+func TestUnmountAndRemove(t *testing.T) {
+	onEachNode(t, func(t *testing.T) {
+		h.Build(t, "bind /proc/self/ns/net /run/netns/cni-1", "bind /proc/self/ns/net /run/netns/mine", "file /run/netns/cni-file")
+		h.Must(t, unmountAndRemove(t.Context(), "/run/netns", "cni-"))
+		h.WantEntries(t, "/run/netns", "mine", "cni-file")
+		h.WantMounts(t, "/run/netns", "/run/netns/mine")
+
+		const pod = kubelet + "/pods/p"
+		h.Build(t, "file "+pod+"/etc-hosts", "bind /volume "+pod+"/v", "bind /volume "+pod+"/v-2", "tmpfs "+pod+"/s", "tmpfs "+pod+"/s", "rbind /dev "+pod+"/dev")
+		h.Must(t, unmountAndRemove(t.Context(), kubelet+"/pods", ""))
+		h.WantEntries(t, pod, "etc-hosts")
+
+		h.Build(t, "tmpfs /host/m", "link "+pod+"/v/d /host", "tmpfs "+pod+"/v", "tmpfs "+pod+"/v/d/m")
+		h.WantError(t, unmountAndRemove(t.Context(), kubelet, ""), syscall.ENOTEMPTY)
+		h.WantMounts(t, "/host", "/host/m")
+	})
+}
+
+func TestRemoveLogged(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "tmpfs /r/idle", "tmpfs /r/busy")
+		h.Hold(t, "/r/busy")
+		var lines strings.Builder
+		err := removeLogged(t.Context(), slog.New(slog.NewTextHandler(&lines, &slog.HandlerOptions{Level: slog.LevelDebug})), "/r")
+		if h.WantError(t, err, syscall.EBUSY); strings.Contains(err.Error(), "Detach") {
+			t.Errorf("a hint in %q", err)
+		}
+		for _, want := range []string{"event.kind=unmounted event.path=/r/idle", "cause.op=unmount cause.path=/r/busy", "cause.holders=", "cause.hint="} {
+			if !strings.Contains(lines.String(), want) {
+				t.Errorf("no %q in:\n%s", want, &lines)
+			}
+		}
+	})
+}
