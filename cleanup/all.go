@@ -108,22 +108,21 @@ func (g *group) close() {
 
 // each goes on past a failure, and reports what several members meet only once.
 func (g *group) each(members []*member, step func(*member) error) (failures error) {
-	type cause struct{ op, path string }
-	named := map[cause]bool{}
+	type cause struct {
+		op, path  string
+		cancelled bool
+	}
+	namedBy := map[cause]*member{}
 	for _, m := range members {
 		if m.excused {
 			continue
 		}
-		err := step(m)
-		for _, each := range multierr.Errors(err) {
+		for _, each := range multierr.Errors(step(m)) {
 			failure := new(mount.Error)
 			errors.As(each, &failure)
-			if c := (cause{failure.Op, failure.Path}); !named[c] {
-				named[c], failures = true, multierr.Append(failures, each)
+			if c := (cause{failure.Op, failure.Path, errors.Is(each, g.ctx.Err())}); cmp.Or(namedBy[c], m) == m {
+				namedBy[c], failures = m, multierr.Append(failures, each)
 			}
-		}
-		if err != nil && g.ctx.Err() != nil {
-			break
 		}
 	}
 	return failures

@@ -350,3 +350,16 @@ func TestAllWithAFake(t *testing.T) {
 		}
 	})
 }
+
+func TestCancellationIsNotLostBehindAnEarlierFailure(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "tmpfs /a/busy", "tmpfs /b/v", "file /b/f")
+		h.Hold(t, "/a/busy")
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		stop := cleanup.WithUnmount(mount.OnEvent(func(mount.Event) { cancel() }))
+		err := cleanup.TeardownAll(ctx, []cleanup.Target{target("/a"), target("/b", stop)}, cleanup.WithUnmount(mount.RetryBusy(0)))
+		h.WantError(t, err, unix.EBUSY, context.Canceled)
+		h.WantFiles(t, "/b/f")
+	})
+}
