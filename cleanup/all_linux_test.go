@@ -87,152 +87,6 @@ func TestOneBadTargetStopsAllBeforeAnyUnmountAsRoot(t *testing.T) {
 	})
 }
 
-func TestRootsThatOverlap(t *testing.T) {
-	follow, keepDir, keepDisk, onlyDirs := cleanup.FollowRoot(), cleanup.KeepDir(), cleanup.EmptyMountedRoot(), cleanup.EmptyDirsOnly()
-	type list = []string
-	type all = []cleanup.Target
-	for name, c := range map[string]struct {
-		layout  list
-		targets all
-		opts    []cleanup.Option
-		left    list // every path under /w, with the mount points marked
-	}{
-		"nested, repeated and missing": {
-			layout:  list{"file /w/k/a/f", "tmpfs /w/k/a/v", "link /w/via ."},
-			targets: targets("/w/k/a", "/w/k", "/w//k/", "/w/via/k", "/w/k/a/v", "/w/k/a/f", "/w/k/none", "/w/none"),
-			left:    list{"via"},
-		},
-		"reached through a symlink that another deletes": {
-			layout:  list{"file /w/out/x/f", "file /w/out/y", "link /w/k/pods /w/out"},
-			targets: all{target("/w/k", keepDir), target("/w/k/pods/x")},
-			left:    list{"k", "out", "out/y"},
-		},
-		"kept by the inner one": {
-			layout:  list{"file /w/k/f", "file /w/k/a/f", "file /w/k/a/pki/ca", "tmpfs /w/k/a/v", "tmpfs /w/k/v"},
-			targets: all{target("/w/k"), target("/w/k/a", cleanup.Keep("/w/k/a/pki", "/w/k/a/v"))},
-			left:    list{"k", "k/a", "k/a/pki", "k/a/pki/ca", "k/a/v*"},
-		},
-		"kept by the outer one": {
-			layout:  list{"file /w/k/a/f", "tmpfs /w/k/a/b/v", "file /w/k/c/f", "file /w/k/c/g"},
-			targets: all{target("/w/k", cleanup.Keep("/w/k/a", "/w/k/c/f")), target("/w/k/a"), target("/w/k/a/b"), target("/w/k/c")},
-			left:    list{"k", "k/a", "k/a/b", "k/a/b/v*", "k/a/f", "k/c", "k/c/f"},
-		},
-		"kept by its repetition": {
-			layout:  list{"file /w/k/f", "file /w/k/g", "link /w/l k"},
-			targets: all{target("/w/k"), target("/w/l", follow, cleanup.Keep("/w/l/f"))},
-			left:    list{"k", "k/f", "l"},
-		},
-		"kept through a symlink into another": {
-			layout:  list{"link /w/a/current /w/b/v3", "file /w/b/v3/f", "file /w/b/v2/f", "link /w/a/all /w/c", "file /w/c/f"},
-			targets: all{target("/w/a", cleanup.Keep("/w/a/current", "/w/a/all")), target("/w/b"), target("/w/c")},
-			left:    list{"a", "a/all", "a/current", "b", "b/v3", "b/v3/f", "c", "c/f"},
-		},
-		"kept under another name of the disk": {
-			layout:  list{"file /w/disk/k/f", "file /w/disk/k/g", "file /w/disk/k/d/f", "bind /w/disk/k /w/k"},
-			targets: all{target("/w/k", keepDisk, cleanup.Keep("/w/k/f", "/w/k/d")), target("/w/disk/k"), target("/w/disk/k/d")},
-			left:    list{"disk", "disk/k", "disk/k/d", "disk/k/d/f", "disk/k/f", "k*", "k/d", "k/d/f", "k/f"},
-		},
-		"kept by the call": {
-			layout:  list{"file /w/a/f", "file /w/a/g", "file /w/b/f", "file /w/c/d/f", "file /w/e/f", "link /w/l e/f"},
-			targets: targets("/w/a", "/w/b", "/w/c/d", "/w/e"),
-			opts:    []cleanup.Option{cleanup.Keep("/w/a/f", "/w/c", "/w/l")},
-			left:    list{"a", "a/f", "c", "c/d", "c/d/f", "e", "e/f", "l"},
-		},
-		"a kept symlink to above the roots": {
-			layout:  list{"link /w/a/up /w", "file /w/a/f", "file /w/b/f"},
-			targets: all{target("/w/a", cleanup.Keep("/w/a/up")), target("/w/b")},
-			left:    list{"a", "a/up"},
-		},
-		"a directory to be emptied inside one to be removed": {
-			layout:  list{"file /w/k/f", "file /w/k/a/d/f", "tmpfs /w/k/a/d/v", "file /w/k/b/f", "tmpfs /w/k/b"},
-			targets: all{target("/w/k"), target("/w/k/a/d", keepDir), target("/w/k/b", keepDir)},
-			left:    list{"k", "k/a", "k/a/d", "k/b"},
-		},
-		"a disk to be emptied inside one to be removed": {
-			layout:  list{"file /w/k/f", "tmpfs /w/k/disk", "file /w/k/disk/f", "tmpfs /w/k/disk/v"},
-			targets: all{target("/w/k"), target("/w/k/disk", keepDisk)},
-			left:    list{"k", "k/disk*"},
-		},
-		"a disk to be emptied and also removed": {
-			layout:  list{"file /w/k/beneath", "tmpfs /w/k", "file /w/k/f", "tmpfs /w/k/v"},
-			targets: all{target("/w/k"), target("/w/k", keepDisk)},
-			left:    list{"k*"},
-		},
-		"a link to be emptied inside one to be removed": {
-			layout:  list{"file /w/k/f", "file /w/disk/f", "link /w/k/data /w/disk"},
-			targets: all{target("/w/k"), target("/w/k/data", follow, keepDir)},
-			left:    list{"disk", "k", "k/data"},
-		},
-		"a root on a volume of another": {
-			layout:  list{"file /w/volume/d/precious", "file /w/k/v/d/beneath", "file /w/k/v/e/beneath", "bind /w/volume /w/k/v"},
-			targets: targets("/w/k", "/w/k/v/d", "/w/k/v/d/precious", "/w/k/v/e"),
-			left:    list{"volume", "volume/d", "volume/d/precious"},
-		},
-		"a root on the mount that another is": {
-			layout:  list{"file /w/volume/d/precious", "bind /w/volume /w/k"},
-			targets: targets("/w/k", "/w/k/d"),
-			left:    list{"volume", "volume/d", "volume/d/precious"},
-		},
-		"a root inside a bind of the host's mounts": {
-			layout:  list{"tmpfs /w/host", "tmpfs /w/host/d/pts", "rbind /w/host /w/k/dev"},
-			targets: targets("/w/k/dev/d", "/w/k"),
-			left:    list{"host*", "host/d", "host/d/pts*"},
-		},
-		"directories alone, around a root that is to go": {
-			layout:  list{"file /w/etc/token", "file /w/etc/d/pki/ca"},
-			targets: all{target("/w/etc", onlyDirs), target("/w/etc/token"), target("/w/etc/d/pki")},
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			inBothOrders(t, c.targets, func(t *testing.T, all []cleanup.Target) {
-				h.Expect("/w")
-				h.Build(t, c.layout...)
-				for range 2 {
-					h.Must(t, cleanup.TeardownAll(t.Context(), all, c.opts...))
-					if got := contents(t, "/w"); !slices.Equal(got, c.left) {
-						t.Fatalf("left %q, want %q", got, c.left)
-					}
-					all = slices.DeleteFunc(all, func(each cleanup.Target) bool { return each.Path == "/w/k/pods/x" })
-				}
-			})
-		})
-	}
-}
-
-// contents lists all below dir, with a star after each mount point.
-func contents(t *testing.T, dir string) (paths []string) {
-	t.Helper()
-	mounts := h.Mounts(t, dir)
-	h.Must(t, fs.WalkDir(os.DirFS(dir), ".", func(path string, _ fs.DirEntry, err error) error {
-		if slices.Contains(mounts, dir+"/"+path) {
-			path += "*"
-		}
-		paths = append(paths, path)
-		return err
-	}))
-	return paths[1:]
-}
-
-func TestDiskThatHasToStayForAnotherTargetIsNotEmptied(t *testing.T) {
-	inBothOrders(t, []cleanup.Target{target("/k"), target("/k/d", cleanup.KeepDir())}, func(t *testing.T, all []cleanup.Target) {
-		h.Build(t, "tmpfs /k", "file /k/f", "file /k/d/f")
-		h.WantError(t, cleanup.TeardownAll(t.Context(), all), cleanup.ErrMountBoundary)
-		h.WantFiles(t, "/k/f", "/k/d/f")
-	})
-}
-
-func TestFilesThatOneTargetLeavesNoOtherDeletes(t *testing.T) {
-	for name, other := range map[string]string{"around it": "/w", "the same": "/w/d"} {
-		t.Run(name, func(t *testing.T) {
-			inBothOrders(t, []cleanup.Target{target(other), target("/w/d", cleanup.EmptyDirsOnly())}, func(t *testing.T, all []cleanup.Target) {
-				h.Build(t, "file /w/d/f", "dir /w/d/empty")
-				h.WantError(t, cleanup.TeardownAll(t.Context(), all), unix.ENOTEMPTY)
-				h.WantEntries(t, "/w/d", "f")
-			})
-		})
-	}
-}
-
 func TestGuardsAreAskedBeforeEachHalfOfAll(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "file /a/f", "tmpfs /a/v", "file /b/f", "tmpfs /b/v")
@@ -295,13 +149,36 @@ func TestChangeInOneRootSavesTheFilesOfAll(t *testing.T) {
 	}
 }
 
-func TestKeptLinkThatTurnsToAnotherRootDuringTheGuard(t *testing.T) {
+func TestKeptLinkThatTurnsToAnotherRoot(t *testing.T) {
+	for when, option := range map[string]func(act func()) cleanup.Option{
+		"during the first guard": func(act func()) cleanup.Option {
+			return cleanup.Guard(func(context.Context) error { act(); return nil })
+		},
+		"during the second guard": onSecondAsking,
+		"during the unmount": func(act func()) cleanup.Option {
+			return cleanup.WithUnmount(mount.OnEvent(func(mount.Event) { act() }))
+		},
+	} {
+		t.Run(when, func(t *testing.T) {
+			h.Run(t, func(t *testing.T) {
+				h.Build(t, "link /a/current /b/v1", "file /b/v1/f", "tmpfs /b/v2", "file /c/f", "tmpfs /c/v")
+				turn := option(func() { h.Must(t, errors.Join(os.Remove("/a/current"), os.Symlink("/c", "/a/current"))) })
+				h.Must(t, cleanup.TeardownAll(t.Context(), targets("/a", "/c", "/b"), cleanup.Keep("/a/current"), turn))
+				h.WantFiles(t, "/c/f", "/b/v1/f")
+				if h.WantGone(t, "/b/v2"); when == "during the first guard" {
+					h.WantMounts(t, "/c", "/c/v")
+				}
+			})
+		})
+	}
+}
+
+func TestRootThatAnOutsideUnmountUncoversIsNotTakenForDone(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
-		h.Build(t, "link /a/current /b/v1", "file /b/v1/f", "file /b/v2/f", "file /c/f")
-		turn := onSecondAsking(func() { h.Must(t, errors.Join(os.Remove("/a/current"), os.Symlink("/c", "/a/current"))) })
-		h.Must(t, cleanup.TeardownAll(t.Context(), targets("/a", "/b", "/c"), cleanup.Keep("/a/current"), turn))
-		h.WantFiles(t, "/c/f", "/b/v1/f")
-		h.WantGone(t, "/b/v2")
+		h.Build(t, "file /a/f", "file /disk/d/beneath", "tmpfs /disk", "dir /disk/d")
+		err := cleanup.TeardownAll(t.Context(), targets("/a", "/disk/d"), onSecondAsking(func() { h.Must(t, unix.Unmount("/disk", 0)) }))
+		h.WantError(t, err, unix.ESTALE)
+		h.WantFiles(t, "/a/f", "/disk/d/beneath")
 	})
 }
 

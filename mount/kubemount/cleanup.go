@@ -1,7 +1,6 @@
 package kubemount
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"io/fs"
@@ -31,11 +30,7 @@ import (
 // Where the kernel has no mount, as in a unit test or off Linux, any other mounter gets exactly
 // the calls that mount-utils makes, and its errors come back as they are. A FakeMounter always does.
 func CleanupMountPoint(mountPath string, mounter mountutils.Interface, extensiveMountPointCheck bool) error {
-	return job{
-		path: mountPath, mounter: mounter, extensive: extensiveMountPointCheck, stallTimeout: worker.DefaultLimit,
-		unmount:  func(path string) error { return mounter.Unmount(path) },
-		original: func() error { return mountutils.CleanupMountPoint(mountPath, mounter, extensiveMountPointCheck) },
-	}.run()
+	return job{path: mountPath, extensive: extensiveMountPointCheck, byPath: byPath{mounter: unwrap(mounter)}, stallTimeout: worker.DefaultLimit}.run()
 }
 
 // CleanupMountWithForce is [CleanupMountPoint] with force for an unmount that has not answered
@@ -43,11 +38,7 @@ func CleanupMountPoint(mountPath string, mounter mountutils.Interface, extensive
 // forced. Any mounter but mount-utils' own is called by UnmountWithForce, and decides that itself.
 func CleanupMountWithForce(mountPath string, mounter mountutils.MounterForceUnmounter, extensiveMountPointCheck bool, umountTimeout time.Duration) error {
 	j := job{
-		path: mountPath, mounter: mounter, extensive: extensiveMountPointCheck,
-		unmount: func(path string) error { return mounter.UnmountWithForce(path, umountTimeout) },
-		original: func() error {
-			return mountutils.CleanupMountWithForce(mountPath, mounter, extensiveMountPointCheck, umountTimeout)
-		},
+		path: mountPath, extensive: extensiveMountPointCheck, byPath: byPath{mounter, mounter, umountTimeout},
 		stallTimeout: max(umountTimeout, umountTimeout+worker.DefaultLimit, worker.DefaultLimit), // the sum can overflow
 	}
 	if isReal(mounter) {
@@ -58,11 +49,9 @@ func CleanupMountWithForce(mountPath string, mounter mountutils.MounterForceUnmo
 
 // A job is one call of either function.
 type job struct {
+	byPath
 	path      string
-	mounter   mountutils.Interface
 	extensive bool
-	unmount   func(path string) error // by the mounter
-	original  func() error            // mount-utils' function
 
 	stallTimeout time.Duration
 	force        mount.When
@@ -70,7 +59,7 @@ type job struct {
 
 // run leaves the hints out of our errors, since they name options that these functions lack.
 func (j job) run() error {
-	switch _, isFake := unwrap(j.mounter).(*mountutils.FakeMounter); {
+	switch _, isFake := j.mounter.(*mountutils.FakeMounter); {
 	case j.path == "":
 		return nil // mount-utils finds no such file
 	case !kernel.Supported, isFake: // a test may name /dev, and must leave the machine's alone
@@ -103,11 +92,14 @@ func (j job) delegate() error {
 	if err := j.requireMounter(); err != nil {
 		return err
 	}
-	return j.original()
+	if j.forcer != nil {
+		return mountutils.CleanupMountWithForce(j.path, j.forcer, j.extensive, j.umountTimeout)
+	}
+	return mountutils.CleanupMountPoint(j.path, j.mounter, j.extensive)
 }
 
 func (j job) requireMounter() error {
-	if unwrap(j.mounter) == nil {
+	if j.mounter == nil {
 		return j.failure(fault.Invalid("the mounter is nil"))
 	}
 	return nil
@@ -141,7 +133,7 @@ func (j job) removeMountPoint(ctx context.Context) error {
 	}
 	unmounting := []mount.Option{mount.StallTimeout(j.stallTimeout), mount.Force(j.force)}
 	if !isReal(j.mounter) {
-		unmounting = append(unmounting, mount.WithMounter(byPath{mount.System(), j.unmount}))
+		unmounting = append(unmounting, mount.WithMounter(j.byPath))
 	}
 	isLink, unmounted := j.isLink(), false
 	opts := []cleanup.Option{cleanup.WithUnmount(unmounting...)}
@@ -187,18 +179,4 @@ func (j job) askMounter() (err error) {
 		return fault.New(mount.ErrMountsRemain, "the mounter says that it is still mounted", "")
 	}
 	return err
-}
-
-// byPath is the system's mounter, with another's way to unmount. Unlike New it never calls
-// List, which mount-utils does not.
-type byPath struct {
-	mount.Mounter
-	unmount func(path string) error
-}
-
-func (b byPath) Unmount(ctx context.Context, m mount.Mount, _ mount.Mode) error {
-	if err := cmp.Or(checkPath(ctx, m), ctx.Err()); err != nil {
-		return err
-	}
-	return withErrno(b.unmount(m.Path), m.Path)
 }

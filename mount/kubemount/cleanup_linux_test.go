@@ -6,6 +6,8 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -176,4 +178,59 @@ func TestCleanupWithAFakeMounterLeavesTheMachineAlone(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestDriversMounterIsNotGivenAPathThatLeadsElsewhere(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "tmpfs /out/m", "tmpfs /k/target", "private /k/target", "tmpfs /k/target/d/m", "tmpfs /k/target/d/n")
+		cover := sync.OnceFunc(func() { h.Build(t, "tmpfs /k/target/d", "link /k/target/d/m /out/m", "link /k/target/d/n /out/m") })
+		h.Must(t, kubemount.CleanupMountPoint("/k/target", &syscalls{unmount: func(path string) error {
+			defer cover()
+			return unix.Unmount(path, 0)
+		}}, false))
+		h.WantMounts(t, "/out", "/out/m")
+	})
+}
+
+// slow is a driver's mounter whose unmount blocks until it is released.
+type slow struct {
+	mountutils.Interface
+	flushing bool // the mount has left the table by then
+	calls    atomic.Int32
+	release  chan struct{}
+}
+
+func (*slow) CanSafelySkipMountPointCheck() bool { return true }
+
+func (s *slow) Unmount(path string) error {
+	if s.flushing {
+		_ = unix.Unmount(path, 0)
+	}
+	s.calls.Add(1)
+	<-s.release
+	_ = unix.Unmount(path, 0)
+	return nil
+}
+
+// The kubelet asks again while the driver's first answer is still pending.
+func TestSecondCleanupWaitsForTheUnmountOfTheFirst(t *testing.T) {
+	for name, flushing := range map[string]bool{"still listed": false, "flushing": true} {
+		t.Run(name, func(t *testing.T) {
+			h.Run(t, func(t *testing.T) {
+				h.Build(t, "tmpfs /k/target")
+				m, results := &slow{flushing: flushing, release: make(chan struct{})}, make(chan error, 2)
+				clean := func() { results <- kubemount.CleanupMountPoint("/k/target", m, false) }
+				go clean()
+				h.Eventually(t, "the unmount to begin", func() bool { return m.calls.Load() == 1 })
+				go clean()
+				time.Sleep(500 * time.Millisecond)
+				if calls := m.calls.Load(); calls > 1 || len(results) > 0 {
+					t.Errorf("%d unmounts, and %d calls have returned", calls, len(results))
+				}
+				close(m.release)
+				h.Must(t, errors.Join(<-results, <-results))
+				h.WantEntries(t, "/k")
+			})
+		})
+	}
 }
