@@ -92,7 +92,7 @@ func (r *reset) confirm(ctx context.Context) error {
 		return nil
 	}
 	r.screen.status("")
-	fmt.Fprint(os.Stderr, "Reset this node? [y/N] ")
+	fmt.Fprint(os.Stderr, r.report.users.reminder()+"Reset this node? [y/N] ")
 	answers := make(chan string, 1)
 	go func() {
 		answer, _ := bufio.NewReader(os.Stdin).ReadString('\n')

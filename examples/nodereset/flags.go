@@ -20,6 +20,7 @@ type settings struct {
 	commandTimeout, delay, retryBusy, timeout time.Duration
 
 	detach, force, unlock, mayDetachMounts bool
+	refuseInUse                            bool
 	namespace                              string
 	dryRun, yes, json                      bool
 }
@@ -46,7 +47,7 @@ func (s *settings) flagSet() *flag.FlagSet {
 	}
 	for name, b := range map[string]*bool{
 		"detach": &s.detach, "force": &s.force, "unlock": &s.unlock, "may-detach-mounts": &s.mayDetachMounts,
-		"dry-run": &s.dryRun, "yes": &s.yes, "json": &s.json,
+		"refuse-in-use": &s.refuseInUse, "dry-run": &s.dryRun, "yes": &s.yes, "json": &s.json,
 	} {
 		flags.BoolVar(b, name, false, "")
 	}

@@ -19,7 +19,7 @@ func TestFlagsArePinnedAndDocumented(t *testing.T) {
 		}
 	})
 	want := strings.Fields(`before-delete before-unmount command-timeout delay detach dry-run empty force json keep
-		may-detach-mounts mount-namespace profile remove remove-if-empty require retry-busy timeout
+		may-detach-mounts mount-namespace profile refuse-in-use remove remove-if-empty require retry-busy timeout
 		try-before-delete try-before-unmount unlock yes`)
 	if !slices.Equal(got, want) {
 		t.Errorf("got %q", got)
@@ -42,7 +42,7 @@ func TestStepNamesArePinned(t *testing.T) {
 		got = append(got, s.name)
 	}
 	slices.Sort(got)
-	if want := strings.Fields("before-delete before-unmount confirm delay delete guard plan sysctl unmount verify"); !slices.Equal(slices.Compact(got), want) {
+	if want := strings.Fields("before-delete before-unmount confirm delay delete guard in-use plan sysctl unmount verify"); !slices.Equal(slices.Compact(got), want) {
 		t.Errorf("got %q", got)
 	}
 }
@@ -54,7 +54,9 @@ func shape(t reflect.Type) string {
 	case reflect.Struct:
 		var fields []string
 		for _, field := range reflect.VisibleFields(t) {
-			fields = append(fields, field.Tag.Get("json")+":"+shape(field.Type))
+			if field.IsExported() {
+				fields = append(fields, field.Tag.Get("json")+":"+shape(field.Type))
+			}
 		}
 		return fmt.Sprintf("{%s}", strings.Join(fields, " "))
 	default:

@@ -22,6 +22,12 @@ func (r *reset) describePlan() string {
 			lines = append(lines, phase.what+": "+printable(c.script))
 		}
 	}
+	for _, warning := range r.report.users.warnings() {
+		lines = append(lines, "warning: "+warning)
+	}
+	if r.report.users.confined {
+		lines = append(lines, "note: "+confinedNote)
+	}
 	return strings.Join(append(lines, ""), "\n")
 }
 

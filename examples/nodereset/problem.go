@@ -37,7 +37,7 @@ func (r *report) fail(ctx context.Context, step string, err error) {
 	case ctx.Err() != nil:
 		r.Result = remains
 		r.Problems = append(r.Problems, interruption(ctx, step))
-	case errors.Is(err, errGuard):
+	case errors.Is(err, errGuard), errors.Is(err, errInUse):
 		r.Result = refused
 	case step == "plan" && errors.Is(err, fs.ErrInvalid):
 		r.Result = misused
@@ -83,6 +83,8 @@ func advise(step string, err error) string {
 	switch {
 	case errors.Is(err, errGuard), errors.Is(err, errDeclined):
 		return ""
+	case errors.Is(err, errInUse):
+		return "end what the warnings name, as with --before-unmount"
 	case step == "before-unmount" || step == "before-delete":
 		return "mend the command, or pass it as --try-" + step
 	case errors.Is(err, mount.ErrPropagation):

@@ -26,7 +26,7 @@ func TestKubeadmProfile(t *testing.T) {
 				wantKubeadmReset(t)
 				h.WantMounts(t, "/var/lib", c.mounts...)
 
-				if stdout, stderr := runTool(t, 0, "--profile", "kubeadm", "--yes", "--require", "false"); stdout+stderr != "The node is clean already.\n" {
+				if stdout, stderr := runTool(t, 0, "--profile", "kubeadm", "--yes", "--require", "false"); stdout+stderr != "The node is clean already.\n  note: "+confinedNote+"\n" {
 					t.Errorf("the second run says %q", stdout+stderr)
 				}
 			})

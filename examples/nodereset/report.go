@@ -36,6 +36,8 @@ type report struct {
 	Problems    []problem      `json:"problems"`
 	Warnings    []string       `json:"warnings"`
 	Summary     string         `json:"summary"`
+
+	users users // as of the last scan
 }
 
 // A targetReport is the plan for one target.

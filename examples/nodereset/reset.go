@@ -21,6 +21,7 @@ type reset struct {
 
 	step    string // the one under way
 	pending []step
+	history history
 }
 
 type step struct {
@@ -47,19 +48,40 @@ func (r *reset) steps() []step {
 }
 
 func (r *reset) teardownSteps() []step {
-	return []step{{"verify", nil}, {"guard", r.guard}, {"unmount", nil}, {"before-delete", r.runAll(r.beforeDelete)}, {"guard", r.guard}, {"delete", nil}}
+	return []step{
+		{"verify", nil},
+		{"guard", r.guard},
+		{"in-use", r.refuseUsers},
+		{"unmount", nil},
+		{"before-delete", r.runAll(r.beforeDelete)},
+		{"guard", r.guard},
+		{"in-use", r.refuseUsers},
+		{"delete", nil},
+	}
 }
 
 func (r *reset) run(ctx context.Context) {
 	var err error
 	if r.step, r.pending = "plan", r.steps(); r.namespace == "" {
-		err = r.tearDown(ctx)
+		err = r.work(ctx)
 	} else {
-		err = mount.InNamespace(ctx, r.namespace, r.tearDown)
+		err = mount.InNamespace(ctx, r.namespace, r.work)
 	}
+	if err != nil {
+		r.report.fail(ctx, r.step, err)
+	}
+}
+
+// work records its failure at once: the time may run out during the last scan.
+func (r *reset) work(ctx context.Context) error {
+	err := r.tearDown(ctx)
 	if !errors.Is(err, errFinished) {
 		r.report.fail(ctx, r.step, err)
 	}
+	if r.step != "plan" && !errors.Is(err, errInUse) {
+		r.scanForUsers(ctx)
+	}
+	return nil
 }
 
 // advance runs the steps up to the next one that is the library's.
@@ -92,14 +114,19 @@ func (r *reset) plan(ctx context.Context) error {
 			}
 		}
 	}
-	if finished && !r.report.hasWork() {
-		return errFinished
+	r.scanForUsers(ctx)
+	inUse := r.refuseInUse && r.report.users.mayRemain()
+	if finished && !r.report.hasWork() && !inUse {
+		return cmp.Or(ctx.Err(), errFinished)
 	}
 	r.screen.print(r.describePlan())
-	if refused == nil && r.dryRun {
-		return errFinished
+	switch {
+	case refused != nil || !r.dryRun:
+		return refused
+	case inUse && len(r.beforeUnmount) == 0:
+		return errInUse
 	}
-	return refused
+	return cmp.Or(ctx.Err(), errFinished)
 }
 
 func (r *reset) wait(ctx context.Context) error {

@@ -22,8 +22,12 @@ func (r *report) conclude() {
 	for _, point := range r.Forced {
 		lines = append(lines, "  "+quote(string(point))+" was forced, and may have lost writes")
 	}
+	r.Warnings = append(r.Warnings, r.users.warnings()...)
 	for _, warning := range r.Warnings {
 		lines = append(lines, "  warning: "+warning)
+	}
+	if r.users.confined {
+		lines = append(lines, "  note: "+confinedNote)
 	}
 	r.Summary = strings.Join(lines, "\n")
 }
@@ -36,6 +40,10 @@ func (r *report) headline() string {
 	switch {
 	case r.Result == planned:
 		return "Dry run. " + done
+	case r.Result == clean && len(r.users.found) > 0:
+		return "The node's files are gone, but it is still in use. " + done
+	case r.Result == clean && r.users.mayRemain():
+		return "The node's files are gone, but it may still be in use. " + done
 	case r.Result == clean && !r.Changed:
 		return "The node is clean already."
 	case r.Result == clean:

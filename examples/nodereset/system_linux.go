@@ -1,10 +1,14 @@
 package main
 
 import (
+	"fmt"
+	"io"
 	"os"
 	"os/exec"
+	"strings"
 	"syscall"
 
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 )
 
@@ -24,4 +28,20 @@ func terminalWidth(file *os.File) int {
 func ownGroup(cmd *exec.Cmd) (kill func()) {
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	return func() { _ = unix.Kill(-cmd.Process.Pid, unix.SIGKILL) }
+}
+
+// thisThread is the calling thread's directory in /proc, spelled so that other threads can use it.
+func thisThread() string { return fmt.Sprint("/proc/self/task/", unix.Gettid()) }
+
+func parseMounts(table io.Reader) (mounts []*mounted, err error) {
+	lines, err := mountinfo.GetMountsFromReader(table, nil)
+	for _, line := range lines {
+		shows := place{fmt.Sprint(line.Major, ":", line.Minor), strings.TrimSuffix(line.Root, "//deleted")}
+		m := &mounted{id: line.ID, parentID: line.Parent, point: line.Mountpoint, shows: shows}
+		if line.FSType == "overlay" {
+			m.layers = overlayLayers(line.VFSOptions)
+		}
+		mounts = append(mounts, m)
+	}
+	return mounts, err
 }

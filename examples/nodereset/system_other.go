@@ -3,6 +3,8 @@
 package main
 
 import (
+	"errors"
+	"io"
 	"os"
 	"os/exec"
 )
@@ -12,3 +14,7 @@ import (
 func terminalWidth(*os.File) int { return 0 }
 
 func ownGroup(cmd *exec.Cmd) (kill func()) { return func() { _ = cmd.Process.Kill() } }
+
+func thisThread() string { return "" }
+
+func parseMounts(io.Reader) ([]*mounted, error) { return nil, errors.ErrUnsupported }

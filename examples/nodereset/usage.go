@@ -15,15 +15,19 @@ What to reset (paths are absolute; these flags can be repeated):
 Your commands (run by sh -c; these flags can be repeated):
   --require CMD             the guard: go on only if CMD succeeds at the start,
                             right before the unmount and right before the deletion
-  --before-unmount CMD      such as stopping the kubelet; a failure stops the reset
-  --before-delete CMD       such as removing containers; a failure stops the reset
+  --before-unmount CMD      such as stopping the kubelet and removing the
+                            containers; a failure stops the reset
+  --before-delete CMD       the same, between the unmount and the deletion
   --try-before-unmount CMD  the same two, but a failure is only a warning
   --try-before-delete CMD
+  --refuse-in-use           refuse, rather than warn, if a process still uses a path or
+                            its volumes right before the unmount or the deletion
 
 Times (such as 90s or 5m):
   --command-timeout D       end each command's process group after D (default 2m)
   --delay D                 wait before changing anything
-  --retry-busy D            retry busy mounts for D in each directory (default 2s)
+  --retry-busy D            retry busy mounts for D in each directory, and give
+                            processes D to end under --refuse-in-use (default 2s)
   --timeout D               stop the whole run after D
 
 For a sick node:
@@ -38,5 +42,5 @@ Running:
   --yes                     do not ask
   --json                    print the result as JSON, and all else on standard error
 
-Exit status: 0 clean, 1 something remains, 2 usage, 3 the guard refused.
+Exit status: 0 clean, 1 something remains, 2 usage, 3 refused by the guard or as in use.
 `

@@ -1,0 +1,202 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+)
+
+// A scan looks through /proc for the processes that use a scope. It reads only what
+// the kernel knows by itself, and never follows a link to a process's files.
+type scan struct {
+	*scope
+	ourNamespace string
+	startedIn    map[string]bool // the mount namespaces of nodereset and its ancestors
+	views        map[[2]string]view
+	mountsByID   map[string]*mounted
+	sockets      map[string]map[string]string // for each network namespace
+}
+
+// A view is what the processes with one mount namespace and root have in common.
+type view struct {
+	*table
+	use use
+}
+
+// findUsers returns what kept it from seeing them all. Ours is the directory in /proc
+// of a thread in the namespace that is reset.
+func findUsers(ctx context.Context, ours string, targets []target, past history, found func(user)) error {
+	table, err := readTable(ours, "/")
+	if err != nil {
+		return errors.New("the mount table cannot be read")
+	}
+	s := &scan{
+		scope: newScope(table, targets, past), ourNamespace: readlink(ours + "/ns/mnt"), startedIn: ancestorsNamespaces(),
+		views: map[[2]string]view{}, mountsByID: map[string]*mounted{}, sockets: map[string]map[string]string{},
+	}
+	s.index(table)
+	self, hidden := "/proc/"+readlink("/proc/self"), 0
+	processes, _ := filepath.Glob("/proc/[0-9]*")
+	for _, process := range processes {
+		if process == self || ctx.Err() != nil {
+			continue
+		}
+		u, err := s.inspect(process)
+		if err != nil { // one that is just ending gives all sorts of errors, but not twice
+			u, err = s.inspect(process)
+		}
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			hidden++
+		} else if u.how != "" {
+			found(u)
+		}
+	}
+	switch {
+	case hidden > 0:
+		return fmt.Errorf("%s may not be inspected", count(hidden, "process", "processes"))
+	case table.lookUp("/") == table.top:
+		return errors.New("a chroot hides which filesystem it is on")
+	}
+	return ctx.Err()
+}
+
+func (s *scan) inspect(process string) (u user, err error) {
+	namespace, err := os.Readlink(process + "/ns/mnt")
+	if errors.Is(err, fs.ErrNotExist) && isBlockedRun(process) {
+		u.how, err = asBlockedRun, nil
+	} else if err == nil {
+		u.use, err = s.useBy(process, namespace)
+	}
+	if u.how != "" {
+		u.pid, _ = strconv.Atoi(path.Base(process))
+		u.command, u.owner = strings.TrimSuffix(read(process+"/comm"), "\n"), owner(read(process+"/cgroup"))
+		if namespace != s.ourNamespace {
+			u.namespace = namespace
+		}
+	}
+	return u, err
+}
+
+func (s *scan) useBy(process, namespace string) (use, error) {
+	v, err := s.viewOf(process, namespace)
+	if err != nil || v.use.how != "" {
+		return v.use, err
+	}
+	for _, link := range [][2]string{{"root", "root directory"}, {"cwd", "working directory"}, {"exe", "program"}} {
+		if p := readlink(process + "/" + link[0]); path.IsAbs(p) {
+			if name := s.file(v.lookUp(p), p); name != "" {
+				return use{name, link[1]}, nil
+			}
+		}
+	}
+	descriptors, err := os.ReadDir(process + "/fd")
+	for _, fd := range descriptors {
+		var m *mounted
+		p, how := readlink(process+"/fd/"+fd.Name()), "open file"
+		if path.IsAbs(p) {
+			m = s.mountsByID[field(read(process+"/fdinfo/"+fd.Name()), "mnt_id")]
+		} else if strings.HasPrefix(p, "socket:") {
+			p, how = s.resolve(s.boundSockets(process)[p]), "socket"
+			m = v.lookUp(p)
+		}
+		if m != nil && within(p, m.point) {
+			if name := s.file(m, p); name != "" {
+				return use{name, how}, nil
+			}
+		}
+	}
+	return use{}, err
+}
+
+func (s *scan) viewOf(process, namespace string) (view, error) {
+	if namespace == s.ourNamespace {
+		return view{table: s.ours}, nil
+	}
+	root, err := os.Readlink(process + "/root")
+	v, known := s.views[[2]string{namespace, root}]
+	if known || err != nil {
+		return v, err
+	}
+	if v.table, err = readTable(process, root); err != nil {
+		return v, err
+	}
+	// The pod that nodereset runs in has mounts from the kubelet's directory like any other.
+	if !s.startedIn[namespace] {
+		v.use = s.namespace(v.table)
+	}
+	s.index(v.table)
+	s.views[[2]string{namespace, root}] = v
+	return v, nil
+}
+
+// index relies on mount IDs being the same throughout the machine.
+func (s *scan) index(t *table) {
+	for _, m := range t.mounts {
+		s.mountsByID[strconv.Itoa(m.id)] = m
+	}
+}
+
+var boundSocket = regexp.MustCompile(`(?m)^\S+:(?: \S+){5} +(\d+) (/.*)$`)
+
+// boundSockets gives the path for a descriptor's link, such as "socket:[123]".
+func (s *scan) boundSockets(process string) map[string]string {
+	network := readlink(process + "/ns/net")
+	if s.sockets[network] == nil {
+		s.sockets[network] = map[string]string{}
+		for _, line := range boundSocket.FindAllStringSubmatch(read(process+"/net/unix"), -1) {
+			s.sockets[network]["socket:["+line[1]+"]"] = line[2]
+		}
+	}
+	return s.sockets[network]
+}
+
+func ancestorsNamespaces() map[string]bool {
+	namespaces := map[string]bool{}
+	for pid := "self"; pid != "" && pid != "0"; pid = field(read("/proc/"+pid+"/status"), "PPid") {
+		namespaces[readlink("/proc/"+pid+"/ns/mnt")] = true
+	}
+	return namespaces
+}
+
+// isBlockedRun takes a process that has exited. An unmount that waits for a dead disk has
+// left the mount table already, and the thread that is stuck in it is its only trace.
+func isBlockedRun(process string) bool {
+	if read(process+"/comm") != read("/proc/self/comm") {
+		return false
+	}
+	threads, _ := filepath.Glob(process + "/task/*/status")
+	for _, status := range threads {
+		if strings.HasPrefix(field(read(status), "State"), "D") {
+			return true
+		}
+	}
+	return false
+}
+
+// seesAllProcesses knows the initial PID namespace by its fixed number.
+func seesAllProcesses() bool { return readlink("/proc/self/ns/pid") == "pid:[4026531836]" }
+
+// A process may end at any moment, so these treat failure as empty.
+
+func read(file string) string {
+	content, _ := os.ReadFile(file)
+	return string(content)
+}
+
+func readlink(link string) string {
+	target, _ := os.Readlink(link)
+	return strings.TrimSuffix(target, " (deleted)")
+}
+
+func field(text, key string) string {
+	_, rest, _ := strings.Cut(text, "\n"+key+":\t")
+	value, _, _ := strings.Cut(rest, "\n")
+	return value
+}

@@ -1,0 +1,93 @@
+package main
+
+import (
+	"os"
+	"path"
+	"regexp"
+	"strconv"
+	"strings"
+)
+
+// A place is a path inside a filesystem. Unlike a path from /, it means the same in
+// every mount namespace.
+type place struct{ device, path string }
+
+func (p place) within(dir place) bool { return p.device == dir.device && within(p.path, dir.path) }
+
+// A mounted is one line of a process's mount table, linked to the others.
+type mounted struct {
+	id, parentID int
+	point        string
+	shows        place
+	layers       []string // an overlay's directories, as they were spelled
+
+	parent   *mounted
+	children map[string]*mounted // by mount point
+}
+
+// placeOf takes a path at or below the mount point.
+func (m *mounted) placeOf(p string) place {
+	return place{m.shows.device, rebase(p, m.point, m.shows.path)}
+}
+
+// site is the directory entry that m sits on.
+func (m *mounted) site() place { return m.parent.placeOf(m.point) }
+
+// A table answers for paths without asking any filesystem.
+type table struct {
+	top    *mounted // stands for whatever lies beneath the table's mounts
+	mounts []*mounted
+}
+
+// readTable takes a process's directory in /proc, and its root as readlink spells it.
+func readTable(process, root string) (*table, error) {
+	file, err := os.Open(process + "/mountinfo")
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	t := &table{top: &mounted{point: "/", shows: place{path: "/"}, children: map[string]*mounted{}}}
+	if t.mounts, err = parseMounts(file); err != nil {
+		return nil, err
+	}
+	byID := map[int]*mounted{}
+	for _, m := range t.mounts {
+		m.point, m.children, byID[m.id] = path.Join(root, m.point), map[string]*mounted{}, m
+	}
+	for _, m := range t.mounts {
+		if m.parent = byID[m.parentID]; m.parent == nil || m.parent == m {
+			m.parent = t.top
+		}
+		m.parent.children[m.point] = m
+	}
+	return t, nil
+}
+
+// lookUp returns the mount that a path without symlinks leads to.
+func (t *table) lookUp(p string) *mounted {
+	m, walked := t.top, "/"
+	for element := range strings.SplitSeq(p, "/") {
+		for walked = path.Join(walked, element); m.children[walked] != nil; {
+			m = m.children[walked]
+		}
+	}
+	return m
+}
+
+var (
+	layerOption = regexp.MustCompile(`(?:^|,)(?:upperdir|lowerdir\+?)=([^,]*)`)
+	octalEscape = regexp.MustCompile(`\\[0-3][0-7]{2}`)
+)
+
+func overlayLayers(options string) (layers []string) {
+	for _, option := range layerOption.FindAllStringSubmatch(options, -1) {
+		list := octalEscape.ReplaceAllStringFunc(option[1], func(escape string) string {
+			text, _ := strconv.Unquote(`"` + escape + `"`)
+			return text
+		})
+		layers = append(layers, strings.Split(list, ":")...)
+	}
+	return layers
+}
+
+func rebase(p, from, to string) string { return path.Join(to, strings.TrimPrefix(p, from)) }

@@ -1,0 +1,121 @@
+package main
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+// A use is one way in which a process depends on what is reset.
+type use struct {
+	name string // the path under a target
+	how  string
+}
+
+const (
+	asBind       = "mounted in its namespace"
+	asOwnMount   = "a mount that only its namespace has"
+	asBlockedRun = "an earlier run that is still blocked in the kernel, perhaps unmounting a dead disk"
+)
+
+// A user is a process, with the first of its uses that was found.
+type user struct {
+	use
+	pid       int
+	command   string
+	owner     string // its container, pod or service
+	namespace string // its mount namespace, unless that is the one being reset
+}
+
+const (
+	shownUsers   = 20
+	confinedNote = "processes outside this PID namespace cannot be seen; a pod needs hostPID"
+)
+
+// groups puts the processes of a container together, and the host's own first.
+func (u users) groups() [][]user {
+	var own, contained [][]user
+	index := map[string]int{}
+	for _, each := range u.found {
+		if each.namespace == "" || each.command == "kubelet" {
+			own = append(own, []user{each})
+		} else if i, known := index[each.namespace]; known {
+			contained[i] = append(contained[i], each)
+		} else {
+			index[each.namespace], contained = len(contained), append(contained, []user{each})
+		}
+	}
+	return append(own, contained...)
+}
+
+func (u users) warnings() (texts []string) {
+	groups := u.groups()
+	for _, group := range groups[:min(len(groups), shownUsers)] {
+		texts = append(texts, describeUsers(group))
+	}
+	if len(groups) > shownUsers {
+		texts = append(texts, "it is also in use by "+count(len(slices.Concat(groups[shownUsers:]...)), "more process", "more processes"))
+	}
+	if u.blind != nil {
+		texts = append(texts, "not every process that uses it may have been found: "+u.blind.Error())
+	}
+	return texts
+}
+
+func describeUsers(group []user) string {
+	first := group[0]
+	who := fmt.Sprintf("PID %d (%s)", first.pid, quote(first.command))
+	if first.how == asBlockedRun {
+		return who + " is " + first.how
+	}
+	if len(group) > 1 {
+		who += fmt.Sprint(" and ", len(group)-1, " more")
+	}
+	if first.owner != "" {
+		who += " in " + printable(first.owner)
+	}
+	text := fmt.Sprintf("%s is in use by %s: %s", quote(first.name), who, first.how)
+	if first.how == asOwnMount || first.command == "kubelet" && first.namespace != "" {
+		text += fmt.Sprintf(". It has a mount namespace of its own: stop it, or work there with --mount-namespace /proc/%d/ns/mnt", first.pid)
+	}
+	return text
+}
+
+// reminder leads the question, since the plan may have scrolled away.
+func (u users) reminder() string {
+	const shown = 5
+	var names []string
+	for _, group := range u.groups() {
+		names = append(names, fmt.Sprintf("%s (PID %d)", quote(group[0].command), group[0].pid))
+	}
+	if len(names) == 0 {
+		return ""
+	} else if len(names) > shown {
+		names = append(names[:shown], fmt.Sprint("and ", len(names)-shown, " more"))
+	}
+	return "Still in use by " + strings.Join(names, ", ") + ".\n"
+}
+
+// A cgroup is named as in /kubepods/burstable/podUID/ID, or by systemd as in
+// /kubepods.slice/kubepods-podUID.slice/cri-containerd-ID.scope. From another cgroup
+// namespace it begins with "/..". The innermost match counts.
+var (
+	containerCgroup = regexp.MustCompile(`.*[/:-]([0-9a-f]{12})[0-9a-f]{52}\b`)
+	podCgroup       = regexp.MustCompile(`(?:kubepods|/\.\.)(?:.*[/-]|/)pod([\w-]+)(?:\.slice|/)`)
+	serviceCgroup   = regexp.MustCompile(`(?m)/([^/\n]+\.service)$`)
+)
+
+// owner takes the text of /proc/PID/cgroup, of either version.
+func owner(cgroups string) string {
+	var names []string
+	if match := containerCgroup.FindStringSubmatch(cgroups); match != nil {
+		names = append(names, "container "+match[1])
+	}
+	if match := podCgroup.FindStringSubmatch(cgroups); match != nil {
+		names = append(names, "pod "+strings.ReplaceAll(match[1], "_", "-"))
+	} else if match := serviceCgroup.FindStringSubmatch(cgroups); match != nil {
+		return match[1]
+	}
+	return strings.Join(names, " of ")
+}

@@ -1,0 +1,254 @@
+package main
+
+import (
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/teardown/teardown/internal/testing/fusetest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
+)
+
+const (
+	emptyDir = kubelet + "/pods/p/volumes/scratch"
+	secret   = kubelet + "/pods/p/volumes/secret"
+	subPath  = kubelet + "/pods/p/volume-subpaths/0"
+)
+
+func busyNode(t *testing.T) {
+	t.Helper()
+	kubeadmNode(t)
+	h.Build(t, "dir /mnt", "dir /opt", "file "+emptyDir+"/f", "dir "+secret+"/sub", "tmpfs /disk", "dir /disk/sub", "dir /disk/other", "bind /disk/sub "+subPath)
+}
+
+// startProcess runs a script and then sleeps, if asked in a mount namespace of its own.
+func startProcess(t *testing.T, ownNamespace bool, script string) (pid int, stop func()) {
+	t.Helper()
+	cmd := h.Sleeper(script)
+	if ownNamespace {
+		cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNS}
+	}
+	stop = h.Start(t, cmd)
+	return cmd.Process.Pid, stop
+}
+
+const slave = "mount --make-rslave /; "
+
+func wantUser(t *testing.T, r report, pid int, parts ...string) {
+	t.Helper()
+	if len(r.Warnings) != 1 || strings.Contains(r.Summary, "clean") {
+		t.Fatalf("want one warning, and no word of clean:\n%s", r.Summary)
+	}
+	wantText(t, r.Warnings[0], append(parts, fmt.Sprint("PID ", pid, " "))...)
+	wantText(t, r.Summary, r.Warnings[0])
+}
+
+func wantNoUser(t *testing.T, r report) {
+	t.Helper()
+	if len(r.Warnings) > 0 || !strings.HasPrefix(r.Summary, "The node is clean") {
+		t.Errorf("got:\n%s", r.Summary)
+	}
+}
+
+func TestUsersAreFoundInEveryNamespace(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		busyNode(t)
+		for script, want := range map[string]string{
+			slave + "mount --bind " + emptyDir + " /mnt":                  emptyDir + " ",
+			slave + "mount --bind /var/lib/etcd /mnt":                     "/var/lib/etcd ",
+			slave + "mount --bind /etc/kubernetes/admin.conf /etc/hosts":  "admin.conf",
+			slave + "mount --bind " + subPath + " /mnt":                   subPath,
+			slave + "mount --bind " + secret + "/sub /mnt":                secret + "/sub",
+			slave + "mount --bind /var/lib /mnt; exec 3</mnt/etcd/member": "/var/lib/etcd/member ",
+			slave + "mount --rbind /var /mnt; cd /mnt/lib/kubelet/pods":   kubelet + "/pods ",
+			slave + "cd " + volume:                                        volume,
+			slave + "mount -t tmpfs own " + emptyDir:                      "--mount-namespace /proc/",
+			"cd /var/lib/etcd":                                            "working directory",
+			"exec 3<" + volume + "/precious":                              "open file",
+		} {
+			pid, stop := startProcess(t, strings.HasPrefix(script, slave), script)
+			wantUser(t, runJSON(t, 3, "--profile", "kubeadm", "--refuse-in-use"), pid, want)
+			stop()
+		}
+		wantUntouched(t)
+		wantNoUser(t, runJSON(t, 0, "--profile", "kubeadm", "--refuse-in-use"))
+	})
+}
+
+func TestBystandersAreNoUsers(t *testing.T) {
+	for name, layout := range map[string][]string{
+		"plain":             nil,
+		"on its own disk":   {"tmpfs " + kubelet, "tmpfs /var/lib/etcd"},
+		"bound from a disk": {"tmpfs /big", "bind /big/kubelet " + kubelet},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onHost(t, func(t *testing.T) {
+				h.Build(t, layout...)
+				busyNode(t)
+				h.Build(t, "file "+kubelet+"/kept/f", "tmpfs "+kubelet+"/kept/v", "file "+kubelet+"-backup/f", "bind "+emptyDir+" "+kubelet+"/pods/p/volume-subpaths/1")
+				for _, script := range []string{
+					slave,
+					"mount --make-rprivate /",
+					slave + "mount --rbind / /mnt",
+					slave + "mount --bind /disk /mnt; mount --bind /disk/other /opt; cd /mnt/sub",
+					slave + "mount --rbind /dev /mnt; mount --bind /dev/null /etc/hosts",
+					slave + "mount --bind " + kubelet + "/kept /mnt; mount --bind " + kubelet + "/kept/v /opt; cd /opt; exec 3</mnt/f",
+					slave + "mount -t tmpfs theirs /var/lib; mkdir -p " + kubelet + "; cd " + kubelet,
+				} {
+					startProcess(t, true, script)
+				}
+				startProcess(t, false, "cd "+kubelet+"-backup; exec 3</data/precious 4</dev/null")
+				args := []string{"--profile", "kubeadm", "--refuse-in-use", "--keep", kubelet + "/kept"}
+				wantNoUser(t, runJSON(t, 0, args...))
+				wantNoUser(t, runJSON(t, 0, args...))
+			})
+		})
+	}
+}
+
+// The cut that spares /dev/pts leaves a copy of /dev in a service's namespace, until its directory is deleted.
+func TestCopiesStrandedByAFailedRunAreNoUsers(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		busyNode(t)
+		startProcess(t, true, slave)
+		startProcess(t, true, "mount --make-rslave /; mount --rbind / /mnt; mount --make-rprivate /mnt")
+		runJSON(t, 1, "--profile", "kubeadm", "--before-delete", "false")
+		wantNoUser(t, runJSON(t, 0, "--profile", "kubeadm", "--refuse-in-use"))
+	})
+}
+
+func TestNodeInUseIsNeverCalledClean(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		busyNode(t)
+		pid, stop := startProcess(t, true, slave+"mount --bind "+emptyDir+" /mnt")
+		term := onTerminal(t, "--profile", "kubeadm")
+		term.answer("[y/N]", "y\n")
+		wantText(t, term.shown, "warning: "+emptyDir+" is in use", fmt.Sprintf("(PID %d).\r\nReset this node?", pid))
+		if shown := term.wait(0); strings.Contains(shown, "clean") {
+			t.Errorf("got:\n%s", shown)
+		}
+		wantKubeadmReset(t)
+
+		again := runJSON(t, 0, "--profile", "kubeadm", "--before-unmount", "touch /ran")
+		if wantUser(t, again, pid, emptyDir); again.Result != clean || again.Changed {
+			t.Errorf("got %+v", again)
+		}
+		wantUser(t, runJSON(t, 3, "--profile", "kubeadm", "--refuse-in-use", "--dry-run"), pid)
+		wantUser(t, runJSON(t, 3, "--profile", "kubeadm", "--refuse-in-use", "--before-unmount", "touch /ran"), pid)
+		h.Must(t, os.Remove("/ran"))
+		stop()
+		wantNoUser(t, runJSON(t, 0, "--profile", "kubeadm", "--refuse-in-use"))
+	})
+}
+
+func TestUserOfAVolumeIsRememberedAfterTheUnmount(t *testing.T) {
+	for name, script := range map[string]string{"bound": slave + "mount --bind " + secret + " /mnt", "detached": "cd " + secret} {
+		t.Run(name, func(t *testing.T) {
+			onHost(t, func(t *testing.T) {
+				busyNode(t)
+				pid, _ := startProcess(t, name == "bound", script)
+				wantUser(t, runJSON(t, 0, "--profile", "kubeadm", "--detach"), pid, secret)
+			})
+		})
+	}
+}
+
+func TestUsersAreJudgedAfterTheCommands(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		busyNode(t)
+		pid, _ := startProcess(t, true, slave+"mount --bind "+emptyDir+" /mnt")
+		stdout, _ := runTool(t, 0, "--profile", "kubeadm", "--yes", "--refuse-in-use", "--retry-busy", "1m",
+			"--before-unmount", fmt.Sprint("(sleep 0.3; kill ", pid, ") >/dev/null 2>&1 &"))
+		plan, summary, _ := strings.Cut(stdout, "The node is clean.")
+		if !strings.Contains(plan, "is in use") || summary == "" || strings.Contains(summary, "warning") {
+			t.Errorf("got:\n%s", stdout)
+		}
+
+		busyNode(t)
+		r := runJSON(t, 3, "--profile", "kubeadm", "--refuse-in-use", "--before-delete", "cd /var/lib/etcd; sleep 600 >/dev/null 2>&1 &")
+		if r.Result != refused || r.Unmounted == 0 || r.Problems[0].Step != "in-use" {
+			t.Errorf("got %+v", r)
+		}
+		wantNothingDeleted(t)
+	})
+}
+
+func TestKubeletIsKnownByItsSocket(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		h.Build(t, "dir /real", "link "+kubelet+" /real", "link /opt/kubelet /bin/sh")
+		listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: kubelet + "/kubelet.sock"})
+		h.Must(t, err)
+		socket, err := listener.File()
+		h.Must(t, err)
+		cmd := exec.Command("/opt/kubelet", "-c", "echo ready; read line")
+		cmd.ExtraFiles, cmd.SysProcAttr = []*os.File{socket}, &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNS}
+		_, err = cmd.StdinPipe()
+		h.Must(t, err)
+		h.Start(t, cmd)
+		socket.Close()
+		listener.Close()
+		namespace := fmt.Sprint("/proc/", cmd.Process.Pid, "/ns/mnt")
+		wantUser(t, runJSON(t, 0, "--profile", "kubeadm"), cmd.Process.Pid, "/real/kubelet.sock", "--mount-namespace "+namespace)
+		inside := runJSON(t, 0, "--profile", "kubeadm", "--mount-namespace", namespace)
+		if wantUser(t, inside, cmd.Process.Pid); strings.Contains(inside.Summary, "--mount-namespace") {
+			t.Errorf("got:\n%s", inside.Summary)
+		}
+	})
+}
+
+func TestContainerUsesItsLayersAndItsRootfs(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		const store, rootfs = "/var/lib/my runtime", "/run/runtime/c/rootfs"
+		h.Build(t, "file /image/f", "dir /mnt")
+		h.Mkdir(t, store+"/upper")
+		h.Mkdir(t, store+"/work")
+		h.Mount(t, "overlay", rootfs, "userxattr,lowerdir=/image,upperdir="+store+"/upper,workdir="+store+"/work")
+		startProcess(t, true, slave)
+		pid, _ := startProcess(t, true, slave+"mount --bind "+rootfs+" /mnt")
+		wantUser(t, runJSON(t, 3, "--remove", store, "--refuse-in-use"), pid, store+"/upper")
+		wantUser(t, runJSON(t, 3, "--remove", "/run/runtime", "--refuse-in-use"), pid, rootfs)
+		for range 2 {
+			wantUser(t, runJSON(t, 0, "--remove", store, "--remove", "/run/runtime"), pid)
+		}
+	})
+}
+
+func TestOurOwnPodIsNoUser(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		busyNode(t)
+		cmd := tool(t)
+		cmd = exec.Command("/bin/sh", "-ec", slave+"mount --bind "+emptyDir+` /mnt; cd /var/lib/etcd; "$@" & cd /; wait $!`, "sh", cmd.Path,
+			"--profile", "kubeadm", "--yes", "--refuse-in-use", "--mount-namespace", "/proc/1/ns/mnt")
+		cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNS}
+		if output, err := cmd.CombinedOutput(); err != nil {
+			t.Errorf("%v\n%s", err, output)
+		}
+		wantKubeadmReset(t)
+	})
+}
+
+func TestBlindScanSaysSo(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		h.Write(t, "/x/f")
+		h.OnOwnThread(t, func() {
+			h.DropCapabilities(t)
+			wantText(t, runJSON(t, 3, "--remove", "/x", "--refuse-in-use").Summary, "may not be inspected", confinedNote)
+			h.WantFiles(t, "/x/f")
+			wantText(t, runJSON(t, 0, "--remove", "/x").Summary, "may still be in use", "may not be inspected")
+		})
+	})
+}
+
+func TestScanAsksNoMountAsRoot(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		kubeadmNode(t)
+		hung := fusetest.Mount(t, "/data", kubelet+"/hung")
+		pid, _ := startProcess(t, false, "cd "+kubelet+"/hung")
+		hung.Stall()
+		wantUser(t, runJSON(t, 3, "--profile", "kubeadm", "--refuse-in-use"), pid, kubelet+"/hung")
+	})
+}
