@@ -3,6 +3,7 @@
 package main
 
 import (
+	"encoding/json"
 	"fmt"
 	"os"
 	"os/exec"
@@ -35,13 +36,18 @@ nodereset_args=["--profile", "kubeadm", "--before-unmount", "cat /var/lib/name >
 nodereset_path=%s
 `
 
-func TestPlaybook(t *testing.T) {
+func withPlaybook(t *testing.T, test func(t *testing.T)) {
+	t.Helper()
 	if !h.Inside() {
 		dir, err := filepath.Abs("ansible")
 		h.Must(t, err)
 		t.Setenv("PLAYBOOK_DIR", dir)
 	}
-	onHost(t, func(t *testing.T) {
+	onHost(t, test, os.Getenv("PLAYBOOK_DIR"))
+}
+
+func TestPlaybook(t *testing.T) {
+	withPlaybook(t, func(t *testing.T) {
 		h.Write(t, "/data/precious")
 		nodes, inventory := map[string]string{}, []string{"[workers]"}
 		add := func(name, extra, vars string) {
@@ -66,7 +72,41 @@ func TestPlaybook(t *testing.T) {
 		h.WantGone(t, "/begun", "/order")
 		output, err := playbook()
 		checkFleet(t, nodes, output, err)
-	}, os.Getenv("PLAYBOOK_DIR"))
+	})
+}
+
+func writeInventory(t *testing.T, lines ...string) {
+	t.Helper()
+	lines = append(lines, "[all:vars]", `nodereset_args=["--profile", "kubeadm"]`, "nodereset_path="+os.Getenv(binaryEnv))
+	h.Must(t, os.WriteFile("/inventory", []byte(strings.Join(lines, "\n")), 0o644))
+}
+
+func TestPlaybookSparesTheControllersIfEveryWorkerFails(t *testing.T) {
+	withPlaybook(t, func(t *testing.T) {
+		h.Write(t, "/data/precious")
+		_, busy := addNode(t, "busy", "cd "+volume)
+		namespace, controller := addNode(t, "c1", "")
+		writeInventory(t, "[workers]", busy+" reset=true", "unmarked", "gone ansible_host=127.0.0.1 ansible_port=1 reset=true", "[controllers]", controller+" reset=true")
+		if output, err := playbook(); err == nil || !strings.Contains(output, "No worker was reset") {
+			t.Errorf("got %v:\n%s", err, output)
+		}
+		h.In(t, namespace, func() { h.WantFiles(t, volume+"/precious") })
+	})
+}
+
+func TestPlaybookPassesArgumentsAsTyped(t *testing.T) {
+	withPlaybook(t, func(t *testing.T) {
+		const text = "$HOME ${PATH} ~ `id` \"a  b\" \\n chdir=/ {x\n#"
+		h.Write(t, "/data/precious")
+		_, controller := addNode(t, "c1", "")
+		writeInventory(t, "[controllers]", controller+" reset=true")
+		vars, err := json.Marshal(map[string][]string{"nodereset_args": {"--profile", "kubeadm", "--before-unmount", "printf %s '" + text + "' >/typed"}})
+		h.Must(t, err)
+		h.Must(t, os.WriteFile("/vars.json", vars, 0o644))
+		if output, err := playbook("-e", "@/vars.json"); err != nil || read("/typed") != text {
+			t.Errorf("got %v and %q:\n%s", err, read("/typed"), output)
+		}
+	})
 }
 
 func playbook(args ...string) (string, error) {

@@ -9,10 +9,11 @@
       when: not (reset | default(false) | bool)
 
     - name: Run nodereset
-      ansible.builtin.command:
-        argv: >-
-          {{ [nodereset_path | default('/usr/local/bin/nodereset'), '--json', '--dry-run' if ansible_check_mode else '--yes']
-             + nodereset_args }}
+      # The command module would expand $VAR and ~ in the arguments, whatever their quotes.
+      ansible.builtin.shell:
+        cmd: >-
+          exec "{{ nodereset_path | default('/usr/local/bin/nodereset') | regex_replace('^~/', '$HOME/') }}"
+          --json {{ '--dry-run' if ansible_check_mode else '--yes' }} {{ nodereset_args | map('quote') | join(' ') }}
       register: run
       check_mode: false
       ignore_unreachable: true
@@ -35,4 +36,17 @@
   hosts: controllers
   gather_facts: false
   serial: 1
+  pre_tasks:
+    # Ansible stops by itself only if every host of a play failed, the unmarked and unreachable ones too.
+    - name: Stop if every worker failed
+      vars:
+        runs: >-
+          {{ groups.workers | default([]) | difference(groups.controllers) | map('extract', hostvars)
+             | selectattr('run', 'defined') | map(attribute='run') | reject('unreachable') | list }}
+      ansible.builtin.fail:
+        msg: No worker was reset, so no controller is.
+      when:
+        - reset | default(false) | bool
+        - runs | length > 0
+        - 0 not in runs | map(attribute='rc', default=1)
   tasks: *reset
