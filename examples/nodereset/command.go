@@ -92,7 +92,7 @@ func (r *reset) confirm(ctx context.Context) error {
 		return nil
 	}
 	r.screen.status("")
-	fmt.Fprint(os.Stderr, r.report.users.reminder()+"Reset this node? [y/N] ")
+	r.prompt.write(r.report.users.reminder() + "Reset this node? [y/N] ")
 	answers := make(chan string, 1)
 	go func() {
 		answer, _ := bufio.NewReader(os.Stdin).ReadString('\n')
@@ -104,7 +104,7 @@ func (r *reset) confirm(ctx context.Context) error {
 	case <-ctx.Done():
 	}
 	if !strings.HasSuffix(answer, "\n") {
-		fmt.Fprintln(os.Stderr)
+		r.prompt.write("\n")
 	}
 	if answer = strings.ToLower(strings.TrimSpace(answer)); answer == "y" || answer == "yes" {
 		return nil

@@ -10,6 +10,8 @@ import (
 	"slices"
 	"strings"
 
+	"go.uber.org/multierr"
+
 	"github.com/teardown/teardown/mount"
 )
 
@@ -17,7 +19,7 @@ import (
 func (r *reset) locate(ctx context.Context) error {
 	var located []target
 	for _, t := range r.targets {
-		if err := t.locate(ctx); err != nil {
+		if err := t.locate(ctx, r); err != nil {
 			return err
 		}
 		if !slices.ContainsFunc(located, func(other target) bool { return other.real == t.real && other.Action == t.Action }) {
@@ -41,15 +43,19 @@ func (t target) turn() int {
 	return 1<<20 - len(t.real)
 }
 
-func (t *target) locate(ctx context.Context) error {
-	mounted, err := probe(ctx, t.Path)
+func (t *target) locate(ctx context.Context, r *reset) error {
+	mounted, err := mount.IsMountPoint(ctx, t.Path)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	dir, err := r.route(ctx, path.Dir(t.Path))
 	if err != nil {
 		return err
 	}
-	_, dir := follow(path.Dir(t.Path))
-	link := path.Join(dir, path.Base(t.Path))
-	links, end := follow(t.Path)
-	t.route = slices.Concat(links, []string{end})
+	if t.route, err = r.route(ctx, t.Path); err != nil {
+		return err
+	}
+	link, end := path.Join(last(dir), path.Base(t.Path)), last(t.route)
 	if t.Action == removeUnlessPlaced {
 		if t.Action = remove; mounted || link != end {
 			t.Action = empty
@@ -61,23 +67,55 @@ func (t *target) locate(ctx context.Context) error {
 	return nil
 }
 
-// probe comes before our own look at a path, because the library gives up on a
-// dead server and readlink does not.
-func probe(ctx context.Context, p string) (mounted bool, err error) {
-	if mounted, err = mount.IsMountPoint(ctx, p); errors.Is(err, fs.ErrNotExist) {
-		return false, nil
+func (r *reset) route(ctx context.Context, p string) ([]string, error) {
+	return look(ctx, r, p, func() []string { return follow(p) })
+}
+
+func last(route []string) string { return route[len(route)-1] }
+
+var errRedirected = errors.New("it no longer leads where the plan showed")
+
+// verifyLinks does for the symlinks on the way what TeardownAll does for the directories at their ends.
+func (r *reset) verifyLinks(ctx context.Context) (failures error) {
+	for _, t := range r.targets {
+		if len(t.route) > 1 {
+			failures = multierr.Append(failures, r.verifyRoute(ctx, t.Path, last(t.route)))
+		}
 	}
-	return mounted, err
+	return failures
+}
+
+// verifyRoute lets a path pass that has gone.
+func (r *reset) verifyRoute(ctx context.Context, p, end string) error {
+	redirected, err := look(ctx, r, p, func() bool {
+		_, err := os.Readlink(p) // which, unlike Lstat, asks no mount at p
+		return !errors.Is(err, fs.ErrNotExist) && last(follow(p)) != end
+	})
+	if redirected {
+		return &mount.Error{Op: "verify", Path: p, Err: errRedirected}
+	}
+	return err
+}
+
+// verifyStillALink keeps a directory that has taken a symlink's place from being removed for it.
+func (r *reset) verifyStillALink(ctx context.Context, p string) error {
+	replaced, err := look(ctx, r, p, func() bool {
+		_, err := os.Readlink(p)
+		return err != nil && !errors.Is(err, fs.ErrNotExist)
+	})
+	if replaced {
+		return &mount.Error{Op: "verify", Path: p, Err: errRedirected}
+	}
+	return err
 }
 
 // keptPaths keeps every symlink on the way to a kept path, and where it leads.
 func (r *reset) keptPaths(ctx context.Context, targets []target) (kept []string, err error) {
 	for _, given := range r.keep {
-		if _, err := probe(ctx, given); err != nil {
+		paths, err := r.route(ctx, given)
+		if err != nil {
 			return nil, err
 		}
-		links, end := follow(given)
-		paths := slices.Concat(links, []string{end})
 		if !slices.ContainsFunc(targets, func(t target) bool { return slices.ContainsFunc(paths, t.overlaps) }) {
 			r.warn("--keep " + quote(given) + " is outside everything that is reset")
 		}
@@ -111,9 +149,10 @@ func applyKeeps(targets []target, kept []string) (left []target) {
 
 // follow returns the symlinks that a lookup of p passes, and where it ends. Unlike
 // filepath.EvalSymlinks it never stats a mount, and accepts a missing path.
-func follow(p string) (links []string, end string) {
+func follow(p string) []string {
 	const maxLinks = 40
-	end = "/"
+	var links []string
+	end := "/"
 	for pending := strings.Split(p, "/"); len(pending) > 0; {
 		next := path.Join(end, pending[0])
 		pending = pending[1:]
@@ -126,7 +165,7 @@ func follow(p string) (links []string, end string) {
 			end = "/"
 		}
 	}
-	return links, end
+	return append(links, end)
 }
 
 func within(p, dir string) bool {

@@ -5,6 +5,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -46,16 +47,25 @@ func run(s settings) int {
 		ctx, cancel = context.WithTimeout(ctx, s.timeout)
 		defer cancel()
 	}
-	out := os.Stdout
+	stdout, stderr := &output{file: os.Stdout, end: ctx}, &output{file: os.Stderr, end: ctx}
+	r := &reset{settings: s, screen: newScreen(stdout), prompt: stderr, report: newReport(s.dryRun)}
 	if s.json {
-		out = os.Stderr
+		r.screen = newScreen(stderr)
 	}
-	r := &reset{settings: s, screen: newScreen(out), report: newReport(s.dryRun)}
 	r.run(ctx)
 	r.report.conclude()
 	r.screen.print(r.report.Summary)
 	if s.json {
-		fmt.Println(r.report.json())
+		stdout.write(r.report.json() + "\n")
 	}
-	return r.report.exitCode()
+	code := r.report.exitCode()
+	if err := stdout.close(); err != nil {
+		if !s.json {
+			newScreen(stderr).print(r.report.Summary)
+		}
+		stderr.write("nodereset: cannot write to standard output: " + err.Error() + "\n")
+		code = cmp.Or(code, exitRemains)
+	}
+	_ = stderr.close() // there is nowhere left to report that
+	return code
 }

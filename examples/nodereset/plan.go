@@ -39,7 +39,7 @@ func describeTarget(plan targetReport, t target) []string {
 	switch {
 	case t.Action == removeIfEmpty:
 		return []string{"Remove " + title + " if it is empty by then"}
-	case !plan.hasWork():
+	case !plan.hasWork() && len(t.obstacles) == 0:
 		return nil
 	case t.Action == empty:
 		title = "Empty " + title
@@ -50,8 +50,11 @@ func describeTarget(plan targetReport, t target) []string {
 	for _, kept := range slices.Concat(t.keep, t.spared) {
 		lines = append(lines, "  keep "+relative(kept, t.real))
 	}
-	if plan.Entries > 1 || t.Action == empty && plan.Entries > 0 {
+	if plan.Entries > 1 || plan.Entries > 0 && string(plan.Delete[0]) != t.real {
 		lines = append(lines, describeDeletion(plan, t.real))
+	}
+	for _, obstacle := range t.obstacles {
+		lines = append(lines, "  held up by a mount at "+relative(obstacle, t.real)+", which is deleted too if that goes")
 	}
 	return lines
 }

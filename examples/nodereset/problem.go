@@ -83,6 +83,8 @@ func advise(step string, err error) string {
 	switch {
 	case errors.Is(err, errGuard), errors.Is(err, errDeclined):
 		return ""
+	case errors.Is(err, errRedirected):
+		return "run again, and read the new plan"
 	case errors.Is(err, errInUse):
 		return "end what the warnings name, as with --before-unmount"
 	case step == "before-unmount" || step == "before-delete":

@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/teardown/teardown/cleanup"
 	"github.com/teardown/teardown/mount"
@@ -10,6 +11,7 @@ import (
 
 func (r *reset) onUnmount(e mount.Event) {
 	text := string(e.Kind) + " " + quote(e.Mount.Path)
+	r.noteWait(e)
 	switch e.Kind {
 	case mount.Unmounted:
 		r.report.Changed = true
@@ -32,12 +34,34 @@ func (r *reset) onUnmount(e mount.Event) {
 		r.screen.progress("cut the propagation of " + quote(e.Mount.Path))
 	case mount.CopyLeft:
 		r.report.LeftOutside = append(r.report.LeftOutside, name(e.Mount.Path))
-		r.screen.progress("left the outside mount " + quote(e.Mount.Path))
-	case mount.InFlight:
-		r.screen.progress("still waiting for " + quote(e.Mount.Path))
+		r.screen.progress("spared " + quote(e.Mount.Path) + ", which is outside the reset and stays as it was")
 	case mount.Retrying:
 		r.screen.status("busy, retrying " + quote(e.Mount.Path))
 	}
+}
+
+// patience is how long an unmount may take before it is mentioned. The library tells
+// of it after a tenth of a second, which a healthy one takes on a busy machine.
+const patience = 5 * time.Second
+
+func (r *reset) noteWait(e mount.Event) {
+	switch timer := r.waits[e.Mount.Path]; {
+	case e.Kind == mount.InFlight && timer == nil:
+		if r.waits == nil {
+			r.waits = map[string]*time.Timer{}
+		}
+		r.waits[e.Mount.Path] = time.AfterFunc(patience, func() { r.screen.progress("still waiting for " + quote(e.Mount.Path)) })
+	case e.Kind != mount.InFlight && timer != nil:
+		timer.Stop()
+		delete(r.waits, e.Mount.Path)
+	}
+}
+
+func (r *reset) endWaits() {
+	for _, timer := range r.waits {
+		timer.Stop()
+	}
+	clear(r.waits)
 }
 
 func (r *reset) onDelete(t *target, e cleanup.Event) {

@@ -37,7 +37,8 @@ type report struct {
 	Warnings    []string       `json:"warnings"`
 	Summary     string         `json:"summary"`
 
-	users users // as of the last scan
+	users      users // as of the last scan
+	leavesEtcd bool
 }
 
 // A targetReport is the plan for one target.

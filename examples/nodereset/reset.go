@@ -17,11 +17,13 @@ import (
 type reset struct {
 	settings
 	screen *screen
+	prompt *output
 	report *report
 
 	step    string // the one under way
 	pending []step
 	history history
+	waits   map[string]*time.Timer // for the mounts that are slow to go
 }
 
 type step struct {
@@ -34,10 +36,16 @@ var errFinished = errors.New("finished")
 
 // steps are the whole reset. Planning only looks, so it comes before the guard: on
 // a node that is reset already, a guard that needs the kubeconfig could never pass.
+//
+// TeardownAll begins before the plan. It knows each directory by its identity from then on, and
+// so leaves alone whatever is mounted or put in its place during the question or a command.
 func (r *reset) steps() []step {
 	return append([]step{
 		{"plan", r.locate},
+		{"plan", nil},
 		{"plan", r.plan},
+		{"plan", r.checkEtcd},
+		{"plan", r.endDryRun},
 		{"guard", r.guard},
 		{"confirm", r.confirm},
 		{"delay", r.wait},
@@ -49,11 +57,12 @@ func (r *reset) steps() []step {
 
 func (r *reset) teardownSteps() []step {
 	return []step{
-		{"verify", nil},
+		{"verify", r.verifyLinks},
 		{"guard", r.guard},
 		{"in-use", r.refuseUsers},
 		{"unmount", nil},
 		{"before-delete", r.runAll(r.beforeDelete)},
+		{"verify", r.verifyLinks},
 		{"guard", r.guard},
 		{"in-use", r.refuseUsers},
 		{"delete", nil},
@@ -86,6 +95,7 @@ func (r *reset) work(ctx context.Context) error {
 
 // advance runs the steps up to the next one that is the library's.
 func (r *reset) advance(ctx context.Context) (err error) {
+	r.endWaits()
 	for err == nil {
 		s := r.pending[0]
 		if r.step, r.pending = s.name, r.pending[1:]; s.run == nil || ctx.Err() != nil {
@@ -99,13 +109,12 @@ func (r *reset) advance(ctx context.Context) (err error) {
 func (r *reset) plan(ctx context.Context) error {
 	var refused error
 	finished := true
-	for _, t := range r.targets {
+	for i, t := range r.targets {
 		r.screen.status("looking at " + quote(t.Path))
 		plan, err := t.preview(ctx)
 		if err != nil {
 			return err
 		}
-		r.report.addTarget(t, plan)
 		finished = finished && len(plan.Refused) == 0
 		for _, refusal := range plan.Refused {
 			// The operator's commands may yet take away a mount that we have to leave.
@@ -113,20 +122,24 @@ func (r *reset) plan(ctx context.Context) error {
 				refused = multierr.Append(refused, refusal)
 			}
 		}
+		r.report.addTarget(t, r.targets[i].lookPastObstacles(ctx, plan))
 	}
 	r.scanForUsers(ctx)
-	inUse := r.refuseInUse && r.report.users.mayRemain()
-	if finished && !r.report.hasWork() && !inUse {
+	if finished && !r.report.hasWork() && !r.wouldRefuse() {
 		return cmp.Or(ctx.Err(), errFinished)
 	}
 	r.screen.print(r.describePlan())
+	return refused
+}
+
+func (r *reset) endDryRun(context.Context) error {
 	switch {
-	case refused != nil || !r.dryRun:
-		return refused
-	case inUse && len(r.beforeUnmount) == 0:
+	case !r.dryRun:
+		return nil
+	case r.wouldRefuse() && len(r.beforeUnmount) == 0:
 		return errInUse
 	}
-	return cmp.Or(ctx.Err(), errFinished)
+	return errFinished
 }
 
 func (r *reset) wait(ctx context.Context) error {
@@ -177,12 +190,18 @@ func (r *reset) tearDown(ctx context.Context) error {
 	err := cleanup.TeardownAll(ctx, trees,
 		cleanup.Guard(func(ctx context.Context) error { stopped = r.advance(ctx); return stopped }),
 		cleanup.WithUnmount(mount.RetryBusy(r.retryBusy), mount.OnEvent(r.onUnmount), mount.Detach(when[r.detach]), mount.Force(when[r.force])))
+	r.endWaits()
 	switch unverified := stopped == nil && isUnverified(err); {
-	case unverified && errors.Is(err, cleanup.ErrMountBoundary) && r.step == "unmount" && len(r.beforeDelete) > 0:
+	case stopped == nil && r.step == "plan":
+		// A path was refused at the outset. The plan shows that in its place.
+		if refused := r.plan(ctx); refused != nil && !errors.Is(refused, errFinished) {
+			return refused
+		}
+	case unverified && multierr.Every(err, cleanup.ErrMountBoundary) && r.step == "unmount" && len(r.beforeDelete) > 0:
 		// The commands may yet take away a mount that we have to leave. They run once.
 		commands := r.pending[0]
 		r.beforeDelete = nil
-		r.pending = append([]step{commands}, r.teardownSteps()...)
+		r.pending = append([]step{{"verify", nil}, commands}, r.teardownSteps()...)
 		return r.tearDown(ctx)
 	case unverified:
 		r.step = "verify"
@@ -195,13 +214,25 @@ func (r *reset) tearDown(ctx context.Context) error {
 func (r *reset) removeEntries(ctx context.Context) (failures error) {
 	for i, t := range r.targets {
 		if !t.isTree() {
-			failures = multierr.Append(failures, t.removeEntry(ctx, r.deleting(i)...))
+			failures = multierr.Append(failures, r.removeEntry(ctx, t, r.deleting(i)))
 		}
 		if n := r.targets[i].deleted; n > 0 {
 			r.screen.progress(fmt.Sprintf("deleted %s at %s", count(n, "entry", "entries"), quote(t.Path)))
 		}
 	}
 	return failures
+}
+
+func (r *reset) removeEntry(ctx context.Context, t target, opts []cleanup.Option) error {
+	if plan, err := t.preview(ctx); err != nil || plan.Entries == 0 {
+		return err
+	}
+	if t.Action == removeIfEmpty {
+		opts = append(opts, cleanup.EmptyDirsOnly())
+	} else if err := r.verifyStillALink(ctx, t.real); err != nil {
+		return err
+	}
+	return cleanup.SafeRemoveAll(ctx, t.real, opts...)
 }
 
 func (r *reset) deleting(i int) []cleanup.Option {

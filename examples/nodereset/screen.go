@@ -10,20 +10,22 @@ import (
 	"unicode/utf8"
 )
 
+const clearLine = "\r\x1b[K"
+
 // A screen is where all text for people goes, so that none of it reaches the
 // terminal with a control character in it.
 type screen struct {
 	mu        sync.Mutex
-	out       *os.File
+	out       *output
 	width     int // 0 unless out is a terminal that can redraw a line
 	hasStatus bool
 }
 
-func newScreen(out *os.File) *screen {
+func newScreen(out *output) *screen {
 	if os.Getenv("TERM") == "dumb" {
 		return &screen{out: out}
 	}
-	return &screen{out: out, width: terminalWidth(out)}
+	return &screen{out: out, width: terminalWidth(out.file)}
 }
 
 // status replaces the progress line. Without a terminal it is dropped.
@@ -33,7 +35,7 @@ func (s *screen) status(text string) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	fmt.Fprint(s.out, "\r\x1b[K", fit(printable(text), s.width-1))
+	s.out.write(clearLine + fit(printable(text), s.width-1))
 	s.hasStatus = text != ""
 }
 
@@ -45,21 +47,21 @@ func (s *screen) progress(text string) {
 	s.status(text)
 }
 
-func (s *screen) line(text string) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.hasStatus {
-		fmt.Fprint(s.out, "\r\x1b[K")
-		s.hasStatus = false
-	}
-	fmt.Fprintln(s.out, printable(text))
-}
+func (s *screen) line(text string) { s.print(printable(text)) }
 
 // print takes lines whose names are quoted already.
 func (s *screen) print(text string) {
-	for line := range strings.SplitSeq(text, "\n") {
-		s.line(line)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var safe strings.Builder
+	if s.hasStatus {
+		safe.WriteString(clearLine)
+		s.hasStatus = false
 	}
+	for line := range strings.SplitSeq(text, "\n") {
+		safe.WriteString(printable(line) + "\n")
+	}
+	s.out.write(safe.String())
 }
 
 // fit cuts text to a number of columns, taking any non-ASCII character for a wide one.

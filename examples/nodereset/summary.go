@@ -44,6 +44,8 @@ func (r *report) headline() string {
 		return "The node's files are gone, but it is still in use. " + done
 	case r.Result == clean && r.users.mayRemain():
 		return "The node's files are gone, but it may still be in use. " + done
+	case r.Result == clean && r.leavesEtcd:
+		return "The node is reset, apart from etcd's data. " + done
 	case r.Result == clean && !r.Changed:
 		return "The node is clean already."
 	case r.Result == clean:

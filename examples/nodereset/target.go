@@ -6,6 +6,7 @@ import (
 	"io/fs"
 
 	"github.com/teardown/teardown/cleanup"
+	"github.com/teardown/teardown/mount"
 )
 
 type action string
@@ -30,7 +31,8 @@ type target struct {
 	keep   []string // the operator's, below real
 	spared []string // what other targets keep there; TeardownAll knows that, but Preview has to be told
 
-	deleted int
+	obstacles []string // the entries that a mount keeps from going
+	deleted   int
 }
 
 func (t target) options(extra ...cleanup.Option) []cleanup.Option {
@@ -60,12 +62,16 @@ func (t target) preview(ctx context.Context) (cleanup.Plan, error) {
 // isTree tells the targets for TeardownAll from those that are one entry at most.
 func (t target) isTree() bool { return !t.isLink && t.Action != removeIfEmpty }
 
-func (t target) removeEntry(ctx context.Context, opts ...cleanup.Option) error {
-	if plan, err := t.preview(ctx); err != nil || plan.Entries == 0 {
-		return err
+// lookPastObstacles fills in a plan that ends at the mounts which have to stay.
+func (t *target) lookPastObstacles(ctx context.Context, plan cleanup.Plan) cleanup.Plan {
+	for _, refusal := range plan.Refused {
+		if failure := new(mount.Error); errors.As(refusal, &failure) && errors.Is(refusal, mount.ErrMountsRemain) {
+			t.obstacles = append(t.obstacles, failure.Path)
+		}
 	}
-	if t.Action == removeIfEmpty {
-		opts = append(opts, cleanup.EmptyDirsOnly())
+	if len(t.obstacles) > 0 {
+		rest, _ := cleanup.Preview(ctx, t.Path, t.options(cleanup.Keep(t.spared...), cleanup.Keep(t.obstacles...))...)
+		plan.Delete, plan.Entries = rest.Delete, rest.Entries
 	}
-	return cleanup.SafeRemoveAll(ctx, t.real, opts...)
+	return plan
 }

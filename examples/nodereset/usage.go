@@ -42,5 +42,12 @@ Running:
   --yes                     do not ask
   --json                    print the result as JSON, and all else on standard error
 
+The profiles only unmount and delete. Do the rest with your commands:
+  kubeadm reset also stops the kubelet, removes the containers, takes the node out of
+    the etcd cluster, and empties etcd's directory if that is not /var/lib/etcd.
+  k0s reset, after k0s stop, also removes the containers, the service's unit, k0s's
+    users and the kube-bridge link. Only k0s etcd leave leaves the etcd cluster.
+All three leave packet filter rules, routes, other links, and the logs in /var/log.
+
 Exit status: 0 clean, 1 something remains, 2 usage, 3 refused by the guard or as in use.
 `

@@ -29,6 +29,8 @@ type users struct {
 
 func (u users) mayRemain() bool { return len(u.found) > 0 || u.blind != nil }
 
+func (r *reset) wouldRefuse() bool { return r.refuseInUse && r.report.users.mayRemain() }
+
 // refuseUsers gives processes that were told to end a moment to do so.
 func (r *reset) refuseUsers(ctx context.Context) error {
 	for deadline := time.Now().Add(r.retryBusy); r.refuseInUse; time.Sleep(100 * time.Millisecond) {
