@@ -132,7 +132,7 @@ func (g *group) each(members []*member, step func(*member) error) (failures erro
 func (g *group) admit() error {
 	return g.each(g.members, func(m *member) error {
 		err := m.checkRoot()
-		if m.covered || errors.Is(err, remove.ErrMountedRoot) || errors.Is(err, errors.ErrUnsupported) {
+		if m.covered || errors.Is(err, remove.ErrRootIsMounted) || errors.Is(err, errors.ErrUnsupported) {
 			return nil
 		}
 		return err

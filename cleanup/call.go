@@ -63,7 +63,7 @@ func (c *call) resolve(e entryPoint) (err error) {
 		return err
 	}
 	if c.Root.Link {
-		return rootpath.ErrLink
+		return c.errLink()
 	}
 	if c.emptyIfPlaced {
 		listed, err := unmount.IsMounted(c.ctx, c.pool, c.unmountRequest())
@@ -74,7 +74,19 @@ func (c *call) resolve(e entryPoint) (err error) {
 			c.KeepDir, c.EmptyMountedRoot = true, true
 		}
 	}
+	// This comes before the unmount, which would take /dev/pts from /dev.
+	if fstype := c.Root.FSType(); c.EmptyMountedRoot && mounttree.IsKernelInterface(fstype) {
+		return remove.ErrKernelInterface(fstype)
+	}
 	return c.resolveKept()
+}
+
+func (c *call) errLink() error {
+	if c.KeepDir || len(c.keep) > 0 {
+		return rootpath.ErrLink
+	}
+	return fault.New(rootpath.ErrLink, rootpath.ErrLink.Error(),
+		"pass FollowRoot to unmount and remove its target, which others may share, or remove the link alone with SafeRemoveAll")
 }
 
 func (c *call) guard() error {
@@ -93,7 +105,7 @@ func ask(ctx context.Context, guards []func(context.Context) error, path string)
 		switch {
 		case err == nil:
 		case ctx.Err() != nil: // a guard that was cut short has not refused
-			return newError("guard", path, fault.Wrap(err, ctx.Err()))
+			return newError("guard", path, fault.Wrap(fault.New(err, err.Error(), ""), ctx.Err()))
 		default:
 			return newError("guard", path, fault.Wrap(fault.New(err, "refused: "+err.Error(), ""), ErrGuardRefused))
 		}

@@ -13,7 +13,7 @@ type EventKind string
 const (
 	// Removed means that a file or an emptied directory was deleted.
 	Removed EventKind = "removed"
-	// Unlocked means that [Unlock] changed its mode or flags.
+	// Unlocked means that [Unlock] changed its mode or flags, or made it writable as a snapshot.
 	Unlocked EventKind = "unlocked"
 )
 

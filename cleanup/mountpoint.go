@@ -9,6 +9,10 @@ import "context"
 // It never recurses: a directory that holds anything once it is unmounted is left,
 // with [syscall.ENOTEMPTY], and a mount in that directory is never unmounted, so that
 // a wrong path, such as a pod's, loses no volume. So the path may also lie on a share.
+// A file is deleted whatever it holds, and whether or not it was mounted on, as mount-utils
+// does for a block volume's target. A symlink is refused: [FollowRoot] clears its target,
+// and [SafeRemoveAll] removes the link alone.
+//
 // It takes every option but [KeepDir], [EmptyMountedRoot], [EmptyIfMountedOrLinked],
 // [Keep] and [EmptyDirsOnly].
 func RemoveMountPoint(ctx context.Context, path string, opts ...Option) error {

@@ -24,6 +24,7 @@ func KeepDir() Option {
 // EmptyMountedRoot is [KeepDir] for a root that may be the operator's own disk:
 // whatever is mounted on the root when the call begins stays mounted, and is emptied.
 // If another mount covers or replaces it meanwhile, the call fails and leaves that alone.
+// A root on a kernel interface, such as cgroup, proc, sysfs or devtmpfs, gives [io/fs.ErrInvalid].
 func EmptyMountedRoot() Option {
 	return Option{"EmptyMountedRoot", func(c *config) error { c.KeepDir, c.EmptyMountedRoot = true, true; return nil }}
 }
@@ -56,9 +57,9 @@ func EmptyDirsOnly() Option {
 	return Option{"EmptyDirsOnly", func(c *config) error { c.EmptyDirsOnly = true; return nil }}
 }
 
-// Unlock makes read-only directories writable and clears immutable and append-only
-// flags, where they stop a removal. It never changes another mount, the root's
-// parent, or a file with other hard links. A directory that stays, stays unlocked.
+// Unlock makes read-only directories and btrfs snapshots writable, and clears immutable and
+// append-only flags, where they stop a removal. It never changes another mount, anything above
+// the root, or a file with other hard links. What stays, stays unlocked.
 func Unlock() Option {
 	return Option{"Unlock", func(c *config) error { c.Unlock = true; return nil }}
 }

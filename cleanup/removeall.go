@@ -8,7 +8,6 @@ import (
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
-	"github.com/teardown/teardown/internal/remove"
 	"github.com/teardown/teardown/internal/unmount"
 )
 
@@ -41,7 +40,7 @@ func (c *call) removeAroundListed() (err error) {
 	}
 	boundaries := fault.List{Describe: describeRemoval}
 	for _, n := range slices.DeleteFunc(c.tree.Staying(), func(n *mounttree.Node) bool { return n.HiddenBy != nil || c.keeps(n.Path) }) {
-		boundaries.Add(c.respell(n.Path), remove.ErrBoundary)
+		boundaries.Add(c.respell(n.Path), c.ErrBoundary())
 	}
 	if err := c.respectListed(); err != nil {
 		return err

@@ -44,7 +44,8 @@ func (c *call) lookAgain() (err error) {
 	return err
 }
 
-var errStillMounted = fault.New(mount.ErrMountsRemain, "it is mounted, so nothing was deleted", "")
+var errStillMounted = fault.New(mount.ErrMountsRemain, "it is mounted, so nothing was deleted",
+	"stop whatever mounts it, or check that the mounter unmounts in this namespace, and try again")
 
 func (c *call) requireNone(request unmount.Request) (*mounttree.Tree, error) {
 	tree, err := unmount.List(c.ctx, c.pool, request)
@@ -99,9 +100,12 @@ func (c *call) respectListed() error {
 	tree := c.tree
 	for _, n := range tree.Staying() {
 		if n.Path == tree.Root() {
-			return describeRemoval(c.Root.Path, remove.ErrMountedRoot)
+			return describeRemoval(c.Root.Path, c.ErrMountedRoot())
 		}
 		c.Keep.Paths = append(c.Keep.Paths, c.respell(n.Path))
+	}
+	if base := tree.Base; base != nil && c.EmptyMountedRoot && mounttree.IsKernelInterface(base.FSType) {
+		return describeRemoval(c.Root.Path, remove.ErrKernelInterface(base.FSType))
 	}
 	if base := tree.Base; base != nil && base.IsNetwork() && base.Path != "/" && !c.AllowNetwork && !c.Root.Missing {
 		return describeRemoval(c.Root.Path, remove.ErrOnNetwork(base.FSType))

@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
-	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -53,63 +51,6 @@ func TestDetachFallbackTakesOnlyWhatIsBusy(t *testing.T) {
 		h.Must(t, mount.UnmountTree(t.Context(), "/r", way, mount.RetryBusy(0), mount.Detach(mount.AsFallback), events.Option()))
 		events.Want(t, mount.Detached, "/r/busy")
 		events.Want(t, mount.Unmounted, "/r", "/r/free")
-	})
-}
-
-var mapProgram = h.Program{Name: "map", Main: func(args []string) error {
-	file, err := os.Open(args[0])
-	if err != nil {
-		return err
-	}
-	if _, err := unix.Mmap(int(file.Fd()), 0, 1, unix.PROT_READ, unix.MAP_SHARED); err != nil {
-		return err
-	}
-	file.Close()
-	fmt.Println("ready")
-	time.Sleep(time.Hour)
-	return nil
-}}
-
-func TestHoldersAreNamed(t *testing.T) {
-	h.Run(t, func(t *testing.T) {
-		h.Build(t, "file /src/file/f", "file /src/map/f", "dir /src/cwd", "dir /src/copy")
-		inSlave := h.Sleeper("mount --make-rslave /; cd /r/copy")
-		inSlave.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNS}
-		cases := []struct {
-			name, how string
-			cmd       *exec.Cmd
-		}{
-			{"copy", "working directory", inSlave},
-			{"cwd", "working directory", h.Sleeper("cd /r/cwd")},
-			{"file", "open file", h.Sleeper("exec 5</r/file/f")},
-			{"map", "mapping", mapProgram.Command(t, "/r/map/f")},
-		}
-		for _, c := range cases {
-			h.Build(t, "bind /src/"+c.name+" /r/"+c.name)
-			h.Start(t, c.cmd)
-		}
-		h.Start(t, h.Sleeper("cd /src/cwd; exec 5</src/file/f")) // the same files, by another mount
-
-		failures := h.WantFailures(t, mount.UnmountTree(t.Context(), "/r", mount.RetryBusy(0)), "/r/copy", "/r/cwd", "/r/file", "/r/map")
-		for i, c := range cases {
-			got := failures[i].Holders
-			if len(got) != 1 || got[0].PID != c.cmd.Process.Pid || got[0].How != c.how || got[0].Command == "" ||
-				(got[0].Namespace != "") != (c.name == "copy") {
-				t.Errorf("%s: got %v, want PID %d (%s)", c.name, got, c.cmd.Process.Pid, c.how)
-			}
-		}
-	})
-}
-
-func TestLoopDeviceIsNamedAsRoot(t *testing.T) {
-	h.Run(t, func(t *testing.T) {
-		h.Build(t, "tmpfs /r/v")
-		h.Must(t, os.WriteFile("/r/v/image", make([]byte, 1<<16), 0o600))
-		device, _ := h.Loop(t, "/r/v/image")
-		failure := h.WantFailures(t, mount.UnmountTree(t.Context(), "/r", mount.RetryBusy(0)), "/r/v")[0]
-		if !slices.Contains(failure.Holders, mount.Holder{How: "loop device", Device: device}) {
-			t.Errorf("got %v, want %s", failure, device)
-		}
 	})
 }
 

@@ -31,7 +31,7 @@ type Error struct {
 	// Err matches the errno, the sentinels, or the context's error.
 	Err error
 	// Holders is what keeps a busy mount busy, as far as a short scan could tell:
-	// at most ten, and only processes that the caller may inspect.
+	// at most ten. If there are none, Err says why the scan may have missed them.
 	Holders []Holder
 	// Hint says what to do next, where that is known. It may name an option.
 	Hint string
@@ -82,16 +82,18 @@ func WithoutHints(err error) error {
 
 // A Holder is something that keeps a mount busy.
 type Holder struct {
-	// How is "open file", "working directory", "root directory", "mapping" or
-	// "loop device". Later versions may add others.
+	// How is "open file", "working directory", "root directory", "mapping" or "bound socket"
+	// for a process, and otherwise "loop device", "swap file" or "NFS export". Later versions
+	// may add others.
 	How string
-	// PID and Command name the process, unless it is a loop device.
+	// PID and Command name the process, whichever of its threads it is.
 	PID     int
 	Command string
 	// Namespace is set, as in "mnt:[4026532301]", if what the process holds is a copy
 	// of the mount in another mount namespace.
 	Namespace string
-	// Device names the loop device, as in "/dev/loop3".
+	// Device is the path of a holder that is no process: the loop device, as in "/dev/loop3",
+	// the swap file, or the exported directory.
 	Device string
 }
 
@@ -99,7 +101,7 @@ type Holder struct {
 func (h Holder) String() string {
 	switch {
 	case h.Device != "":
-		return h.How + " " + h.Device
+		return h.How + " " + fault.Quote(h.Device)
 	case h.Namespace != "":
 		return fmt.Sprintf("PID %d %q (%s, on a copy in namespace %s)", h.PID, h.Command, h.How, h.Namespace)
 	}

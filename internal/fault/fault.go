@@ -19,6 +19,14 @@ var (
 	ErrGuardRefused      = errors.New("guard refused")
 )
 
+// Sentinels that no public package exports.
+var (
+	// ErrNoRight marks the kernel's refusal of the caller, rather than of one mount.
+	ErrNoRight = errors.New("no right to unmount")
+	// ErrPlainOnly marks the failures of a mounter that can neither detach nor force.
+	ErrPlainOnly = errors.New("plain unmounts only")
+)
+
 // cause is an error that also matches some sentinels, and never fs.ErrNotExist:
 // callers ignore that one, so a stray ENOENT would turn a failure into success.
 // That is why it has Is and As in place of Unwrap.
@@ -40,8 +48,8 @@ func (c *cause) Is(target error) bool {
 
 func (c *cause) As(target any) bool { return errors.As(c.err, target) }
 
-// New returns an error that says text and matches err. The hint, which may be
-// empty, says what to do next.
+// New returns an error that says text and matches err. The text says what is wrong, and
+// names no option. The hint, which may be empty, says what to do next.
 func New(err error, text, hint string) error {
 	return &cause{text: text, hint: hint, err: err}
 }
@@ -54,12 +62,12 @@ func Wrap(err error, kinds ...error) error {
 	return &cause{text: err.Error(), hint: Hint(err), err: err, kinds: kinds}
 }
 
-// Hint returns the hint that err was made with.
+// Hint returns the hint that err was made with, or that of a bare errno.
 func Hint(err error) string {
 	if c := new(cause); errors.As(err, &c) {
 		return c.hint
 	}
-	return ""
+	return errnoHint(err)
 }
 
 // Quote quotes text that came from outside, unless it is a plain word.

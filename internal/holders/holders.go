@@ -1,14 +1,15 @@
-// Package holders finds what keeps mounts busy, from /proc and /sys alone.
+// Package holders finds what keeps mounts busy, from /proc and /sys alone. It asks the
+// mounts' filesystems nothing.
 package holders
 
 import (
 	"context"
 	"errors"
-	"maps"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/worker"
 )
@@ -27,33 +28,87 @@ type Holder = struct {
 	Device    string
 }
 
-// findings can be read while an abandoned scan is still adding to them.
-type findings struct {
-	sync.Mutex
-	byMount map[uint64][]Holder
+// The holders that are no process.
+const (
+	LoopDevice = "loop device"
+	SwapFile   = "swap file"
+	NFSExport  = "NFS export"
+)
+
+// The reasons why a scan may miss a holder.
+const (
+	outerProcesses = "processes outside this PID namespace cannot be seen"
+	noRight        = "there is no right to look at some processes"
+	socketsByName  = "sockets could be told only by the names they were bound to"
+	outOfTime      = "the scan's time ran out"
+	noTable        = "the mount table could not be read"
+)
+
+// Findings can be read while an abandoned scan is still adding to them.
+type Findings struct {
+	mu      sync.Mutex
+	byMount map[uint64][]Holder // no entry for a mount that the kernel does not list
+	blind   []string
 }
 
-func (f *findings) add(id uint64, h Holder) { //nolint:unused // off Linux
-	f.Lock()
-	defer f.Unlock()
+// Find makes one scan of bounded time.
+func Find(ctx context.Context, pool *worker.Pool, root string, busy []mounttree.Mount) *Findings {
+	found := &Findings{byMount: map[uint64][]Holder{}}
+	if len(busy) == 0 {
+		return found
+	}
+	for _, m := range busy {
+		found.byMount[m.ID] = nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, scanTime)
+	defer cancel()
+	switch err := pool.Do(ctx, worker.Work{Name: "holders " + root}, func(t *worker.Task) error { return find(t, root, busy, found) }); {
+	case err == nil:
+	case ctx.Err() != nil || errors.Is(err, fault.ErrInFlight):
+		found.mayMiss(outOfTime)
+	default:
+		found.mayMiss(noTable)
+	}
+	return found
+}
+
+// A Finding is what a scan has to say about one mount.
+type Finding struct {
+	Holders []Holder
+	// Searched is false if the kernel does not list the mount, as with a fake's.
+	Searched bool
+	// Blind has the reasons why the scan may have missed a holder.
+	Blind []string
+}
+
+// For returns what has been found so far.
+func (f *Findings) For(id uint64) Finding {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	holders, searched := f.byMount[id]
+	return Finding{holders, searched, slices.Clone(f.blind)}
+}
+
+func (f *Findings) add(id uint64, h Holder) { //nolint:unused // off Linux
+	f.mu.Lock()
+	defer f.mu.Unlock()
 	if known := f.byMount[id]; len(known) < maxHolders && !slices.Contains(known, h) {
 		f.byMount[id] = append(slices.Clip(known), h)
 	}
 }
 
-// Find returns holders by mount ID: as many as one scan of bounded time finds.
-// Mounts that the kernel does not list, such as a fake's, have none.
-func Find(ctx context.Context, pool *worker.Pool, root string, busy []mounttree.Mount) map[uint64][]Holder {
-	if len(busy) == 0 {
-		return nil
+func (f *Findings) skip(id uint64) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	delete(f.byMount, id)
+}
+
+func (f *Findings) mayMiss(reason string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if !slices.Contains(f.blind, reason) {
+		f.blind = append(f.blind, reason)
 	}
-	ctx, cancel := context.WithTimeout(ctx, scanTime)
-	defer cancel()
-	found := &findings{byMount: map[uint64][]Holder{}}
-	_ = pool.Do(ctx, worker.Work{Name: "holders " + root}, func(t *worker.Task) error { return find(t, root, busy, found) })
-	found.Lock()
-	defer found.Unlock()
-	return maps.Clone(found.byMount)
 }
 
 type heldError struct {

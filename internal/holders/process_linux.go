@@ -1,125 +1,115 @@
 package holders
 
 import (
-	"bufio"
-	"io"
 	"os"
+	"slices"
 	"strconv"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/teardown/teardown/internal/sys"
 )
 
-type process struct {
+// firstPIDNamespace has a fixed inode number, PROC_PID_INIT_INO.
+const firstPIDNamespace = "pid:[4026531836]"
+
+// A thread stands for its process, or for what it does not share with the rest of that.
+type thread struct {
 	*scan
-	dir    string
-	holder Holder
+	pid, tid  int
+	dir       string // in /proc, which has one for every thread, though it lists processes only
+	namespace string // empty for ours
 }
 
+// processes makes the cheap looks first, since its time may run out.
 func (s *scan) processes() error {
-	ours := "mnt:[" + strconv.FormatUint(s.task.View.ID.Namespace, 10) + "]"
-	var processes []process
-	for _, name := range s.list(".") {
-		if pid, err := strconv.Atoi(name); err == nil && s.task.Err() == nil {
-			p := process{s, name, Holder{PID: pid, Command: strings.TrimSuffix(s.read(name+"/comm"), "\n")}}
-			if namespace := s.readlink(name + "/ns/mnt"); namespace != ours && namespace != "" {
-				p.holder.Namespace = namespace
-				s.addNamespace(name, namespace)
-			}
-			processes = append(processes, p)
-		}
+	// A seccomp filter may kill for a call that it does not know, and the PIDs of an outer
+	// namespace's /proc are not ours.
+	s.direct = s.task.View.Unfiltered() && s.readlink("self") == strconv.Itoa(os.Getpid())
+	if s.readlink("self/ns/pid") != firstPIDNamespace && s.readlink("1/ns/pid") != firstPIDNamespace {
+		s.found.mayMiss(outerProcesses)
 	}
-	// Mappings come last: reading them waits for a process that is stuck in a page fault.
-	for _, look := range []func(process){process.directories, process.openFiles, process.mappings} {
-		for _, p := range processes {
-			if err := s.task.Err(); err != nil {
-				return err
-			}
-			look(p)
-			s.task.Beat()
-		}
-	}
-	return nil
+	leaders := s.leaders()
+	var ownFiles []thread
+	s.each(leaders, func(t thread) { t.directories(); t.openFiles() })
+	s.each(leaders, func(t thread) { ownFiles = append(ownFiles, t.otherThreads()...) })
+	// Reading a process's mappings waits for it, if it is stuck in a page fault.
+	s.each(leaders, thread.mappings)
+	s.each(ownFiles, thread.openFiles)
+	return s.task.Err()
 }
 
-func (p process) blame(mountID uint64, how string) {
-	for _, m := range p.suspects[mountID] {
-		h := p.holder
-		h.How, h.Namespace = how, m.namespace
-		p.found.add(m.busy, h)
-	}
-}
-
-func (p process) directories() {
-	p.link("cwd", "working directory")
-	p.link("root", "root directory")
-}
-
-// link pins where a link leads, which asks that filesystem nothing.
-func (p process) link(name, how string) {
-	pin, err := p.task.View.OpenProc(p.dir+"/"+name, unix.O_PATH)
-	if err != nil {
-		p.holder.How = how
-		p.blameByPath(p.readlink(p.dir+"/"+name), p.holder) // a stale NFS directory
-		return
-	}
-	defer sys.Close(pin)
-	if id, err := p.task.View.MountID(pin); err == nil {
-		p.blame(id, how)
-	}
-}
-
-func (p process) openFiles() {
-	for _, fd := range p.list(p.dir + "/fdinfo") {
-		if p.task.Err() != nil {
+func (s *scan) each(threads []thread, look func(thread)) {
+	for _, t := range threads {
+		if s.task.Err() != nil {
 			return
 		}
-		if info, err := p.task.View.OpenProc(p.dir+"/fdinfo/"+fd, unix.O_RDONLY); err == nil {
-			if id, _ := sys.ReadMountID(info); id != 0 {
-				p.blame(id, "open file")
-			}
-			sys.Close(info)
-		}
+		look(t)
+		s.task.Beat()
 	}
 }
 
-func (p process) mappings() {
-	p.holder.How = "mapping"
-	p.withFile(p.dir+"/maps", func(maps *os.File) {
-		previous := ""
-		for lines := bufio.NewScanner(maps); lines.Scan(); {
-			if _, path, found := strings.Cut(lines.Text(), " /"); found && path != previous {
-				previous = path
-				p.blameByPath("/"+strings.ReplaceAll(path, `\012`, "\n"), p.holder)
+// leaders returns one live thread of each process. Those of our namespace come first,
+// since each other namespace costs a table.
+func (s *scan) leaders() []thread {
+	var ours, others []thread
+	names := s.list(".")
+	if !slices.Contains(names, "1") { // mounted with hidepid
+		s.found.mayMiss(noRight)
+	}
+	for _, name := range names {
+		pid, err := strconv.Atoi(name)
+		if err != nil || s.task.Err() != nil {
+			continue
+		}
+		t, err := s.thread(pid, name)
+		if err == unix.ENOENT { // the first thread can end before the others
+			for _, other := range s.list(name + "/task") {
+				if t, err = s.thread(pid, other); err == nil {
+					break
+				}
 			}
 		}
-	})
-}
-
-// A process may end at any moment, so the helpers below treat failure as empty.
-
-func (s *scan) withFile(path string, use func(*os.File)) {
-	if fd, err := s.task.View.OpenProc(path, unix.O_RDONLY); err == nil {
-		file := os.NewFile(uintptr(fd), path)
-		defer file.Close()
-		use(file)
+		switch {
+		case err == unix.EACCES || err == unix.EPERM:
+			s.found.mayMiss(noRight)
+		case t.namespace == "":
+			ours = append(ours, t)
+		default:
+			others = append(others, t)
+		}
 	}
+	return append(ours, others...)
 }
 
-func (s *scan) list(path string) (names []string) {
-	s.withFile(path, func(dir *os.File) { names, _ = dir.Readdirnames(0) })
-	return names
+func (s *scan) thread(pid int, dir string) (thread, error) {
+	namespace, err := s.task.View.ReadProcLink(dir + "/ns/mnt")
+	if namespace == "mnt:["+strconv.FormatUint(s.task.View.ID.Namespace, 10)+"]" {
+		namespace = ""
+	}
+	tid, _ := strconv.Atoi(dir)
+	return thread{s, pid, tid, dir, namespace}, err
 }
 
-func (s *scan) read(path string) string {
-	var content []byte
-	s.withFile(path, func(file *os.File) { content, _ = io.ReadAll(file) })
-	return string(content)
-}
-
-func (s *scan) readlink(path string) (target string) {
-	s.withFile(".", func(proc *os.File) { target, _ = sys.Readlink(int(proc.Fd()), path) })
-	return target
+// otherThreads looks at the threads that may have a working directory of their own, and
+// returns those that may have descriptors of their own.
+func (t thread) otherThreads() (ownFiles []thread) {
+	for _, dir := range t.list(t.dir + "/task") {
+		if dir == t.dir || t.task.Err() != nil {
+			continue
+		}
+		tid, _ := strconv.Atoi(dir)
+		sameDirs, sameFiles := t.direct && sys.ShareDirectories(t.tid, tid), t.direct && sys.ShareFiles(t.tid, tid)
+		if sameDirs && sameFiles {
+			continue
+		}
+		other, _ := t.thread(t.pid, dir)
+		if !sameDirs {
+			other.directories()
+		}
+		if !sameFiles {
+			ownFiles = append(ownFiles, other)
+		}
+	}
+	return ownFiles
 }

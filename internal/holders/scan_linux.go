@@ -1,10 +1,7 @@
 package holders
 
 import (
-	"os"
-	"path/filepath"
 	"slices"
-	"strings"
 
 	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/mounttree"
@@ -14,30 +11,42 @@ import (
 // A suspect is a mount whose users keep a busy one from going: that mount
 // itself, or a copy that its unmount would have to take along.
 type suspect struct {
-	mounttree.Mount
 	busy      uint64
 	namespace string // empty for ours
 }
 
 type scan struct {
-	task  *worker.Task
-	found *findings
+	*procfs
+	found *Findings
 	// busy and parents are all that is needed of our table to find copies elsewhere.
 	busy, parents []mounttree.Mount
-	suspects      map[uint64][]suspect
-	namespaces    map[string]bool
+	byID          map[uint64][]suspect
+	byPath        map[string][]suspect
+	// users are those of the mounts that may yet turn out to be copies.
+	users map[uint64][]Holder
+
+	namespaces map[string]bool   // of mounts and of the network, once they have been read
+	bound      map[string]string // the names of Unix sockets, by inode number
+	isSocket   map[uint64]bool   // by mount ID
+	// direct is set if system calls may be aimed at the PIDs that /proc shows.
+	direct bool
 }
 
-func find(t *worker.Task, root string, busy []mounttree.Mount, found *findings) error {
+func find(t *worker.Task, root string, busy []mounttree.Mount, found *Findings) error {
 	mounts, err := kernel.Table(t, root)
 	if err != nil {
 		return err
 	}
-	s := &scan{task: t, found: found, suspects: map[uint64][]suspect{}, namespaces: map[string]bool{}}
+	s := &scan{
+		procfs: &procfs{task: t}, found: found, byID: map[uint64][]suspect{}, byPath: map[string][]suspect{},
+		users: map[uint64][]Holder{}, namespaces: map[string]bool{}, bound: map[string]string{}, isSocket: map[uint64]bool{},
+	}
 	table := mounttree.Link(mounts)
 	for _, m := range busy {
 		if table.Lists(m) {
 			s.watch(table.Node(m.ID))
+		} else {
+			found.skip(m.ID)
 		}
 	}
 	if len(s.busy) == 0 {
@@ -45,14 +54,23 @@ func find(t *worker.Task, root string, busy []mounttree.Mount, found *findings) 
 	}
 	s.addCopies(table, "")
 	s.loopDevices()
+	s.swapFiles()
+	s.addNetwork("self")
 	return s.processes()
 }
 
 func (s *scan) watch(n *mounttree.Node) {
 	s.busy = append(s.busy, n.Mount)
-	s.suspects[n.ID] = append(s.suspects[n.ID], suspect{Mount: n.Mount, busy: n.ID})
+	s.suspect(n, suspect{busy: n.ID})
 	if n.Parent != nil && n.Parent.PeerGroup != 0 && !slices.Contains(s.parents, n.Parent.Mount) {
 		s.parents = append(s.parents, n.Parent.Mount)
+	}
+}
+
+func (s *scan) suspect(n *mounttree.Node, m suspect) {
+	s.byID[n.ID], s.byPath[n.Path] = append(s.byID[n.ID], m), append(s.byPath[n.Path], m)
+	for _, h := range s.users[n.ID] {
+		s.blame(m, h)
 	}
 }
 
@@ -63,42 +81,55 @@ func (s *scan) addCopies(table *mounttree.Table, namespace string) {
 	}
 	for n, copies := range table.Copies(nodes) {
 		for _, c := range copies {
-			if known := s.suspects[c.ID]; namespace == "" || len(known) == 0 || known[0].namespace != "" {
-				s.suspects[c.ID] = append(known, suspect{c.Mount, n.ID, namespace})
+			if known := s.byID[c.ID]; namespace == "" || len(known) == 0 || known[0].namespace != "" {
+				s.suspect(c, suspect{n.ID, namespace})
 			}
 		}
 	}
 }
 
-// addNamespace looks for copies in the table of a process in another namespace.
+// addNamespace looks for copies in the table of a thread in another namespace.
 // Mount IDs and peer groups are the same throughout the machine.
-func (s *scan) addNamespace(pid, namespace string) {
-	if s.namespaces[namespace] || len(s.parents) == 0 {
+func (s *scan) addNamespace(dir, namespace string) {
+	if namespace == "" || s.namespaces[namespace] || len(s.parents) == 0 {
 		return
 	}
-	theirs, err := kernel.TableOf(s.task, pid)
+	theirs, err := kernel.TableOf(s.task, dir)
 	if s.namespaces[namespace] = err == nil; err == nil {
 		s.addCopies(mounttree.Link(slices.Concat(s.parents, s.busy, theirs)), namespace)
 	}
 }
 
-// blameByPath is for holders that are known by a path alone.
-func (s *scan) blameByPath(path string, h Holder) {
-	for _, suspects := range s.suspects {
-		for _, m := range suspects {
-			if m.namespace == h.Namespace && mounttree.Within(path, m.Path) {
-				s.found.add(m.busy, h)
-			}
+func (s *scan) blame(m suspect, h Holder) {
+	if h.Namespace = m.namespace; h.PID != 0 {
+		h.Command = s.command(h.PID)
+	}
+	s.found.add(m.busy, h)
+}
+
+// uses notes that h has a reference to a mount.
+func (s *scan) uses(id uint64, h Holder) {
+	if known := s.users[id]; len(known) < maxHolders && !slices.Contains(known, h) {
+		s.users[id] = append(known, h)
+		for _, m := range s.byID[id] {
+			s.blame(m, h)
 		}
 	}
 }
 
-func (s *scan) loopDevices() {
-	files, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
-	for _, file := range files {
-		if backing, err := os.ReadFile(file); err == nil {
-			device := "/dev/" + strings.Split(file, "/")[3]
-			s.blameByPath(strings.TrimSuffix(string(backing), "\n"), Holder{How: "loop device", Device: device})
+// usesPath is for a reference that is known only by its path in h's namespace.
+func (s *scan) usesPath(path string, h Holder) {
+	for _, m := range s.suspectsOver(path) {
+		if m.namespace == h.Namespace {
+			s.blame(m, h)
 		}
 	}
+}
+
+// suspectsOver returns those that path may lie on, in whichever namespace.
+func (s *scan) suspectsOver(path string) (suspects []suspect) {
+	for ; len(path) > 1 && path[0] == '/'; path, _ = mounttree.Split(path) {
+		suspects = append(suspects, s.byPath[path]...)
+	}
+	return suspects
 }

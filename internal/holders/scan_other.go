@@ -3,10 +3,13 @@
 package holders
 
 import (
-	"errors"
-
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/worker"
 )
 
-func find(*worker.Task, string, []mounttree.Mount, *findings) error { return errors.ErrUnsupported }
+func find(_ *worker.Task, _ string, busy []mounttree.Mount, found *Findings) error {
+	for _, m := range busy {
+		found.skip(m.ID)
+	}
+	return nil
+}

@@ -25,11 +25,11 @@ func FSType(t *worker.Task, fd int) (string, error) {
 	if err := t.Err(); err != nil {
 		return "", err
 	}
-	return networkTypeByMagic(fd)
+	return typeByMagic(fd)
 }
 
-// networkTypeByMagic is for a chroot's own mount, and for hosts without /proc.
-func networkTypeByMagic(fd int) (string, error) {
+// typeByMagic is for a chroot's own mount, and for hosts without /proc. devtmpfs has the magic of tmpfs.
+func typeByMagic(fd int) (string, error) {
 	var fs unix.Statfs_t
 	if err := sys.Retry(func() error { return unix.Fstatfs(fd, &fs) }); err != nil {
 		return "", err
@@ -42,6 +42,9 @@ func networkTypeByMagic(fd int) (string, error) {
 		0x0bd00bd0: "lustre", 0x01161970: "gfs2", 0x47504653: "gpfs", 0x19830326: "beegfs",
 		0x20030528: "orangefs", 0xaad7aaea: "panfs", 0x786f4256: "vboxsf", 0xbacbacbc: "vmhgfs",
 		0x7c7c6673: "prl_fs", 0x18031977: "wekafs", 0xbeefdead: "cvfs",
+		unix.PROC_SUPER_MAGIC: "proc", unix.SYSFS_MAGIC: "sysfs", unix.CGROUP_SUPER_MAGIC: "cgroup", unix.CGROUP2_SUPER_MAGIC: "cgroup2",
+		unix.DEVPTS_SUPER_MAGIC: "devpts", unix.BPF_FS_MAGIC: "bpf", unix.EFIVARFS_MAGIC: "efivarfs", unix.PSTOREFS_MAGIC: "pstore",
+		unix.TRACEFS_MAGIC: "tracefs", 0x62656570: "configfs", 0x19800202: "mqueue", unix.BTRFS_SUPER_MAGIC: "btrfs",
 		0x61636673: "acfs", 0xa501fcf5: "vxfs", 0x013111a8: "ibrix", 0x6a656a63: "fakeowner",
 	}[uint32(fs.Type)], nil
 }

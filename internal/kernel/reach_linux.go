@@ -12,7 +12,8 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-var errElsewhere = fault.New(unix.EINVAL, "its path leads to another mount, or to none", "")
+var errElsewhere = fault.New(unix.EINVAL, "its path leads to another mount, or to none",
+	"it was covered or moved, or its mount point was replaced on a server or in an overlay's layer: undo that and try again")
 
 // A target is the one mount that a task is about to act on.
 type target struct {

@@ -30,7 +30,7 @@ func MakeSlave(t *worker.Task, m mounttree.Mount) error {
 		return err
 	}
 	defer sys.Close(pin)
-	return g.cut(pin)
+	return explainDenial(t, g.cut(pin), false)
 }
 
 func (g target) cut(pin int) error {
@@ -50,10 +50,10 @@ func Unmount(t *worker.Task, m mounttree.Mount, mode mounttree.Mode) error {
 	if mode.Detach {
 		u.flags |= unix.MNT_DETACH
 		if err := u.byPin(); !errors.Is(err, errRootRefuses) {
-			return err
+			return explainDenial(t, err, mode.Force)
 		}
 	}
-	return u.byName()
+	return explainDenial(t, u.byName(), mode.Force)
 }
 
 type unmount struct {

@@ -97,6 +97,18 @@ func IsNetwork(fstype string) bool {
 	return false
 }
 
+// IsKernelInterface reports whether a filesystem type shows the kernel's own objects, so that
+// deleting there changes the machine and frees no disk.
+func IsKernelInterface(fstype string) bool {
+	switch fstype {
+	case "proc", "sysfs", "devtmpfs", "devpts", "cgroup", "cgroup2", "cpuset", "resctrl", "bpf", "mqueue", "configfs",
+		"efivarfs", "pstore", "debugfs", "tracefs", "securityfs", "selinuxfs", "smackfs", "binfmt_misc", "binder",
+		"fusectl", "nfsd", "rpc_pipefs", "functionfs", "gadgetfs", "xenfs":
+		return true
+	}
+	return false
+}
+
 // IsPlainLocal reports whether a filesystem type is known never to wait for a
 // server, and to list every name that can be mounted on.
 func IsPlainLocal(fstype string) bool {

@@ -8,10 +8,9 @@ import (
 )
 
 var (
-	errIsFile    = fault.New(unix.ENOTEMPTY, "it is a file, and only empty directories are to be removed", "")
-	errHasFiles  = fault.New(unix.ENOTEMPTY, "the directory is not empty", "its files were written while nothing was mounted there")
-	errElsewhere = fault.New(unix.EBUSY, unix.EBUSY.Error(),
-		"it is a mount point by another path, which Teardown takes or names; or in another namespace, while fs.may_detach_mounts is 0")
+	errIsFile   = fault.New(unix.ENOTEMPTY, "it is a file, and only empty directories are to be removed", "")
+	errHasFiles = fault.New(unix.ENOTEMPTY, "the directory is not empty",
+		"check the path; if it is right, its files were written while nothing was mounted there, and may be the only copy")
 )
 
 // removedIfEmpty spares an empty directory its listing. It needs no boundary
@@ -111,25 +110,13 @@ func (w *walker) failed(name string, err error) {
 	isRoot := w.at.parent == nil
 	switch {
 	case err != unix.EXDEV && (isRoot && w.EmptyMountedRoot || !w.isMountPoint(name)):
-		w.fail(w.pathOf(name), w.explain(err))
+		w.report(name, err)
 	case w.keeping(name) != notKept && !isRoot: // a mount that holds a kept path stays whole
 	case w.Unmounted[w.pathOf(name)]:
 		w.removed(name)
 		return
 	default:
-		w.fail(w.pathOf(name), ErrBoundary)
+		w.fail(w.pathOf(name), w.ErrBoundary())
 	}
 	w.at.stays.Store(true)
-}
-
-func (w *walker) explain(err error) error {
-	switch {
-	case err == unix.EBUSY:
-		return errElsewhere
-	case isLocked(err) && w.Unlock:
-		return fault.New(err, err.Error(), "Unlock does not change the root's parent, a file with other hard links, or what you lack the rights to")
-	case isLocked(err):
-		return fault.New(err, err.Error(), "if it is read-only, immutable or append-only, pass Unlock")
-	}
-	return err
 }

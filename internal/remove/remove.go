@@ -5,7 +5,6 @@ package remove
 
 import (
 	"context"
-	"io/fs"
 	"sync"
 
 	"github.com/teardown/teardown/internal/fault"
@@ -22,6 +21,8 @@ type Request struct {
 	EmptyDirsOnly    bool
 	Unlock           bool
 	Keep             rootpath.Route
+	// AfterUnmount says that the tree's mounts have been taken, so one that is met is new.
+	AfterUnmount bool
 	// RootOnly removes the root itself, and fails if it holds anything.
 	RootOnly bool
 	// DryRun reports entries as removed, in the order of a single walker, without
@@ -38,21 +39,6 @@ type Request struct {
 type Event struct {
 	Path     string
 	Unlocked bool
-}
-
-// The refusals that cleanup also makes for what a fake mounter lists.
-var (
-	ErrMountedRoot = fault.New(fault.ErrMountBoundary, "it is a mount point",
-		"unmount it first, or pass EmptyMountedRoot if it is a disk to be emptied")
-	ErrBoundary = fault.New(fault.ErrMountBoundary, "it is a mount point", "unmount it first, or use Teardown")
-
-	errNotDir = fault.New(fs.ErrInvalid, "it is not a directory", "") //nolint:unused // off Linux
-)
-
-// ErrOnNetwork is the refusal for a root on a filesystem of that type.
-func ErrOnNetwork(fstype string) error {
-	return fault.New(fault.ErrNetworkFilesystem, "it lies on a network or FUSE filesystem ("+fault.Quote(fstype)+")",
-		"pass AllowNetwork to delete on a share")
 }
 
 // A removal is the state that Run shares with its walkers, which may outlive it.
@@ -110,4 +96,10 @@ func (r *removal) fail(path string, cause error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.failures.Add(path, cause)
+}
+
+func (r *removal) failAlike(place, path string, cause error) { //nolint:unused // off Linux
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.failures.AddAlike(place, path, cause)
 }

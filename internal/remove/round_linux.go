@@ -22,15 +22,23 @@ const (
 	maxIdleRounds = 8
 )
 
-var errKeepsChanging = fault.New(unix.ENOTEMPTY, "it keeps changing while it is removed", "stop whatever writes to it")
+// errKeepsChanging allows for FUSE and SMB, where a deleted file keeps a name while it is open.
+func errKeepsChanging(fstype string) error {
+	hint := "stop whatever writes to it"
+	if mounttree.IsNetwork(fstype) {
+		hint += " or has a deleted file in it open, on any client"
+	}
+	return fault.New(unix.ENOTEMPTY, "it keeps changing while it is removed", hint)
+}
 
 // A round is one walk of the whole tree. Walking again, rather than remembering
 // what failed or was skipped, keeps memory bounded and makes the last walk a
 // fresh look: only its failures are reported.
 type round struct {
 	*removal
-	task *worker.Task
-	keep keepSet
+	task   *worker.Task
+	keep   keepSet
+	fstype string
 
 	rootParent int
 	rootName   string
@@ -45,7 +53,7 @@ type round struct {
 func (r *removal) run(t *worker.Task) error {
 	keep := newKeepSet(r.Keep.Paths)
 	for n, idle := 1, 0; ; n++ {
-		this := &round{removal: r, task: t, keep: keep}
+		this := &round{removal: r, task: t, keep: keep, fstype: r.Root.FSType()}
 		if err := this.walk(); err != nil || t.Err() != nil {
 			return cmp.Or(t.Err(), err)
 		}
@@ -56,7 +64,7 @@ func (r *removal) run(t *worker.Task) error {
 			return nil
 		}
 		if n == maxRounds || idle == maxIdleRounds {
-			return errKeepsChanging
+			return errKeepsChanging(this.fstype)
 		}
 		r.mu.Lock()
 		r.failures = fault.List{Describe: r.Describe}
@@ -106,7 +114,7 @@ func unlessMissing(err error) error {
 
 func (r *round) atMountedRoot() error {
 	if !r.Unmounted[r.Root.Path] {
-		return ErrMountedRoot
+		return r.ErrMountedRoot()
 	}
 	if !r.KeepDir {
 		r.emit(Event{Path: r.Root.Path})

@@ -6,22 +6,25 @@ import (
 	"github.com/teardown/teardown/internal/sys"
 )
 
-func isLocked(err error) bool { return err == unix.EACCES || err == unix.EPERM }
+func isLocked(err error) bool { return isDenial(err) || err == unix.EROFS }
 
 // unlocking runs a step on name and, if the caller asked for it, lifts one lock
 // after another for as long as a lock is what stops the step.
 func (w *walker) unlocking(name string, step func() error) error {
-	const locks = 4 // the mode and the flags, of the directory and of the entry
+	const locks = 5 // the mode and the flags, of the directory and of the entry, and a snapshot around them
 	err := step()
-	for n := 0; n < locks && isLocked(err) && w.Unlock && !w.DryRun && w.unlockOne(name); n++ {
+	for n := 0; n < locks && isLocked(err) && w.Unlock && !w.DryRun && w.unlockOne(name, err); n++ {
 		err = step()
 	}
 	return err
 }
 
-func (w *walker) unlockOne(name string) bool {
+func (w *walker) unlockOne(name string, err error) bool {
 	if !w.mayChange() {
 		return false
+	}
+	if err == unix.EROFS {
+		return w.unlockSnapshot()
 	}
 	if inTree := w.at.parent != nil; inTree && w.unlock(w.fd(), string(w.path)) {
 		return true
@@ -42,7 +45,10 @@ func (w *walker) pinEntry(name string) (int, error) {
 }
 
 func (w *walker) unlock(fd int, path string) bool {
-	changed := w.task.View.ClearLockFlags(fd) || w.task.View.GrantOwnerAccess(fd)
+	return w.unlocked(path, w.task.View.ClearLockFlags(fd) || w.task.View.GrantOwnerAccess(fd))
+}
+
+func (w *walker) unlocked(path string, changed bool) bool {
 	if changed && w.OnEvent != nil {
 		w.emit(Event{Path: path, Unlocked: true})
 	}

@@ -25,6 +25,7 @@ type directory struct {
 	name      string
 	id        sys.FileID
 	holdsKept bool
+	snapshot  *snapshot // the one that it lies in, or nil
 
 	// These belong to the walker that entered the directory.
 	fd     int
@@ -158,6 +159,7 @@ func (w *walker) descend(name string, fd int) bool {
 	w.at = &directory{parent: w.at, name: name, id: id, fd: fd, holdsKept: w.keeping(name) == holdsKept}
 	w.path = append(append(w.path, '/'), name...)
 	w.unchecked = 0
+	w.noteSnapshot()
 
 	above := w.at
 	for level := 0; level < openLevels && above != w.base; level++ {
@@ -178,7 +180,7 @@ func (w *walker) readBatch() {
 	w.task.Beat()
 	if w.at.listed = len(batch) == 0; err != nil && err != unix.ENOENT {
 		w.at.stays.Store(true)
-		w.fail(string(w.path), err)
+		w.failAlike("", string(w.path), err)
 	}
 	var subdirs []string
 	for entry := range batch.Entries() {

@@ -19,6 +19,7 @@ type anchor struct {
 	sys.Identity
 	uniqueMount uint64 // mount IDs are reused at once
 	born        int64  // and so are inode numbers
+	fstype      string
 	// mute is set for the root of a mount that is not to be asked, or does not answer.
 	mute bool
 }
@@ -41,7 +42,7 @@ func newAnchor(view *sys.View, fd int, fstype string) (*anchor, error) {
 	if err != nil {
 		return nil, err
 	}
-	taken := &anchor{Identity: id}
+	taken := &anchor{Identity: id, fstype: fstype}
 	if taken.uniqueMount, taken.born, err = sys.Incarnation(fd); !mounttree.IsPlainLocal(fstype) {
 		taken.born = 0 // an overlay's changes on copy-up, and a server's is whatever it says
 	}
@@ -60,7 +61,7 @@ func mountAnchor(t *worker.Task, pin int) (*anchor, error) {
 		}
 	}
 	id, err := t.View.MountID(pin)
-	return &anchor{Identity: sys.Identity{Mount: id}, uniqueMount: sys.UniqueMountIDByHandle(pin), mute: true}, err
+	return &anchor{Identity: sys.Identity{Mount: id}, uniqueMount: sys.UniqueMountIDByHandle(pin), fstype: fstype, mute: true}, err
 }
 
 // take is newAnchor for something on the parent's filesystem.
@@ -235,14 +236,19 @@ func (root Root) Confirm(t *worker.Task) error {
 
 // Mount returns the ID of the mount that the root's entries were on. It is 0 for a
 // missing root, and where there are no mount IDs.
-func (root Root) Mount() uint64 {
+func (root Root) Mount() uint64 { return root.base().Mount }
+
+// FSType returns the type of that mount, or "".
+func (root Root) FSType() string { return root.base().fstype }
+
+func (root Root) base() *anchor {
 	switch a := root.anchors; {
 	case a.parent == nil:
-		return 0
+		return new(anchor)
 	case a.keepsMount:
-		return a.self.Mount
+		return a.self
 	default:
-		return a.parent.Mount
+		return a.parent
 	}
 }
 

@@ -15,7 +15,7 @@ import (
 )
 
 var errOutOfView = fault.New(fs.ErrInvalid, "it leads into another mount namespace, or under a mount that hides it",
-	"use InNamespace to work in another namespace")
+	"use InNamespace for another namespace, and otherwise an absolute path that does not run through /proc")
 
 // prepare does on the calling thread what depends on its working directory, and nothing
 // that can block.

@@ -71,5 +71,8 @@ func (Root) Confirm(*worker.Task) error { return nil }
 // Mount is not known.
 func (Root) Mount() uint64 { return 0 }
 
+// FSType is not known.
+func (Root) FSType() string { return "" }
+
 // Via is not known.
 func (Root) Via() uint64 { return 0 }

@@ -53,7 +53,8 @@ var (
 	// ErrLink is the refusal for a Root that is a Link.
 	ErrLink = fault.New(os.ErrInvalid, "it is a symlink", "pass FollowRoot to work on its target")
 	// ErrReplaced means that a Root's path no longer leads to what was resolved.
-	ErrReplaced = fault.New(syscall.ESTALE, "it or its parent directory was replaced or mounted over during the call", "")
+	ErrReplaced = fault.New(syscall.ESTALE, "it or its parent directory was replaced or mounted over during the call",
+		"see what is there now, and call again only if that is to go too")
 	// ErrSlash is the refusal for / under any name.
 	ErrSlash = fault.Invalid("it is the root directory")
 )

@@ -87,9 +87,9 @@ func Void(fd int) {
 
 // Readlink reads the symlink name in dir.
 func Readlink(dir int, name string) (target string, err error) {
-	buffer := make([]byte, unix.PathMax)
+	var buffer [unix.PathMax]byte
 	err = Retry(func() error {
-		n, err := unix.Readlinkat(dir, name, buffer)
+		n, err := unix.Readlinkat(dir, name, buffer[:])
 		target = string(buffer[:max(n, 0)])
 		return err
 	})

@@ -1,9 +1,9 @@
 package sys
 
 import (
-	"bytes"
 	"cmp"
 	"strconv"
+	"strings"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -41,17 +41,17 @@ func (v *View) mountIDByFdinfo(fd int) (uint64, error) {
 		return 0, err
 	}
 	defer Close(info)
-	return ReadMountID(info)
-}
-
-// ReadMountID reads the mount ID from an open fdinfo file, or 0 if it has none.
-func ReadMountID(info int) (uint64, error) {
 	var buffer [256]byte
 	n, err := unix.Read(info, buffer[:])
-	_, rest, _ := bytes.Cut(buffer[:max(n, 0)], []byte("\nmnt_id:"))
-	digits, _, _ := bytes.Cut(rest, []byte("\n"))
-	id, _ := strconv.ParseUint(string(bytes.TrimSpace(digits)), 10, 64)
-	return id, err
+	return MountIDIn(string(buffer[:max(n, 0)])), err
+}
+
+// MountIDIn returns the mount ID in the text of an fdinfo file, or 0 if it has none.
+func MountIDIn(info string) uint64 {
+	_, rest, _ := strings.Cut(info, "\nmnt_id:")
+	digits, _, _ := strings.Cut(rest, "\n")
+	id, _ := strconv.ParseUint(strings.TrimSpace(digits), 10, 64)
+	return id
 }
 
 // mountIDByHandle works on filesystems that NFS can export.

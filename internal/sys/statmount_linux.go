@@ -60,7 +60,7 @@ func mountCall(number uintptr, id, param uint64, reply unsafe.Pointer, size uint
 
 // findStatmount reports whether statmount and listmount exist and are safe to call.
 func (v *View) findStatmount() bool {
-	if !v.unfiltered() {
+	if !v.Unfiltered() {
 		return false
 	}
 	_, err := mountCall(unix.SYS_STATMOUNT, 0, 0, nil, 0)

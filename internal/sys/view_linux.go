@@ -199,6 +199,14 @@ func (v *View) OpenProc(path string, flags int) (int, error) {
 	return Open(v.proc, path, flags)
 }
 
+// ReadProcLink reads a link in the view's /proc.
+func (v *View) ReadProcLink(path string) (string, error) {
+	if v.proc == none {
+		return "", errNoProc
+	}
+	return Readlink(v.proc, path)
+}
+
 var errNoProc = fault.New(unix.ENOENT, "no /proc that shows this process is mounted", "mount /proc")
 
 // OpenThreadFile opens one of the calling thread's files in /proc.

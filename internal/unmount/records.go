@@ -216,7 +216,7 @@ func (rs *records) noteCut(res result, stopped []*attempt) {
 		rs.emit(InFlight, res.node.Mount, nil)
 	}
 	text := fmt.Sprintf("cannot cut the propagation of %q: %v", res.node.Path, res.err)
-	res.err, rs.troubled = fault.Wrap(fault.New(res.err, text, ""), fault.ErrPropagation), true
+	res.err, rs.troubled = fault.Wrap(fault.New(res.err, text, fault.Hint(res.err)), fault.ErrPropagation), true
 	for _, a := range stopped {
 		rs.add(&a.record.history, a.mode, res)
 	}

@@ -2,7 +2,6 @@ package unmount
 
 import (
 	"errors"
-	"fmt"
 	"syscall"
 
 	"github.com/teardown/teardown/internal/fault"
@@ -28,12 +27,16 @@ func (e *engine) report(interruption error) error {
 	case len(e.tree.Order) > 0 && len(stuck) == 0:
 		failures.Add(root, fault.ErrMountsRemain)
 	case len(e.tree.Order) == 0 && len(unfinished) == 0: // it has ended since, but no look has followed
-		failures.Add(root, fault.ErrInFlight)
+		failures.Add(root, fault.New(fault.ErrInFlight, "an unmount was still in flight at the last look", "try again"))
 	}
-	held, named := holders.Find(e.ctx, e.pool, root, e.busy(stuck)), map[string]bool{}
+	found, named := holders.Find(e.ctx, e.pool, root, e.busy(stuck)), map[string]bool{}
 	for _, n := range stuck {
 		named[n.Path] = true
-		failures.Add(n.Path, holders.Attach(fault.Wrap(e.explain(n), fault.ErrMountsRemain), held[n.ID]))
+		if cause := fault.Wrap(e.explain(n, found), fault.ErrMountsRemain); errors.Is(cause, fault.ErrNoRight) {
+			failures.AddAlike(root, n.Path, cause)
+		} else {
+			failures.Add(n.Path, cause)
+		}
 	}
 	for _, unmount := range unfinished {
 		if !named[unmount.Mount.Path] {
@@ -70,40 +73,4 @@ func (e *engine) busy(stuck []*mounttree.Node) (busy []mounttree.Mount) {
 		}
 	}
 	return busy
-}
-
-// explain adds what to do next to a mount's last error.
-func (e *engine) explain(n *mounttree.Node) error {
-	h := e.records.of(n).history
-	err, detach, force := h.err, e.request.Detach.given(h), e.request.Force.given(h)
-	hint := fault.Hint(err)
-	switch {
-	case errors.Is(err, syscall.EBUSY) && force != Never && n.IsNetwork() && !e.tree.MayForce(n):
-		hint = "it was not forced, because its filesystem is also mounted outside the tree; stop what uses it, or pass Detach"
-	case errors.Is(err, syscall.EBUSY):
-		hint = "stop what uses it, or pass Detach"
-	case errors.Is(err, syscall.EPERM):
-		hint = "unmounting needs CAP_SYS_ADMIN"
-	case isUnreachable(err) && n.NetworkAncestor() != nil && detach == Never:
-		hint = "it lies inside a network or FUSE mount that does not answer; pass Detach to take both"
-	case isDoubtful(err) && hint == "" && n.Enclosure != nil && detach == Never:
-		hint = "it is still mounted; in a user namespace, a mount that came from outside is locked, and goes only with the one around it: pass Detach"
-	case isDoubtful(err) && hint == "":
-		hint = "it is still mounted; in a user namespace, a mount that came from outside is locked"
-	}
-	return fault.New(err, err.Error(), hint)
-}
-
-// uncuttable never advises unmounting by hand, which would take the twin. Deleting a mount
-// point from another namespace is the one way to drop a mount that does not propagate.
-func (r *Request) uncuttable(n *mounttree.Node) error {
-	const remedy = "tear it down from a private mount namespace (unshare --mount), which detaches it and spreads nowhere"
-	twin := n.ForeignTwin()
-	switch {
-	case twin != "":
-		return fault.New(fault.ErrPropagation, fmt.Sprintf("its unmount would spread to the mount at %q, and the propagation cannot be cut from here", twin), remedy)
-	case r.Strict:
-		return fault.New(fault.ErrPropagation, "it covers a shared mount, whose propagation cannot be cut from here", remedy)
-	}
-	return fault.New(fault.ErrPropagation, "its unmount would spread to a mount that has to stay, and the propagation cannot be cut from here", remedy)
 }

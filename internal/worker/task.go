@@ -145,7 +145,7 @@ func (t *Task) Blocked(ctxErr error) error {
 	if ctxErr != nil {
 		text += ": " + ctxErr.Error()
 	}
-	hint := "its filesystem is flushing or its server does not answer; try again later"
+	hint := "a filesystem is flushing or frozen, or its disk or server does not answer; try again later"
 	return fault.Wrap(fault.New(ctxErr, text, hint), fault.ErrInFlight)
 }
 

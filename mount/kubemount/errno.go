@@ -46,15 +46,17 @@ func withErrno(err error, path string) error {
 	if strings.ContainsFunc(text, func(r rune) bool { return r < ' ' || r == 0x7f }) {
 		text = fault.Quote(text)
 	}
-	quoted := fault.New(err, text, "")
-	if errno := syscall.Errno(0); errors.As(err, &errno) {
-		return quoted
+	if errno := syscall.Errno(0); !errors.As(err, &errno) {
+		err = errors.Join(err, errnoIn(strings.ReplaceAll(err.Error(), path, "")))
 	}
-	words := strings.ToLower(strings.ReplaceAll(err.Error(), path, ""))
+	return fault.Wrap(fault.New(err, text, fault.Hint(err)), fault.ErrPlainOnly)
+}
+
+func errnoIn(message string) error {
 	for _, phrase := range phrases {
-		if strings.Contains(words, phrase.text) {
-			return fault.New(errors.Join(err, phrase.errno), text, "")
+		if strings.Contains(strings.ToLower(message), phrase.text) {
+			return phrase.errno
 		}
 	}
-	return quoted
+	return nil
 }

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"os/exec"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -50,6 +52,27 @@ func WantFailures(t testing.TB, err error, paths ...string) []*mount.Error {
 		t.Fatalf("got failures at %q, want %q: %v", got, paths, err)
 	}
 	return failures
+}
+
+// WantText checks that err's message has each phrase, and none of those that start with "!".
+func WantText(t testing.TB, err error, phrases ...string) {
+	t.Helper()
+	for _, phrase := range phrases {
+		text, unwanted := strings.CutPrefix(phrase, "!")
+		if err == nil || strings.Contains(err.Error(), text) == unwanted {
+			t.Errorf("got %v, want %q", err, phrase)
+		}
+	}
+}
+
+// Printed returns the output of a program that prints an error, as an error.
+func Printed(t testing.TB, cmd *exec.Cmd) error {
+	t.Helper()
+	output, err := cmd.CombinedOutput()
+	if err != nil {
+		t.Fatalf("%v: %s", err, output)
+	}
+	return errors.New(string(output))
 }
 
 // Deadline returns a context that ends after d.

@@ -1,0 +1,268 @@
+package mount_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"os/exec"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/teardown/teardown/internal/testing/fusetest"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
+	"github.com/teardown/teardown/mount"
+)
+
+// holdProgram takes one kind of reference to the mount at a directory, which has a file f.
+var holdProgram = h.Program{Name: "hold", Main: func(args []string) error {
+	runtime.LockOSThread()
+	if err := references[args[0]](args[1]); err != nil {
+		return err
+	}
+	fmt.Println("ready")
+	time.Sleep(time.Hour)
+	return nil
+}}
+
+var references = map[string]func(dir string) error{
+	"map": func(dir string) error {
+		return withFile(dir, func(fd int) error {
+			_, err := unix.Mmap(fd, 0, 1, unix.PROT_READ, unix.MAP_SHARED)
+			return err
+		})
+	},
+	"ring": func(dir string) error {
+		return withFile(dir, func(fd int) error {
+			const registerFiles = 2
+			var params [120]byte
+			files := int32(fd)
+			ring, _, errno := unix.Syscall(unix.SYS_IO_URING_SETUP, 1, uintptr(unsafe.Pointer(&params)), 0)
+			if errno == 0 {
+				_, _, errno = unix.Syscall6(unix.SYS_IO_URING_REGISTER, ring, registerFiles, uintptr(unsafe.Pointer(&files)), 1, 0, 0)
+			}
+			if errno != 0 {
+				return errno
+			}
+			return nil
+		})
+	},
+	"thread-cwd":  func(dir string) error { return onLaterThread(unix.CLONE_FS, func() error { return unix.Chdir(dir) }) },
+	"thread-root": func(dir string) error { return onLaterThread(unix.CLONE_FS, func() error { return unix.Chroot(dir) }) },
+	"thread-file": func(dir string) error {
+		return onLaterThread(unix.CLONE_FILES, func() error {
+			_, err := unix.Open(dir+"/f", unix.O_RDONLY, 0)
+			return err
+		})
+	},
+	"socket":          func(dir string) error { return listen(dir + "/a socket") },
+	"socket-relative": func(dir string) error { return errors.Join(os.Chdir(dir+"/.."), listen(dir[len("/r/"):]+"/s")) },
+	"socket-deleted":  func(dir string) error { return errors.Join(listen(dir+"/s"), os.Remove(dir+"/s")) },
+	"socket-network":  func(dir string) error { return listen(dir + "/s") },
+	"socket-symlink":  func(dir string) error { return errors.Join(os.Symlink(dir, "/link"), listen("/link/s")) },
+}
+
+func withFile(dir string, use func(fd int) error) error {
+	fd, err := unix.Open(dir+"/f", unix.O_RDONLY, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	return use(fd)
+}
+
+// onLaterThread runs f on a thread that is not the first, has something of its own, and lives on.
+func onLaterThread(own int, f func() error) error {
+	result := make(chan error)
+	go func() {
+		if runtime.LockOSThread(); unix.Gettid() == unix.Getpid() {
+			result <- onLaterThread(own, f)
+		} else if err := unix.Unshare(own); err != nil {
+			result <- err
+		} else {
+			result <- f()
+		}
+		time.Sleep(time.Hour)
+	}()
+	return <-result
+}
+
+func listen(name string) error {
+	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM, 0)
+	return errors.Join(err, unix.Bind(socket, &unix.SockaddrUnix{Name: name}), unix.Listen(socket, 1))
+}
+
+// failures retries a scan whose time ran out, as it can on a slow machine.
+func failures(t *testing.T, paths ...string) (found []*mount.Error) {
+	t.Helper()
+	h.Eventually(t, "a scan to finish", func() bool {
+		err := mount.UnmountTree(t.Context(), "/r", mount.RetryBusy(0))
+		found = h.WantFailures(t, err, paths...)
+		return !strings.Contains(err.Error(), "time ran out")
+	})
+	return found
+}
+
+func TestHoldersAreNamed(t *testing.T) {
+	for _, filtered := range []bool{false, true} {
+		t.Run(fmt.Sprint("filtered=", filtered), func(t *testing.T) {
+			h.Run(t, func(t *testing.T) {
+				type holder struct {
+					how string
+					cmd *exec.Cmd
+				}
+				want := map[string]holder{
+					"/r/copy": {"working directory", h.Sleeper("mount --make-rslave /; cd /r/copy")},
+					"/r/cwd":  {"working directory", h.Sleeper("cd /r/cwd")},
+					"/r/file": {"open file", h.Sleeper("exec 5</r/file/f")},
+				}
+				for name, how := range map[string]string{
+					"map": "mapping", "thread-cwd": "working directory", "thread-root": "root directory", "thread-file": "open file",
+					"socket": "bound socket", "socket-relative": "bound socket", "socket-deleted": "bound socket",
+					"socket-network": "bound socket", "socket-symlink": "bound socket",
+				} {
+					want["/r/"+name] = holder{how, holdProgram.Command(t, name, "/r/"+name)}
+				}
+				want["/r/copy"].cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNS}
+				want["/r/socket-network"].cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNET}
+				for path, holder := range want {
+					h.Build(t, "file /src"+path+"/f", "bind /src"+path+" "+path)
+					h.Start(t, holder.cmd)
+				}
+				// The same files, by another mount.
+				h.Start(t, h.Sleeper("cd /src/r/cwd; exec 5</src/r/file/f"))
+				h.Start(t, holdProgram.Command(t, "socket", "/src/r/cwd"))
+				if filtered {
+					h.Must(t, h.Filter(unix.SECCOMP_RET_KILL_PROCESS, unix.SYS_KCMP, unix.SYS_PIDFD_OPEN, unix.SYS_PIDFD_GETFD))
+				}
+
+				for _, failure := range failures(t, slices.Collect(maps.Keys(want))...) {
+					got, holder := failure.Holders, want[failure.Path]
+					if filtered && failure.Path == "/r/socket-symlink" {
+						h.WantText(t, failure, "no holder was found", "sockets could be told only by the names")
+					} else if len(got) != 1 || got[0].PID != holder.cmd.Process.Pid || got[0].How != holder.how || got[0].Command == "" ||
+						(got[0].Namespace != "") != (failure.Path == "/r/copy") || failure.Hint != "stop what uses it, or pass Detach" {
+						t.Errorf("got %v, want PID %d (%s)", failure, holder.cmd.Process.Pid, holder.how)
+					}
+				}
+			})
+		})
+	}
+}
+
+// The program's first thread ends before main would return, which leaves /proc/PID empty.
+func init() {
+	if dir := os.Getenv("TEARDOWN_TEST_END_FIRST_THREAD"); dir != "" {
+		_ = os.Chdir(dir)
+		fmt.Println("ready")
+		_, _, _ = unix.Syscall(unix.SYS_EXIT, 0, 0, 0)
+	}
+}
+
+func TestHolderWhoseFirstThreadHasEnded(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "tmpfs /r/v")
+		cmd := holdProgram.Command(t)
+		cmd.Env = append(cmd.Env, "TEARDOWN_TEST_END_FIRST_THREAD=/r/v")
+		h.Start(t, cmd)
+		h.Eventually(t, "the thread to end", func() bool {
+			_, err := os.Readlink("/proc/" + strconv.Itoa(cmd.Process.Pid) + "/cwd")
+			return err != nil
+		})
+		h.WantText(t, failures(t, "/r/v")[0], fmt.Sprint("held by PID ", cmd.Process.Pid, " "))
+	})
+}
+
+func TestMappingOfALayerBeneathIsNoHolderAsRoot(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.NeedRoot(t, "map_files")
+		h.Build(t, "file /r/v/f")
+		h.Start(t, holdProgram.Command(t, "map", "/r/v"))
+		h.Build(t, "tmpfs /r/v")
+		h.Hold(t, "/r/v")
+		if got := failures(t, "/r/v")[0].Holders; len(got) != 1 || got[0].PID != os.Getpid() {
+			t.Errorf("got %v, want this process alone", got)
+		}
+	})
+}
+
+func TestFileRegisteredWithARingIsNamedWhereTheKernelTells(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "tmpfs /r/v", "file /r/v/f")
+		if _, _, errno := unix.Syscall(unix.SYS_IO_URING_SETUP, 0, 0, 0); errno == unix.ENOSYS || errno == unix.EPERM {
+			h.Skip(t, "io_uring is turned off")
+		}
+		cmd := holdProgram.Command(t, "ring", "/r/v")
+		h.Start(t, cmd)
+		want, info := "no holder was found", exec.Command("/bin/sh", "-c", fmt.Sprintf("cat /proc/%d/fdinfo/*", cmd.Process.Pid))
+		if listing, _ := info.Output(); strings.Contains(string(listing), "/r/v/f") {
+			want = fmt.Sprint("held by PID ", cmd.Process.Pid, " ")
+		}
+		h.WantText(t, failures(t, "/r/v")[0], want)
+	})
+}
+
+func TestLoopDeviceIsNamedAsRoot(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "tmpfs /r/v")
+		h.Must(t, os.WriteFile("/r/v/image", make([]byte, 1<<16), 0o600))
+		device, _ := h.Loop(t, "/r/v/image")
+		failure := failures(t, "/r/v")[0]
+		if !slices.Contains(failure.Holders, mount.Holder{How: "loop device", Device: device}) {
+			t.Errorf("got %v, want %s", failure, device)
+		}
+		h.WantText(t, failure, "losetup -d", "!Detach")
+	})
+}
+
+func TestScanAsksAHungMountNothingAsRoot(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "file /backing/f")
+		server := fusetest.Mount(t, "/backing", "/r/v")
+		for _, cmd := range []*exec.Cmd{holdProgram.Command(t, "socket", "/r/v"), holdProgram.Command(t, "map", "/r/v"), holdProgram.Command(t, "thread-cwd", "/r/v")} {
+			h.Start(t, cmd)
+		}
+		server.Stall()
+		defer server.Resume()
+		h.WantText(t, failures(t, "/r/v")[0], "(bound socket)", "(mapping)", "(working directory)")
+	})
+}
+
+func TestBlindScanSaysWhy(t *testing.T) {
+	busy := func(test func(t *testing.T)) func(t *testing.T) {
+		return func(t *testing.T) {
+			h.Run(t, func(t *testing.T) {
+				h.Build(t, "tmpfs /r/v")
+				h.Hold(t, "/r/v")
+				test(t)
+			})
+		}
+	}
+	t.Run("PID namespace", busy(func(t *testing.T) {
+		cmd := explainProgram.Command(t, "/r", "own proc")
+		cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWPID}
+		defer func() { h.Must(t, unix.Unmount("/proc", unix.MNT_DETACH)) }()
+		h.WantText(t, h.Printed(t, cmd), "no holder was found", "outside this PID namespace", "on the host", "!stop what uses it", "!no right")
+	}))
+	t.Run("no right", busy(func(t *testing.T) {
+		h.OnOwnThread(t, func() {
+			h.Must(t, unix.Prctl(unix.PR_CAPBSET_DROP, unix.CAP_SYS_PTRACE, 0, 0, 0))
+			h.WantText(t, h.Printed(t, explainProgram.Command(t, "/r")), "no holder was found", "no right to look")
+		})
+	}))
+	t.Run("time", busy(func(t *testing.T) {
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		err := mount.UnmountTree(ctx, "/r", mount.RetryBusy(time.Hour), mount.OnEvent(func(mount.Event) { cancel() }))
+		h.WantText(t, err, "no holder was found", "time ran out")
+	}))
+}
