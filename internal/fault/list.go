@@ -76,7 +76,7 @@ func (l *List) Err(root string) (err error) {
 	for _, f := range l.listed {
 		cause := f.cause
 		if f.more > 0 {
-			cause = New(cause, fmt.Sprintf("%v (this stops %d paths)", cause, f.more+1), Hint(cause))
+			cause = New(cause, fmt.Sprintf("%v (%d paths fail this way)", cause, f.more+1), Hint(cause))
 		}
 		err = multierr.Append(err, l.Describe(f.path, cause))
 	}

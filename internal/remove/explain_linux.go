@@ -56,7 +56,7 @@ func (w *walker) whyReadOnly() (place string, cause error) {
 	default:
 		return s.path, fault.New(unix.EROFS, isSnapshot, "pass Unlock")
 	}
-	hint := "unless it was mounted so, an error has made it so: see the kernel log (dmesg), and repair it"
+	hint := "if it was mounted so, remount it read-write; if not, an error has made it so: see the kernel log (dmesg), and repair it"
 	if mounttree.IsNetwork(w.fstype) {
 		hint = "it has to be both mounted and served read-write"
 	}

@@ -85,6 +85,7 @@ func rows() []row {
 		{"throttled: 25,000 mounts, stopped 80 ms in each 100", throttled},
 		{"files: 40,000 in 2,000 directories", func() { compare(removers, files(2000, 20), isGone) }},
 		{"busy: 50 mounts", busy},
+		{"busy: the holder among 10,000 processes", func() { holderAmong(10_000) }},
 		{"scale: ten times the mounts", func() { scale(unmounters[0], pods(250), pods(2500), isUnmounted) }},
 		{"scale: ten times the files", func() { scale(removers[0], files(500, 20), files(5000, 20), isGone) }},
 		{"limits: 4,096 layers on one path", func() { watch(stack(4096), unmountTree, isUnmounted) }},
