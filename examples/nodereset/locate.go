@@ -73,7 +73,9 @@ func (r *reset) route(ctx context.Context, p string) ([]string, error) {
 
 func last(route []string) string { return route[len(route)-1] }
 
-var errRedirected = errors.New("it no longer leads where the plan showed")
+func errRedirected(p string) error {
+	return &mount.Error{Op: "verify", Path: p, Err: errors.New("it no longer leads where the plan showed"), Hint: "run again, and read the new plan"}
+}
 
 // verifyLinks does for the symlinks on the way what TeardownAll does for the directories at their ends.
 func (r *reset) verifyLinks(ctx context.Context) (failures error) {
@@ -92,7 +94,7 @@ func (r *reset) verifyRoute(ctx context.Context, p, end string) error {
 		return !errors.Is(err, fs.ErrNotExist) && last(follow(p)) != end
 	})
 	if redirected {
-		return &mount.Error{Op: "verify", Path: p, Err: errRedirected}
+		return errRedirected(p)
 	}
 	return err
 }
@@ -104,7 +106,7 @@ func (r *reset) verifyStillALink(ctx context.Context, p string) error {
 		return err != nil && !errors.Is(err, fs.ErrNotExist)
 	})
 	if replaced {
-		return &mount.Error{Op: "verify", Path: p, Err: errRedirected}
+		return errRedirected(p)
 	}
 	return err
 }

@@ -30,6 +30,9 @@ func look[T any](ctx context.Context, r *reset, p string, f func() T) (none T, e
 	case err = <-failures:
 		return none, err
 	case <-ctx.Done():
-		return none, &mount.Error{Op: "look", Path: p, Err: fmt.Errorf("%w: %w", mount.ErrInFlight, ctx.Err())}
+		return none, &mount.Error{
+			Op: "look", Path: p, Err: fmt.Errorf("a lookup is %w: %w", mount.ErrInFlight, ctx.Err()),
+			Hint: "bring back the disk or server that it leads to, or unmount that",
+		}
 	}
 }

@@ -63,6 +63,9 @@ func runTool(t *testing.T, wantExit int, args ...string) (stdout, stderr string)
 	if err := cmd.Run(); cmd.ProcessState.ExitCode() != wantExit {
 		t.Fatalf("%q: %v, want exit status %d\n%s%s", args, err, wantExit, &out, &errOut)
 	}
+	if name := goName.FindString(out.String() + errOut.String()); name != "" {
+		t.Errorf("%q speaks of %s, which is no flag:\n%s%s", args, name, &out, &errOut)
+	}
 	return out.String(), errOut.String()
 }
 

@@ -51,7 +51,7 @@ func TestAdviceForAMountThatHasToStayLosesNothing(t *testing.T) {
 			h.Build(t, "bind "+kubelet+" "+kubelet)
 			kubeadmNode(t)
 			r := runJSON(t, 1, "--profile", "kubeadm")
-			wantText(t, r.Summary, "try: leave it out with --keep")
+			wantText(t, r.Summary, "try: pass --keep with this path")
 			wantNothingDeleted(t)
 			runJSON(t, 0, "--profile", "kubeadm", "--keep", string(r.Problems[0].Path))
 			h.WantEntries(t, kubelet, "plugins")
@@ -61,7 +61,7 @@ func TestAdviceForAMountThatHasToStayLosesNothing(t *testing.T) {
 		onHost(t, func(t *testing.T) {
 			kubeadmNode(t)
 			h.Build(t, "bind /source "+kubelet+"/v", "tmpfs /source")
-			wantText(t, runJSON(t, 1, "--profile", "kubeadm").Summary, `"/source"`, "try: run again under unshare --mount")
+			wantText(t, runJSON(t, 1, "--profile", "kubeadm").Summary, `"/source"`, "(unshare --mount)")
 			layouts.InPrivateClone(t, func() { runJSON(t, 0, "--profile", "kubeadm") })
 			wantKubeadmReset(t)
 			h.WantMounts(t, "/source", "/source")

@@ -39,6 +39,7 @@ type report struct {
 
 	users      users // as of the last scan
 	leavesEtcd bool
+	blocked    bool // in a system call
 }
 
 // A targetReport is the plan for one target.

@@ -26,6 +26,9 @@ func (r *report) conclude() {
 	for _, warning := range r.Warnings {
 		lines = append(lines, "  warning: "+warning)
 	}
+	if r.blocked {
+		lines = append(lines, "  note: nodereset does no more, but the kernel may keep its process until the blocked call returns")
+	}
 	if r.users.confined {
 		lines = append(lines, "  note: "+confinedNote)
 	}
