@@ -142,8 +142,8 @@ func (s *scope) resolve(p string) string {
 // volume names the volume that m is a bind of.
 func (s *scope) volume(m *mounted) string {
 	outside := s.outside[m.shows.device]
-	if slices.ContainsFunc(outside, func(o *mounted) bool { return o.shows == m.shows }) {
-		return "" // the host has the same mount, as it has of /dev
+	if m.shows == m.site() || slices.ContainsFunc(outside, func(o *mounted) bool { return o.shows == m.shows }) {
+		return "" // a service's bind of a directory on itself, or a mount that the host has too, as of /dev
 	}
 	// Data that the host has elsewhere is the volume only if it is exactly what the volume shows.
 	elsewhere := slices.ContainsFunc(outside, func(o *mounted) bool { return m.shows.within(o.shows) })

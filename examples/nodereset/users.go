@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"slices"
 	"time"
 )
@@ -82,16 +81,18 @@ func (r *reset) scanForUsers(ctx context.Context) {
 	if limited.Err() != nil {
 		now.blind = errors.New("the time ran out")
 	}
-	now.found = append(now.found, r.report.outOfSight(now.found)...)
+	now.found = append(now.found, r.report.outOfSight(now, limited.Err() != nil)...)
 	slices.SortFunc(now.found, func(a, b user) int { return cmp.Compare(a.pid, b.pid) })
 	r.report.users = now
 }
 
-// outOfSight returns the living users of the mounts that were detached, which no table shows any more.
-func (r *report) outOfSight(found []user) []user {
+// outOfSight returns the earlier users that still live, and that the latest scan could not
+// have found: it was cut short, or their mount was detached and is in no table any more.
+func (r *report) outOfSight(latest users, cutShort bool) []user {
 	return slices.DeleteFunc(slices.Clone(r.users.found), func(u user) bool {
-		_, gone := os.Readlink(fmt.Sprint("/proc/", u.pid, "/ns/mnt"))
-		return gone != nil || slices.ContainsFunc(found, func(again user) bool { return again.pid == u.pid }) ||
-			!slices.ContainsFunc(r.Detached, func(point name) bool { return within(u.name, string(point)) })
+		ended := readlink(fmt.Sprint("/proc/", u.pid, "/ns/mnt")) == ""
+		listed := slices.ContainsFunc(latest.found, func(again user) bool { return again.pid == u.pid })
+		detached := slices.ContainsFunc(r.Detached, func(point name) bool { return within(u.name, string(point)) })
+		return ended || listed || !cutShort && !detached
 	})
 }

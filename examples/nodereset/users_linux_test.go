@@ -94,6 +94,7 @@ func TestBystandersAreNoUsers(t *testing.T) {
 					slave,
 					"mount --make-rprivate /",
 					slave + "mount --rbind / /mnt",
+					slave + "mount --bind /data /data",
 					slave + "mount --bind /disk /mnt; mount --bind /disk/other /opt; cd /mnt/sub",
 					slave + "mount --rbind /dev /mnt; mount --bind /dev/null /etc/hosts",
 					slave + "mount --bind " + kubelet + "/kept /mnt; mount --bind " + kubelet + "/kept/v /opt; cd /opt; exec 3</mnt/f",
