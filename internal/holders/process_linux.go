@@ -31,6 +31,7 @@ func (s *scan) processes() error {
 	}
 	leaders := s.leaders()
 	var ownFiles []thread
+	s.each(leaders, thread.likelyReferences)
 	s.each(leaders, func(t thread) { t.directories(); t.openFiles() })
 	s.each(leaders, func(t thread) { ownFiles = append(ownFiles, t.otherThreads()...) })
 	// Reading a process's mappings waits for it, if it is stuck in a page fault.

@@ -1,6 +1,7 @@
 package holders
 
 import (
+	"cmp"
 	"path"
 	"strconv"
 	"strings"
@@ -15,6 +16,22 @@ import (
 
 func (t thread) holder(how string) Holder {
 	return Holder{How: how, PID: t.pid, Namespace: t.namespace}
+}
+
+// likelyReferences goes by the text of links, which proves nothing but is three times as fast.
+// So on a crowded host most holders are found before the time has run out.
+func (t thread) likelyReferences() {
+	if len(t.suspectsOver(t.readlink(t.dir+"/cwd"))) > 0 {
+		t.directories()
+	}
+	for _, fd := range t.list(t.dir + "/fd") {
+		link := t.readlink(t.dir + "/fd/" + fd)
+		if len(t.suspectsOver(cmp.Or(t.bound[link], link))) > 0 || t.task.Err() != nil {
+			t.addNamespace(t.dir, t.namespace)
+			t.openFiles()
+			return
+		}
+	}
 }
 
 func (t thread) directories() {
@@ -46,9 +63,8 @@ func (t thread) openFiles() {
 		// All sockets are on one mount, so one look tells for the others.
 		if isSocket, known := t.isSocket[id]; isSocket || !known {
 			if link := t.readlink(t.dir + "/fd/" + fd); link != "" {
-				inode, isSocket := strings.CutPrefix(link, "socket:[")
-				if t.isSocket[id] = isSocket; isSocket {
-					t.socket(fd, strings.TrimSuffix(inode, "]"))
+				if t.isSocket[id] = strings.HasPrefix(link, "socket:["); t.isSocket[id] {
+					t.socket(fd, link)
 				}
 			}
 		}
@@ -68,9 +84,9 @@ func (t thread) registeredFiles(info string) {
 
 // socket asks the socket itself for its mount. The name that it was bound to may be
 // relative, lead through symlinks, or have been deleted since.
-func (t thread) socket(fd, inode string) {
+func (t thread) socket(fd, link string) {
 	t.addNetwork(t.dir)
-	name, isBound := t.bound[inode]
+	name, isBound := t.bound[link]
 	if !isBound {
 		return
 	}
@@ -105,7 +121,7 @@ func (s *scan) addNetwork(dir string) {
 		const inodeColumn = 6
 		if fields := strings.Fields(line); len(fields) > inodeColumn+1 && fields[inodeColumn+1][0] != '@' { // not abstract
 			inode := fields[inodeColumn]
-			_, s.bound[inode], _ = strings.Cut(strings.TrimSuffix(line, "\n"), " "+inode+" ")
+			_, s.bound["socket:["+inode+"]"], _ = strings.Cut(strings.TrimSuffix(line, "\n"), " "+inode+" ")
 		}
 	}
 }

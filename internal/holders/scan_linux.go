@@ -26,7 +26,7 @@ type scan struct {
 	users map[uint64][]Holder
 
 	namespaces map[string]bool   // of mounts and of the network, once they have been read
-	bound      map[string]string // the names of Unix sockets, by inode number
+	bound      map[string]string // the names of Unix sockets, by the text of a descriptor's link
 	isSocket   map[uint64]bool   // by mount ID
 	// direct is set if system calls may be aimed at the PIDs that /proc shows.
 	direct bool
