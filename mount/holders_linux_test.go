@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
+	"net"
 	"os"
 	"os/exec"
 	"runtime"
@@ -101,17 +101,6 @@ func listen(name string) error {
 	return errors.Join(err, unix.Bind(socket, &unix.SockaddrUnix{Name: name}), unix.Listen(socket, 1))
 }
 
-// failures retries a scan whose time ran out, as it can on a slow machine.
-func failures(t *testing.T, paths ...string) (found []*mount.Error) {
-	t.Helper()
-	h.Eventually(t, "a scan to finish", func() bool {
-		err := mount.UnmountTree(t.Context(), "/r", mount.RetryBusy(0))
-		found = h.WantFailures(t, err, paths...)
-		return !strings.Contains(err.Error(), "time ran out")
-	})
-	return found
-}
-
 func TestHoldersAreNamed(t *testing.T) {
 	for _, filtered := range []bool{false, true} {
 		t.Run(fmt.Sprint("filtered=", filtered), func(t *testing.T) {
@@ -134,19 +123,24 @@ func TestHoldersAreNamed(t *testing.T) {
 				}
 				want["/r/copy"].cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNS}
 				want["/r/socket-network"].cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNET}
-				for path, holder := range want {
-					h.Build(t, "file /src"+path+"/f", "bind /src"+path+" "+path)
-					h.Start(t, holder.cmd)
+				if filtered {
+					h.Must(t, h.Filter(unix.SECCOMP_RET_KILL_PROCESS, unix.SYS_KCMP, unix.SYS_PIDFD_GETFD))
 				}
 				// The same files, by another mount.
-				h.Start(t, h.Sleeper("cd /src/r/cwd; exec 5</src/r/file/f"))
-				h.Start(t, holdProgram.Command(t, "socket", "/src/r/cwd"))
-				if filtered {
-					h.Must(t, h.Filter(unix.SECCOMP_RET_KILL_PROCESS, unix.SYS_KCMP, unix.SYS_PIDFD_OPEN, unix.SYS_PIDFD_GETFD))
-				}
+				h.Build(t, "file /src/f")
+				h.Start(t, h.Sleeper("cd /src; exec 5</src/f"))
+				bystander, err := net.Listen("unix", "/src/bystander")
+				h.Must(t, err)
+				defer bystander.Close()
 
-				for _, failure := range failures(t, slices.Collect(maps.Keys(want))...) {
-					got, holder := failure.Holders, want[failure.Path]
+				for path, holder := range want {
+					h.Build(t, "bind /src "+path)
+					stop := h.Start(t, holder.cmd)
+					failure := h.WantBusy(t, "/r", path)
+					stop()
+					h.Must(t, mount.UnmountTree(t.Context(), "/r"))
+					_ = os.Remove("/src/s")
+					got := failure.Holders
 					if filtered && failure.Path == "/r/socket-symlink" {
 						h.WantText(t, failure, "no holder was found", "sockets could be told only by the names")
 					} else if len(got) != 1 || got[0].PID != holder.cmd.Process.Pid || got[0].How != holder.how || got[0].Command == "" ||
@@ -178,7 +172,7 @@ func TestHolderWhoseFirstThreadHasEnded(t *testing.T) {
 			_, err := os.Readlink("/proc/" + strconv.Itoa(cmd.Process.Pid) + "/cwd")
 			return err != nil
 		})
-		h.WantText(t, failures(t, "/r/v")[0], fmt.Sprint("held by PID ", cmd.Process.Pid, " "))
+		h.WantText(t, h.WantBusy(t, "/r", "/r/v"), fmt.Sprint("held by PID ", cmd.Process.Pid, " "))
 	})
 }
 
@@ -189,7 +183,7 @@ func TestMappingOfALayerBeneathIsNoHolderAsRoot(t *testing.T) {
 		h.Start(t, holdProgram.Command(t, "map", "/r/v"))
 		h.Build(t, "tmpfs /r/v")
 		h.Hold(t, "/r/v")
-		if got := failures(t, "/r/v")[0].Holders; len(got) != 1 || got[0].PID != os.Getpid() {
+		if got := h.WantBusy(t, "/r", "/r/v").Holders; len(got) != 1 || got[0].PID != os.Getpid() {
 			t.Errorf("got %v, want this process alone", got)
 		}
 	})
@@ -207,7 +201,7 @@ func TestFileRegisteredWithARingIsNamedWhereTheKernelTells(t *testing.T) {
 		if listing, _ := info.Output(); strings.Contains(string(listing), "/r/v/f") {
 			want = fmt.Sprint("held by PID ", cmd.Process.Pid, " ")
 		}
-		h.WantText(t, failures(t, "/r/v")[0], want)
+		h.WantText(t, h.WantBusy(t, "/r", "/r/v"), want)
 	})
 }
 
@@ -216,7 +210,7 @@ func TestLoopDeviceIsNamedAsRoot(t *testing.T) {
 		h.Build(t, "tmpfs /r/v")
 		h.Must(t, os.WriteFile("/r/v/image", make([]byte, 1<<16), 0o600))
 		device, _ := h.Loop(t, "/r/v/image")
-		failure := failures(t, "/r/v")[0]
+		failure := h.WantBusy(t, "/r", "/r/v")
 		if !slices.Contains(failure.Holders, mount.Holder{How: "loop device", Device: device}) {
 			t.Errorf("got %v, want %s", failure, device)
 		}
@@ -233,7 +227,7 @@ func TestScanAsksAHungMountNothingAsRoot(t *testing.T) {
 		}
 		server.Stall()
 		defer server.Resume()
-		h.WantText(t, failures(t, "/r/v")[0], "(bound socket)", "(mapping)", "(working directory)")
+		h.WantText(t, h.WantBusy(t, "/r", "/r/v"), "(bound socket)", "(mapping)", "(working directory)")
 	})
 }
 

@@ -33,7 +33,7 @@ func SwapFiles(t *worker.Task) []string {
 }
 
 // exports reads the NFS server's cache for a thread's network namespace. It is the cache
-// that holds a mount, not /etc/exports, and an entry that records a refusal does so too.
+// that holds a mount, not /etc/exports, and so does an entry that is marked as refused or unanswered.
 func (s *scan) exports(dir string) {
 	cache := s.read(dir + "/net/rpc/nfsd.export/content")
 	for _, path := range leadingPaths(strings.ReplaceAll(cache, "\n# /", "\n/")) {

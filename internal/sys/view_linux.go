@@ -118,8 +118,11 @@ func (v *View) keepThread() error {
 }
 
 func cannotFollow(err error) error {
-	return fault.New(err, "cannot follow the calling thread into its mount namespace and root: "+err.Error(),
-		"this needs /proc, CAP_SYS_ADMIN and CAP_SYS_CHROOT")
+	hint := "this needs /proc, CAP_SYS_ADMIN and CAP_SYS_CHROOT"
+	if Exhausted(err) {
+		hint = fault.Hint(err)
+	}
+	return fault.New(err, "cannot follow the calling thread into its mount namespace and root: "+err.Error(), hint)
 }
 
 // Close releases the view. No thread may be entering it or using its /proc.

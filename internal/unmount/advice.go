@@ -60,7 +60,7 @@ func (e *engine) detachOffer(h history) string {
 var releases = map[string]string{
 	holders.LoopDevice: "release the loop device with losetup -d, after unmounting what is on it",
 	holders.SwapFile:   "turn the swap file off with swapoff",
-	holders.NFSExport:  "withdraw the export with exportfs -u, or with exportfs -f if exportfs does not list it",
+	holders.NFSExport:  "withdraw the export with exportfs -u; if the server's cache still holds it, run exportfs -f or stop the NFS server",
 }
 
 // explainBusy offers a detach only where a process may let go in the end. What the kernel

@@ -17,7 +17,7 @@ import (
 
 func wantHolder(t *testing.T, path string, want mount.Holder, command string) {
 	t.Helper()
-	failure := h.WantFailures(t, mount.UnmountTree(t.Context(), path, mount.RetryBusy(0)), path)[0]
+	failure := h.WantBusy(t, path, path)
 	if !slices.Contains(failure.Holders, want) {
 		t.Errorf("got %v, want %v", failure, want)
 	}
@@ -47,6 +47,10 @@ func TestExportIsNamed(t *testing.T) {
 
 		h.Must(t, unix.Unmount("/client", 0))
 		s.run("exportfs -u 127.0.0.1:/export")
+		if s.version == "3" { // mounting a subdirectory leaves an unanswered entry, which no flush drops
+			wantHolder(t, "/export", mount.Holder{How: "NFS export", Device: "/export/share"}, "stop the NFS server")
+			s.kill()
+		}
 		h.Eventually(t, "the server to let go", func() bool { return mount.UnmountTree(t.Context(), "/export") == nil })
 	})
 }
