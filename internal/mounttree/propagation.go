@@ -120,6 +120,9 @@ func (n *Node) copiedBackFrom(cover *Node) bool {
 // order says nothing about who made a cover.
 func (n *Node) stackedInRoot(root string) bool {
 	bottom := n
+	if n.bottom.inTree {
+		bottom = n.bottom
+	}
 	for bottom.covers() && bottom.Parent.inTree {
 		bottom = bottom.Parent
 	}

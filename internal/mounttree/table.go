@@ -5,6 +5,7 @@ type Node struct {
 	Mount
 	Parent   *Node // nil if the table does not list it
 	Children []*Node
+	bottom   *Node // of its stack, which may have thousands of layers
 
 	// The rest is filled in for the mounts of a Tree.
 
@@ -56,7 +57,17 @@ func Link(mounts []Mount) *Table {
 			t.orphans = append(t.orphans, n)
 		}
 	}
+	noteBottoms(t.orphans)
 	return t
+}
+
+func noteBottoms(siblings []*Node) {
+	for _, n := range siblings {
+		if n.bottom = n; n.covers() {
+			n.bottom = n.Parent.bottom
+		}
+		noteBottoms(n.Children)
+	}
 }
 
 // breakCycles keeps a reused ID from hiding mounts in a loop of parents.
@@ -154,12 +165,7 @@ func (t *Table) Refs(path string) ([]*Node, bool) {
 
 // sharesPoint reports whether both are in stacks on one directory entry, by whichever paths.
 func (n *Node) sharesPoint(other *Node) bool {
-	for n.covers() {
-		n = n.Parent
-	}
-	for other.covers() {
-		other = other.Parent
-	}
+	n, other = n.bottom, other.bottom
 	return n.Parent != nil && other.Parent != nil && n.Parent.device() != (device{}) && n.site() == other.site()
 }
 

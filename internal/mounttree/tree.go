@@ -170,8 +170,8 @@ func (n *Node) NetworkAncestor() (outermost *Node) {
 // Via returns the nearest network mount that a lookup of n has to pass through,
 // be it in the tree or not, or nil. The mount at / does not count: every lookup starts there.
 func (n *Node) Via() *Node {
-	for ; n.Parent != nil && n.Parent.Path != "/"; n = n.Parent {
-		if !n.covers() && n.Parent.IsNetwork() {
+	for n = n.bottom; n.Parent != nil && n.Parent.Path != "/"; n = n.Parent.bottom {
+		if n.Parent.IsNetwork() {
 			return n.Parent
 		}
 	}
