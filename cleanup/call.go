@@ -57,7 +57,7 @@ func (e entryPoint) do(ctx context.Context, path string, opts []Option, work fun
 func (c *call) resolve(e entryPoint) (err error) {
 	rules := rootpath.Rules{
 		Follow: c.followRoot || c.emptyIfPlaced, KeepsMount: c.EmptyMountedRoot || c.emptyIfPlaced, Faked: c.hasMounter(),
-		LinkAlone: e.neverUnmounts && !c.KeepDir && len(c.keep) == 0,
+		LinkAlone: e.neverUnmounts && !c.KeepDir && len(c.keep) == 0, InMemory: c.unmounting.InMemory, Deletes: true,
 	}
 	if c.Root, err = rootpath.Resolve(c.ctx, c.pool, c.given, rules); err != nil {
 		return err

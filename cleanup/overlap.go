@@ -59,6 +59,9 @@ func (m *member) holds(path string) bool { return mounttree.Within(path, m.Root.
 
 // liesIn reports whether the root is where a route ends or below that, by any name.
 func (m *member) liesIn(route rootpath.Route) bool {
+	if m.Root.Literal {
+		return mounttree.Within(m.Root.Path, route.Spelled)
+	}
 	for entry := range m.way.Entries {
 		if route.Ends[entry.Dir] {
 			return true

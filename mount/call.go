@@ -34,6 +34,7 @@ func begin(ctx context.Context, given string, opts []Option, use unmount.Use, ru
 		}
 	}
 	rules.Follow, rules.KeepsMount, rules.Faked = config.FollowRoot, config.KeepRoot, config.Mounter != nil
+	rules.InMemory = config.InMemory
 	if err := rootpath.Validate(given, rules); err != nil {
 		return nil, err
 	}

@@ -14,6 +14,7 @@
 // [io/fs.ErrInvalid]; only [IsMountPoint] and [Refs] accept the last two kinds. A
 // symlink in the last element is followed only with [FollowRoot]. If the path comes to
 // lead to another directory during the call, that is left alone, with [syscall.ESTALE].
+// A fake's paths are not this machine's: see [WithMounter].
 //
 // # Errors
 //

@@ -55,7 +55,8 @@ type Mounter interface {
 
 // A Query tells [Mounter.List] what the caller is about to do.
 type Query struct {
-	// Root is absolute, and has no symlinks in its parents.
+	// Root is absolute, and has no symlinks in its parents. For mounttest's fake, which
+	// has none, it may be as the caller spelled it.
 	Root string
 	// Mode holds every way of unmounting that the caller may use. A Mounter that
 	// lacks one returns an error matching [io/fs.ErrInvalid], before anything is touched.

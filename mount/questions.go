@@ -26,10 +26,18 @@ func IsMountPoint(ctx context.Context, path string, opts ...Option) (bool, error
 	if err != nil {
 		return false, newError(op, path, err)
 	}
-	if !mounted && c.request.Root.Missing {
-		return false, notExist(op, path)
+	if mounted || !c.request.Root.Missing {
+		return mounted, nil
 	}
-	return mounted, nil
+	if c.request.Root.Literal {
+		switch table, spelled, err := unmount.Table(ctx, c.pool, c.request); {
+		case err != nil:
+			return false, newError(op, path, err)
+		case table.HasMountWithin(spelled):
+			return false, nil
+		}
+	}
+	return false, notExist(op, path)
 }
 
 // Refs returns the other mounts of the data at path, oldest first: those of the
@@ -59,6 +67,7 @@ func Refs(ctx context.Context, path string, opts ...Option) ([]Mount, error) {
 	refs, listed := table.Refs(spelled)
 	top := table.At(spelled)
 	switch {
+	case c.request.Root.Literal && (spelled == "/" || table.HasMountWithin(spelled)):
 	case c.request.Root.Missing && (c.request.Mounter == nil || len(refs) == 0 && (top == nil || top.Path != spelled)):
 		return nil, notExist(op, path)
 	case !listed && c.request.Mounter == nil:

@@ -97,6 +97,16 @@ func (t *Table) Lists(m Mount) bool {
 	return n != nil && n.Is(&m)
 }
 
+// HasMountWithin reports whether a mount is listed at or below dir.
+func (t *Table) HasMountWithin(dir string) bool {
+	for i := range t.nodes {
+		if Within(t.nodes[i].Path, dir) {
+			return true
+		}
+	}
+	return false
+}
+
 // At returns the mount that a lookup of path ends in. It is nil in a chroot for
 // a path on the root's own mount, which the table does not list.
 func (t *Table) At(path string) *Node {

@@ -137,6 +137,11 @@ func replacedUnless(same bool) error {
 // path may lead to by now. It fails with ENOENT if the path leads nowhere, and with
 // EXDEV if a mount that was not to be kept hides the root.
 func (root Root) Pin(t *worker.Task) (parent, self int, err error) {
+	if root.Literal {
+		if root.Path = root.onDisk; root.Path == "" {
+			return -1, -1, unix.ENOENT
+		}
+	}
 	if root.anchors.parent == nil && !root.Missing {
 		return -1, -1, sys.ErrNoMountID
 	}

@@ -29,6 +29,10 @@ type Rules struct {
 	LinkAlone bool
 	// Faked does without mount IDs where there are none, for a mounter that needs none.
 	Faked bool
+	// InMemory is for mounttest's fake, whose paths are not this machine's. See resolveInMemory.
+	InMemory bool
+	// Deletes says that the call works on the disk, whatever its mounter.
+	Deletes bool
 }
 
 // A Root is a resolved path.
@@ -45,8 +49,11 @@ type Root struct {
 	Link bool
 	// Followed is set if Path is where a symlink led.
 	Followed bool
+	// Literal is set if Path is a name that a fake knows, and leads to nothing on disk.
+	Literal bool
 
 	anchors *anchors
+	onDisk  string // where a Literal root was found to be missing, if it was looked for
 }
 
 var (
@@ -65,6 +72,13 @@ func Resolve(ctx context.Context, pool *worker.Pool, given string, rules Rules) 
 	if err := Validate(given, rules); err != nil {
 		return Root{}, err
 	}
+	if rules.InMemory {
+		return resolveInMemory(ctx, pool, given, rules)
+	}
+	return resolveOnDisk(ctx, pool, given, rules)
+}
+
+func resolveOnDisk(ctx context.Context, pool *worker.Pool, given string, rules Rules) (Root, error) {
 	if !path.IsAbs(given) {
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()

@@ -21,6 +21,8 @@ type Route struct {
 	Entries map[Entry]Need
 	// Ends knows the ends under any name: after a rename, or as the source of a bind.
 	Ends map[sys.FileID]bool
+	// Spelled is the path that was given to Follow, to compare with a Literal root.
+	Spelled string
 }
 
 // An Entry is one name in one directory.
@@ -49,8 +51,10 @@ func Trace(ctx context.Context, pool *worker.Pool, root Root, paths []string, kn
 	route := Route{Paths: slices.Clone(known.Paths), Entries: map[Entry]Need{}, Ends: map[sys.FileID]bool{}}
 	maps.Copy(route.Entries, known.Entries)
 	maps.Copy(route.Ends, known.Ends)
-	err := lookUp(ctx, pool, fmt.Sprint("trace ", root.Path, paths), paths, func(t *worker.Task) error { return trace(t, root, paths, &route) })
-	if err != nil {
+	onDisk := func(t *worker.Task) error { return trace(t, root, paths, &route) }
+	if root.Literal {
+		route.Paths = append(route.Paths, root.below(paths)...)
+	} else if err := lookUp(ctx, pool, fmt.Sprint("trace ", root.Path, paths), paths, onDisk); err != nil {
 		return known, err
 	}
 	slices.Sort(route.Paths)
@@ -60,5 +64,7 @@ func Trace(ctx context.Context, pool *worker.Pool, root Root, paths []string, kn
 
 // Follow is Trace for one path, by no root's measure: Paths has each symlink on the way, and the end.
 func Follow(ctx context.Context, pool *worker.Pool, absolute string) (Route, error) {
-	return Trace(ctx, pool, Root{Path: "/"}, []string{absolute}, Route{})
+	route, err := Trace(ctx, pool, Root{Path: "/"}, []string{absolute}, Route{})
+	route.Spelled = Spell(absolute)
+	return route, err
 }

@@ -19,6 +19,8 @@ type Config struct {
 	// Mounter and Owner are nil for the kernel.
 	Mounter Mounter
 	Owner   *worker.Owner
+	// InMemory is set if Mounter is mounttest's, or is made of that.
+	InMemory bool
 
 	given []string
 }

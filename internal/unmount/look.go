@@ -112,23 +112,26 @@ func (r *Request) list(t *worker.Task, depth kernel.Depth) ([]mounttree.Mount, k
 }
 
 // link also returns the root as the listing spells it. A fake may have been told of
-// /var/run/x where that is /run/x.
+// /var/folders/x where that is /private/var/folders/x.
 func (r *Request) link(mounts []mounttree.Mount) (table *mounttree.Table, root string, err error) {
 	if table = mounttree.Link(mounts); r.Mounter == nil {
 		return table, r.Root.Path, nil
 	}
-	var underReal, underSpelled bool
+	var underReal, underSpelled, aboveReal, aboveSpelled bool
 	for _, m := range mounts {
 		if !path.IsAbs(m.Path) || path.Clean(m.Path) != m.Path {
 			return nil, "", fault.Invalid("the mounter listed a path that is not absolute and clean: " + fault.Quote(m.Path))
 		}
 		underReal = underReal || mounttree.Within(m.Path, r.Root.Path)
 		underSpelled = underSpelled || mounttree.Within(m.Path, r.Root.Spelled)
+		holdsReal, holdsSpelled := mounttree.Within(r.Root.Path, m.Path), mounttree.Within(r.Root.Spelled, m.Path)
+		aboveReal, aboveSpelled = aboveReal || holdsReal && !holdsSpelled, aboveSpelled || holdsSpelled && !holdsReal
 	}
 	switch {
 	case !table.Distinct():
 		return nil, "", fault.Invalid("the mounter listed two mounts with the same ID")
-	case underSpelled && !underReal:
+	// In the kernel's table, a mount above the spelled path alone is just where the symlink lies.
+	case !underReal && (underSpelled || r.InMemory && aboveSpelled && !aboveReal):
 		return table, r.Root.Spelled, nil
 	}
 	return table, r.Root.Path, nil

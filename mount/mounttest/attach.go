@@ -1,35 +1,30 @@
 package mounttest
 
-import (
-	"cmp"
-	"slices"
-
-	"github.com/teardown/teardown/internal/mounttree"
-)
+import "github.com/teardown/teardown/internal/mounttree"
 
 // bind returns a detached copy of what is at source.
 func (w *world) bind(source string, recursive bool) *node {
 	original, location := w.lookup(source)
-	bound := w.clone(original, func(child *node) bool { return recursive && mounttree.Within(child.site, location) })
+	var inside []*node
+	if recursive {
+		inside = original.childrenWithin(location)
+	}
+	bound := w.clone(original, inside)
 	bound.FSRoot = location
 	return bound
 }
 
-// clone copies n and the subtrees of the chosen children. Each copy is a peer of
+// clone copies n and the subtrees of those children. Each copy is a peer of
 // its original, and a slave of the same master.
-func (w *world) clone(n *node, chosen func(child *node) bool) *node {
+func (w *world) clone(n *node, children []*node) *node {
 	w.lastID++
 	copied := &node{Mount: n.Mount}
 	copied.ID = w.lastID
-	for _, child := range n.children {
-		if chosen(child) {
-			w.clone(child, every).placeOn(copied, child.site)
-		}
+	for _, child := range children {
+		w.clone(child, child.children()).placeOn(copied, child.site)
 	}
 	return copied
 }
-
-func every(*node) bool { return true }
 
 // attach mounts a detached tree on path, and a copy wherever that propagates to.
 func (w *world) attach(tree *node, path string) {
@@ -56,13 +51,11 @@ func (w *world) place(tree, parent *node, site string) {
 	tree.placeOn(parent, site)
 	for _, n := range tree.subtree() {
 		n.Path = mounttree.Rebase(n.site, n.parent.FSRoot, n.parent.Path)
-		w.nodes = append(w.nodes, n)
+		w.enter(n)
 	}
 	if earlier != nil {
-		for tree.cover() != nil {
-			tree = tree.cover()
-		}
-		earlier.placeOn(tree, tree.FSRoot)
+		top := tree.topOfStack()
+		earlier.placeOn(top, top.FSRoot)
 	}
 }
 
@@ -78,24 +71,24 @@ type spreading struct {
 
 func (s *spreading) toGroup(group uint64, source *node, asSlave bool) {
 	s.visited[group] = true
-	for _, peer := range s.w.nodes {
-		if peer.PeerGroup == group && peer != s.origin && mounttree.Within(s.site, peer.FSRoot) {
+	for _, peer := range s.w.group(group).peers.showing(s.site) {
+		if peer != s.origin {
 			source, asSlave = s.copyTo(peer, source, asSlave), false
 		}
 	}
-	for _, slave := range s.w.nodes {
+	for _, slave := range s.w.group(group).slavesFor(s.site) {
 		switch {
-		case slave.Master != group || s.visited[slave.PeerGroup]:
+		case s.visited[slave.PeerGroup]:
 		case slave.PeerGroup != 0:
 			s.toGroup(slave.PeerGroup, source, true)
-		case mounttree.Within(s.site, slave.FSRoot):
+		default:
 			s.copyTo(slave, source, true)
 		}
 	}
 }
 
 func (s *spreading) copyTo(receiver, source *node, asSlave bool) *node {
-	copied := s.w.clone(source, every)
+	copied := s.w.clone(source, source.children())
 	for _, n := range copied.subtree() {
 		if asSlave {
 			n.Master, n.PeerGroup = n.PeerGroup, 0
@@ -106,27 +99,4 @@ func (s *spreading) copyTo(receiver, source *node, asSlave bool) *node {
 	}
 	s.placements = append(s.placements, placement{copied, receiver})
 	return copied
-}
-
-func (w *world) setPropagation(n *node, p Propagation) {
-	if p == Shared {
-		if n.PeerGroup == 0 {
-			w.lastGroup++
-			n.PeerGroup = w.lastGroup
-		}
-		return
-	}
-	group := n.PeerGroup
-	n.PeerGroup = 0
-	if group != 0 && !slices.ContainsFunc(w.nodes, func(peer *node) bool { return peer.PeerGroup == group }) {
-		for _, slave := range w.nodes {
-			if slave.Master == group {
-				slave.Master = n.Master
-			}
-		}
-		group = 0
-	}
-	if n.Master = cmp.Or(group, n.Master); p == Private {
-		n.Master = 0
-	}
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/teardown/teardown/mount/mounttest"
 )
 
-func TestMain(m *testing.M) { h.Main(m) }
+func TestMain(m *testing.M) { h.Main(m, resultsProgram) }
 
 // A pair is the kernel and a fake that are given the same steps.
 type pair struct {

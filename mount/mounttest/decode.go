@@ -1,31 +1,88 @@
 package mounttest
 
 import (
+	"bufio"
 	"bytes"
 	"encoding/binary"
-	"strings"
+	"errors"
+	"io"
 	"unicode/utf16"
+	"unicode/utf8"
 )
 
-// decode undoes what saving a capture on Windows does to it. PowerShell's > writes UTF-16.
-func decode(content []byte) string {
-	var order binary.ByteOrder
-	switch {
-	case bytes.HasPrefix(content, []byte{0xff, 0xfe}):
-		order = binary.LittleEndian
-	case bytes.HasPrefix(content, []byte{0xfe, 0xff}):
-		order = binary.BigEndian
-	}
-	text := string(content)
-	if order != nil {
-		units := make([]uint16, len(content)/2)
-		for i := range units {
-			units[i] = order.Uint16(content[2*i:])
+// scanLines undoes what saving a capture on another system does to it. It holds one line at a time.
+func scanLines(capture io.Reader) *bufio.Scanner {
+	var sawLF, endsInCR bool
+	lines := bufio.NewScanner(decode(bufio.NewReader(capture)))
+	lines.Buffer(nil, maxLineLength)
+	lines.Split(func(data []byte, atEOF bool) (int, []byte, error) {
+		// A name may hold a CR, so that ends a line only where no LF does.
+		if !sawLF && !endsInCR {
+			sawLF = bytes.IndexByte(data, '\n') >= 0
+			endsInCR = !sawLF && (atEOF || len(data) == maxLineLength)
 		}
-		text = string(utf16.Decode(units))
+		if endsInCR {
+			if end := bytes.IndexByte(data, '\r'); end >= 0 {
+				return end + 1, data[:end], nil
+			}
+		}
+		return bufio.ScanLines(data, atEOF)
+	})
+	return lines
+}
+
+// decode goes by the byte order mark alone. PowerShell's > writes UTF-16.
+func decode(source *bufio.Reader) io.Reader {
+	switch mark, err := source.Peek(2); {
+	case err != nil:
+		return io.MultiReader(bytes.NewReader(mark), failedReader{err})
+	case string(mark) == "\xff\xfe":
+		return &utf16Reader{source: source, order: binary.LittleEndian}
+	case string(mark) == "\xfe\xff":
+		return &utf16Reader{source: source, order: binary.BigEndian}
 	}
-	if !strings.Contains(text, "\n") {
-		text = strings.ReplaceAll(text, "\r", "\n")
+	return source
+}
+
+// A failedReader repeats an error that its source may give only once.
+type failedReader struct{ err error }
+
+func (r failedReader) Read([]byte) (int, error) { return 0, r.err }
+
+var errHalfPair = errors.New("it is not valid UTF-16")
+
+// A utf16Reader gives its source as UTF-8.
+type utf16Reader struct {
+	source  *bufio.Reader
+	order   binary.ByteOrder
+	decoded bytes.Buffer
+	err     error
+}
+
+func (r *utf16Reader) Read(p []byte) (int, error) {
+	for r.err == nil && r.decoded.Len() < len(p) {
+		char := r.unit()
+		if utf16.IsSurrogate(char) {
+			// Half a pair must not swallow what follows, which may end the line.
+			if char = utf16.DecodeRune(char, r.unit()); char == utf8.RuneError && r.err == nil {
+				r.err = errHalfPair
+			}
+		}
+		if r.err == nil {
+			r.decoded.WriteRune(char)
+		}
 	}
-	return strings.TrimPrefix(text, "\ufeff")
+	if r.decoded.Len() == 0 {
+		return 0, r.err
+	}
+	return r.decoded.Read(p)
+}
+
+func (r *utf16Reader) unit() rune {
+	var pair []byte
+	if pair, r.err = r.source.Peek(2); r.err != nil {
+		return 0
+	}
+	_, r.err = r.source.Discard(2)
+	return rune(r.order.Uint16(pair))
 }

@@ -5,6 +5,13 @@
 // peers and slaves. It has no files: paths need not exist, and deletion is not
 // faked, so give cleanup.Teardown a temporary directory.
 //
+// Nor has it symlinks, so a test gives the same result on every machine: /var/run/x
+// is not /run/x, and a path exists if a mount is at or below it. The disk counts only
+// where the files are the test's own: below the temporary directory, and at a root that
+// package cleanup finds there to delete. Such a path is resolved as for the kernel, and
+// the fake may know it by either spelling. A wrapper keeps all this if it has the fake
+// in a field, embedded or not, and no other mounter; one that hides it in a func does not.
+//
 // Its setup methods return the Mounter, so that they chain, and panic on a mistake.
 // All methods are safe to call concurrently.
 package mounttest
@@ -15,11 +22,13 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/teardown/teardown/internal/unmount"
 	"github.com/teardown/teardown/mount"
 )
 
 // A Mounter is one mount namespace. Make it with [New] or [Parse].
 type Mounter struct {
+	mark   unmount.InMemory
 	mu     sync.Mutex
 	world  world
 	faults map[string]*faults
@@ -37,7 +46,7 @@ type Call struct {
 // mounted on each path in turn. A path given twice is a stack, and one given after
 // a path below it hides that.
 func New(paths ...string) *Mounter {
-	m := &Mounter{}
+	m := &Mounter{mark: unmount.NewInMemory()}
 	m.world.addRoot()
 	for _, path := range paths {
 		m.Mount(path, "tmpfs")
@@ -115,7 +124,7 @@ func (m *Mounter) Paths() []string {
 	defer m.mu.Unlock()
 	var paths []string
 	for _, n := range m.world.nodes {
-		if n.Path != "/" {
+		if n.listed && n.Path != "/" {
 			paths = append(paths, n.Path)
 		}
 	}

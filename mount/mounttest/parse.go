@@ -1,104 +1,162 @@
 package mounttest
 
 import (
+	"bufio"
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
-	"path"
-	"slices"
-	"strconv"
-	"strings"
+	"unicode"
 
 	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/unmount"
 	"github.com/teardown/teardown/mount"
 )
 
+const (
+	// maxLines is ten times the mounts that the kernel allows a namespace by default.
+	maxLines = 1_000_000
+	// maxLineLength is twice an overlay's 500 layers, each with the longest path.
+	maxLineLength = 4 << 20
+)
+
 // Parse returns a namespace with the mounts of a captured /proc/PID/mountinfo, or
-// of some of its lines. CRLF, a byte order mark, blank lines and spaces around a
-// line make no difference. The error for a damaged line gives its number, and never
-// its mount options.
+// of some of its lines. CRLF, a byte order mark, UTF-16 with one, blank lines and
+// spaces around a line make no difference.
+//
+// Anything else is refused with its line and its cause, and never with its mount
+// options: a damaged or wrapped line, colour codes, a prompt, a prefix from grep or a
+// log, two captures in one, and /proc/mounts or the output of mount or findmnt, which
+// have no mount IDs. So is a capture of more than 1,000,000 lines, blank ones included,
+// or with a line of 4 MiB or more. Only the mounts are kept in memory.
 func Parse(mountinfo io.Reader) (*Mounter, error) {
-	content, err := io.ReadAll(mountinfo)
-	if err != nil {
-		return nil, fmt.Errorf("read mountinfo: %w", err)
+	c := capture{index: map[uint64]int{}}
+	if err := c.read(mountinfo); err != nil {
+		return nil, err
 	}
-	var mounts []mounttree.Mount
-	lineOf := map[uint64]int{}
-	for i, line := range strings.Split(decode(content), "\n") {
-		if line = strings.Trim(line, " \t\r"); line == "" {
-			continue
-		}
-		m, err := parseLine(line)
-		if err == nil && lineOf[m.ID] != 0 {
-			err = fmt.Errorf("mount ID %d is on line %d too", m.ID, lineOf[m.ID])
-		}
-		if err != nil {
-			return nil, fmt.Errorf("mountinfo line %d: %w", i+1, err)
-		}
-		mounts, lineOf[m.ID] = append(mounts, m), i+1
-	}
-	if len(mounts) == 0 {
+	if len(c.mounts) == 0 {
 		return nil, errors.New("mountinfo has no lines")
 	}
-	return &Mounter{world: load(mounts)}, nil
+	if err := c.checkRoots(); err != nil {
+		return nil, err
+	}
+	if err := c.checkLoops(); err != nil {
+		return nil, err
+	}
+	m := &Mounter{mark: unmount.NewInMemory()}
+	m.world.load(c.mounts)
+	return m, nil
 }
 
-// parseLine is our own because the parser used for the kernel's table exists on
-// Linux alone, and reads a damaged number as 0.
-func parseLine(line string) (m mounttree.Mount, err error) {
-	head, tail, found := strings.Cut(line, " - ")
-	fields, last := strings.Split(head, " "), strings.Split(tail, " ")
-	if !found || len(fields) < 6 || len(last) < 3 || slices.Contains(fields, "") || last[0] == "" {
-		return m, errors.New(`want six or more fields, " - " and three more, with single spaces between them`)
-	}
-	if strings.Contains(tail, " - ") && len(last) > 9 {
-		return m, errors.New("it holds two entries")
-	}
-	major, minor, _ := strings.Cut(fields[2], ":")
-	number := func(what, digits string, bits int) uint64 {
-		value, parseErr := strconv.ParseUint(digits, 10, bits)
-		if parseErr != nil && err == nil {
-			err = fmt.Errorf("the %s is not a number", what)
+// A capture is the mounts that have been read, and where they stood.
+type capture struct {
+	mounts []mounttree.Mount
+	lines  []int
+	index  map[uint64]int // by mount ID
+}
+
+func lineError(line int, cause error) error { return fmt.Errorf("mountinfo line %d: %w", line, cause) }
+
+func (c *capture) read(mountinfo io.Reader) error {
+	lines, number := scanLines(mountinfo), 1
+	for ; lines.Scan(); number++ {
+		if err := c.add(number, bytes.TrimFunc(lines.Bytes(), isPadding)); err != nil {
+			if lines.Err() != nil {
+				break // which is why the line is cut short
+			}
+			return lineError(number, err)
 		}
-		return value
 	}
-	m = mounttree.Mount{
-		ID: number("mount ID", fields[0], 64), ParentID: number("parent ID", fields[1], 64),
-		Major: uint32(number("major device number", major, 32)), Minor: uint32(number("minor device number", minor, 32)),
-		Path: mounttree.Unescape(fields[4]), FSType: mounttree.Unescape(last[0]), Source: mounttree.Unescape(last[1]),
-	}
-	m.SetFSRoot(mounttree.Unescape(fields[3]))
-	switch {
+	switch err := lines.Err(); {
+	case errors.Is(err, bufio.ErrTooLong):
+		return lineError(number, fmt.Errorf("it reaches the limit of %d MiB for one line", maxLineLength>>20))
 	case err != nil:
-	case !path.IsAbs(m.Path) || path.Clean(m.Path) != m.Path:
-		err = errors.New("the mount point is not an absolute, clean path")
-	case !m.SetPropagation(strings.Join(fields[6:], " ")):
-		err = errors.New("a peer group is not a number")
+		return fmt.Errorf("read mountinfo: line %d: %w", number, err)
 	}
-	return m, err
+	return nil
+}
+
+func isPadding(char rune) bool { return unicode.IsSpace(char) || char == '\ufeff' }
+
+func (c *capture) add(number int, line []byte) error {
+	if number > maxLines {
+		return fmt.Errorf("the limit is %d lines, blank ones included", maxLines)
+	}
+	if len(line) == 0 {
+		return nil
+	}
+	m, err := parseLine(string(line))
+	if err != nil {
+		return explain(string(line), err)
+	}
+	if earlier, taken := c.index[m.ID]; taken {
+		return fmt.Errorf("mount ID %d is on line %d too; give one capture at a time", m.ID, c.lines[earlier])
+	}
+	c.index[m.ID] = len(c.mounts)
+	c.mounts, c.lines = append(c.mounts, m), append(c.lines, number)
+	return nil
+}
+
+// parent returns the index of a mount's parent, or -1. The top of a tree may name itself.
+func (c *capture) parent(i int) int {
+	if parent, listed := c.index[c.mounts[i].ParentID]; listed && parent != i {
+		return parent
+	}
+	return -1
+}
+
+// checkRoots refuses what cannot be one namespace. Two of those have no ID in common.
+func (c *capture) checkRoots() error {
+	var rootLine, orphanLine int
+	for i, m := range c.mounts {
+		switch line := c.lines[i]; {
+		case m.ID == 0 && m.Path == "/" && orphanLine != 0:
+			return lineError(line, fmt.Errorf("mount ID 0 on / is the kernel's first mount, yet it follows line %d, whose parent is missing", orphanLine))
+		case c.parent(i) >= 0:
+		case m.Path != "/":
+			orphanLine = line
+		case rootLine != 0:
+			return lineError(line, fmt.Errorf("it begins a second tree at /, after that of line %d; give one capture at a time", rootLine))
+		default:
+			rootLine = line
+		}
+	}
+	return nil
+}
+
+func (c *capture) checkLoops() error {
+	climbedFrom := make([]int, len(c.mounts))
+	for start, line := range c.lines {
+		i := start
+		for i >= 0 && climbedFrom[i] == 0 {
+			climbedFrom[i], i = line, c.parent(i)
+		}
+		if i >= 0 && climbedFrom[i] == line {
+			return lineError(c.lines[i], fmt.Errorf("the parents of mount %d lead back to it, in a loop", c.mounts[i].ID))
+		}
+	}
+	return nil
 }
 
 // load puts the mounts whose parents were not captured on a root of its own,
 // which is not listed, as in a chroot.
-func load(mounts []mounttree.Mount) (w world) {
-	table := mounttree.Link(mounts)
-	w.root = &node{Mount: mount.Mount{Path: "/", FSRoot: "/"}}
-	byID := map[uint64]*node{}
+func (w *world) load(mounts []mounttree.Mount) {
+	table, byID := mounttree.Link(mounts), make(map[uint64]*node, len(mounts))
 	for _, m := range mounts {
 		byID[m.ID] = &node{Mount: mount.Mount(m)}
-		w.nodes = append(w.nodes, byID[m.ID])
+		w.enter(byID[m.ID])
 		w.lastID, w.lastGroup = max(w.lastID, m.ID, m.ParentID), max(w.lastGroup, m.PeerGroup, m.Master)
 		w.lastMinor = max(w.lastMinor, m.Minor)
 	}
 	if slash := table.At("/"); slash != nil {
 		w.root = byID[slash.ID]
+	} else {
+		w.root = &node{Mount: mount.Mount{ID: w.missingParent(table), Path: "/", FSRoot: "/"}}
 	}
 	for _, n := range w.nodes {
 		parent := w.root
 		if listed := table.Node(n.ID).Parent; listed != nil {
 			parent = byID[listed.ID]
-		} else if w.root.ID == 0 {
-			w.root.ID = n.ParentID
 		}
 		if n != w.root {
 			captured := n.ParentID
@@ -106,5 +164,15 @@ func load(mounts []mounttree.Mount) (w world) {
 			n.ParentID = captured
 		}
 	}
-	return w
+}
+
+// missingParent returns an ID for the root that is not listed, which no listed mount has.
+func (w *world) missingParent(table *mounttree.Table) uint64 {
+	for _, n := range w.nodes {
+		if table.Node(n.ParentID) == nil {
+			return n.ParentID
+		}
+	}
+	w.lastID++
+	return w.lastID
 }

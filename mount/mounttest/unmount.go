@@ -1,6 +1,7 @@
 package mounttest
 
 import (
+	"maps"
 	"slices"
 	"syscall"
 )
@@ -12,14 +13,21 @@ func (w *world) cut(n *node) {
 }
 
 func (w *world) unmount(n *node, lazy bool) error {
-	if !lazy && (len(n.children) > 0 || w.held(n)) {
+	if !lazy && (n.hasChildren() || w.held(n)) {
 		return syscall.EBUSY
 	}
 	doomed := map[*node]bool{}
+	type origin struct {
+		group uint64
+		site  string
+	}
+	asked := map[origin]bool{} // the layers of a doubled stack are all twins of each other
 	var twins []*node
 	for _, each := range n.subtree() {
 		doomed[each] = true
-		twins = append(twins, w.twins(each)...)
+		if from := (origin{each.parent.PeerGroup, each.site}); !asked[from] {
+			asked[from], twins = true, append(twins, w.twins(each)...)
+		}
 	}
 	spare(doomed, twins)
 	w.remove(doomed)
@@ -30,7 +38,7 @@ func (w *world) unmount(n *node, lazy bool) error {
 // along holds the mount too.
 func (w *world) held(n *node) bool {
 	for _, each := range append(w.twins(n), n) {
-		if left := w.busy[each.Path]; left != 0 && len(each.children) == 0 {
+		if left := w.busy[each.Path]; left != 0 && !each.hasChildren() {
 			w.busy[each.Path] = max(left-1, -1)
 			return true
 		}
@@ -43,21 +51,19 @@ func (w *world) twins(n *node) (twins []*node) {
 	if n.parent.PeerGroup == 0 {
 		return nil
 	}
-	groups := map[uint64]bool{n.parent.PeerGroup: true}
-	for grew := true; grew; {
-		grew = false
-		for _, slave := range w.nodes {
-			if groups[slave.Master] && slave.PeerGroup != 0 && !groups[slave.PeerGroup] {
-				groups[slave.PeerGroup], grew = true, true
+	reached := map[uint64]bool{n.parent.PeerGroup: true}
+	for queue := []uint64{n.parent.PeerGroup}; len(queue) > 0; queue = queue[1:] {
+		g := w.group(queue[0])
+		for _, receiver := range slices.Concat(g.peers.showing(n.site), g.slaves.showing(n.site)) {
+			twins = append(twins, receiver.bySite[n.site]...)
+		}
+		for relay := range g.relays {
+			if !reached[relay.PeerGroup] {
+				reached[relay.PeerGroup], queue = true, append(queue, relay.PeerGroup)
 			}
 		}
 	}
-	for _, other := range w.nodes {
-		if p := other.parent; p != nil && other != n && other.site == n.site && (groups[p.PeerGroup] || groups[p.Master]) {
-			twins = append(twins, other)
-		}
-	}
-	return twins
+	return oldestFirst(slices.DeleteFunc(twins, func(twin *node) bool { return twin == n }))
 }
 
 // spare dooms the twins, except those with a surviving mount inside them. A cover
@@ -71,9 +77,10 @@ func spare(doomed map[*node]bool, twins []*node) {
 	for changed := true; changed; {
 		changed = false
 		for _, twin := range twins {
-			for _, child := range twin.children {
+			for _, child := range twin.children() {
 				if doomed[twin] && child != twin.cover() && slices.ContainsFunc(child.subtree(), survives) {
-					doomed[twin], changed = false, true
+					delete(doomed, twin)
+					changed = true
 				}
 			}
 		}
@@ -81,19 +88,23 @@ func spare(doomed map[*node]bool, twins []*node) {
 }
 
 func (w *world) remove(doomed map[*node]bool) {
-	for _, n := range w.nodes {
-		if doomed[n] {
-			w.setPropagation(n, Private)
-			n.lift()
-			continue
-		}
-		bottom := n
-		for bottom.parent != nil && doomed[bottom.parent] {
+	var covers []*node
+	for _, n := range oldestFirst(slices.Collect(maps.Keys(doomed))) {
+		covers = append(covers, slices.DeleteFunc(n.children(), func(child *node) bool { return doomed[child] })...)
+		w.setPropagation(n, Private)
+		n.lift()
+		w.strike(n)
+	}
+	for _, n := range oldestFirst(covers) {
+		bottom := n.parent
+		for doomed[bottom.parent] {
 			bottom = bottom.parent
 		}
-		if bottom != n {
-			n.placeOn(bottom.parent, bottom.site)
+		if bottom.parent.childAt(bottom.site) != nil { // which n is about to hide
+			for under := bottom.parent; under != nil; under = under.parent {
+				under.lastTop = nil
+			}
 		}
+		n.placeOn(bottom.parent, bottom.site)
 	}
-	w.nodes = slices.DeleteFunc(w.nodes, func(n *node) bool { return doomed[n] })
 }

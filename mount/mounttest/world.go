@@ -1,6 +1,8 @@
 package mounttest
 
 import (
+	"cmp"
+	"iter"
 	"slices"
 
 	"github.com/teardown/teardown/internal/mounttree"
@@ -9,28 +11,24 @@ import (
 
 // A world is the state of the modelled kernel. It shares no decisions with the
 // code that it stands in for: it is checked against the real kernel instead.
+// Only a listing goes through all its mounts.
 type world struct {
-	root  *node
-	nodes []*node // attached ones, oldest first
-	busy  map[string]int
+	root   *node
+	nodes  []*node // oldest first; some may have gone
+	gone   int     // how many
+	groups map[uint64]*group
+	busy   map[string]int
 
 	lastID, lastGroup uint64
 	lastMinor         uint32
-}
-
-type node struct {
-	mount.Mount
-	parent   *node
-	children []*node
-	// site is where in the parent's filesystem the mount sits.
-	site string
+	lastAge           int
 }
 
 func (w *world) addRoot() {
 	w.root = w.newFilesystem("ext4")
 	w.root.Path = "/"
 	w.setPropagation(w.root, Shared)
-	w.nodes = append(w.nodes, w.root)
+	w.enter(w.root)
 }
 
 func (w *world) newFilesystem(fstype string) *node {
@@ -39,27 +37,60 @@ func (w *world) newFilesystem(fstype string) *node {
 	return &node{Mount: mount.Mount{ID: w.lastID, FSType: fstype, Source: fstype, Minor: w.lastMinor, FSRoot: "/"}}
 }
 
+// enter adds a mount to the table.
+func (w *world) enter(n *node) {
+	w.lastAge++
+	n.age, n.listed = w.lastAge, true
+	w.nodes = append(w.nodes, n)
+	w.join(n)
+}
+
+// strike takes a mount off the table. It must be private by then.
+func (w *world) strike(n *node) {
+	n.listed = false
+	if w.gone++; w.gone > len(w.nodes)/2 {
+		w.nodes, w.gone = slices.DeleteFunc(w.nodes, func(n *node) bool { return !n.listed }), 0
+	}
+}
+
 func (w *world) table() []mount.Mount {
-	mounts := make([]mount.Mount, len(w.nodes))
-	for i, n := range w.nodes {
-		mounts[i] = n.Mount
+	mounts := make([]mount.Mount, 0, len(w.nodes)-w.gone)
+	for _, n := range w.nodes {
+		if n.listed {
+			mounts = append(mounts, n.Mount)
+		}
 	}
 	return mounts
 }
 
+func oldestFirst(nodes []*node) []*node {
+	slices.SortFunc(nodes, func(a, b *node) int { return cmp.Compare(a.age, b.age) })
+	return nodes
+}
+
 // lookup returns the mount that path ends in, and the place in its filesystem.
+// It starts beneath whatever covers the root.
 func (w *world) lookup(path string) (*node, string) {
-	for at := w.root; ; {
-		var next *node
-		for _, child := range at.children {
-			if child.Path != "/" && mounttree.Within(path, child.Path) && (next == nil || len(child.Path) <= len(next.Path)) {
-				next = child
+	at := w.root
+	for dir := range prefixes(path) {
+		if dir == "/" {
+			continue
+		}
+		if child := at.childAt(mounttree.Rebase(dir, at.Path, at.FSRoot)); child != nil {
+			at = child.topOfStack()
+		}
+	}
+	return at, mounttree.Rebase(path, at.Path, at.FSRoot)
+}
+
+// prefixes yields every directory that path is within, from the outermost to path itself.
+func prefixes(path string) iter.Seq[string] {
+	return func(yield func(string) bool) {
+		for end := 1; end <= len(path); end++ {
+			if (end == len(path) || path[end] == '/' || path[:end] == "/") && !yield(path[:end]) {
+				return
 			}
 		}
-		if next == nil {
-			return at, mounttree.Rebase(path, at.Path, at.FSRoot)
-		}
-		at = next
 	}
 }
 
@@ -69,38 +100,4 @@ func (w *world) top(path string) *node {
 		return n
 	}
 	return nil
-}
-
-func (n *node) childAt(site string) *node {
-	for _, child := range slices.Backward(n.children) {
-		if child.site == site {
-			return child
-		}
-	}
-	return nil
-}
-
-func (n *node) cover() *node { return n.childAt(n.FSRoot) }
-
-// subtree lists n and its descendants, parents first.
-func (n *node) subtree() []*node { return n.appendSubtree(nil) }
-
-func (n *node) appendSubtree(nodes []*node) []*node {
-	nodes = append(nodes, n)
-	for _, child := range n.children {
-		nodes = child.appendSubtree(nodes)
-	}
-	return nodes
-}
-
-func (n *node) placeOn(parent *node, site string) {
-	n.lift()
-	n.parent, n.ParentID, n.site = parent, parent.ID, site
-	parent.children = append(parent.children, n)
-}
-
-func (n *node) lift() {
-	if n.parent != nil {
-		n.parent.children = slices.DeleteFunc(n.parent.children, func(sibling *node) bool { return sibling == n })
-	}
 }

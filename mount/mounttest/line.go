@@ -1,0 +1,97 @@
+package mounttest
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"path"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode"
+
+	"github.com/teardown/teardown/internal/mounttree"
+)
+
+var (
+	// optionalField is any tag[:value], since a later kernel may have more of them.
+	optionalField = regexp.MustCompile(`^[a-z][a-z0-9_]*(:[!-~]*)?$`)
+	// foreignEscape is what JSON, Markdown or a shell adds. The kernel escapes ASCII alone, in octal.
+	foreignEscape = regexp.MustCompile(`\\([[:punct:]]|[23][0-7][0-7]|u[[:xdigit:]]{4})`)
+
+	errColour = errors.New(`it has colour codes (terminal escapes); capture it without them, as with grep --color=never, or write an ESC in a name as \033`)
+	errFields = errors.New(`want six or more fields, " - " and three more, with single spaces between them; was it cut or wrapped?`)
+)
+
+// parseLine is our own because the parser used for the kernel's table exists on
+// Linux alone, and reads a damaged number as 0.
+func parseLine(line string) (m mounttree.Mount, err error) {
+	head, tail, found := strings.Cut(line, " - ")
+	fields, last := strings.Split(head, " "), strings.Split(tail, " ")
+	if !found || len(fields) < 6 || len(last) < 3 || slices.Contains(fields, "") || last[0] == "" {
+		return m, errFields
+	}
+	major, minor, _ := strings.Cut(fields[2], ":")
+	number := func(what, digits string, bits int) uint64 {
+		value, parseErr := strconv.ParseUint(digits, 10, bits)
+		if parseErr != nil && err == nil {
+			err = fmt.Errorf("the %s is not a number from 0 to %d", what, uint64(1)<<bits-1)
+		}
+		return value
+	}
+	m = mounttree.Mount{
+		// The last bit is left for the IDs of later mounts.
+		ID: number("mount ID", fields[0], 63), ParentID: number("parent ID", fields[1], 63),
+		Major: uint32(number("major device number", major, 32)), Minor: uint32(number("minor device number", minor, 32)),
+		Path: mounttree.Unescape(fields[4]), FSType: mounttree.Unescape(last[0]), Source: mounttree.Unescape(last[1]),
+	}
+	m.SetFSRoot(mounttree.Unescape(fields[3]))
+	switch err = cmp.Or(err, checkNames(fields[3], fields[4], last[0], last[1]), checkPlaces(fields, last)); {
+	case err != nil:
+	case !path.IsAbs(m.Path) || path.Clean(m.Path) != m.Path:
+		err = errors.New("the mount point is not an absolute, clean path")
+	case !m.SetPropagation(strings.Join(fields[6:], " ")) || max(m.PeerGroup, m.Master) >= 1<<63:
+		err = errors.New("a peer group is not a number that the kernel gives")
+	}
+	return m, err
+}
+
+// checkNames refuses what would pass for a part of a name.
+func checkNames(fsRoot, point, fstype, source string) error {
+	switch names := fsRoot + " " + point + " " + fstype + " " + source; {
+	case slices.ContainsFunc([]string{fsRoot, point, fstype, source}, hasColour):
+		return errColour
+	case strings.Contains(names, "\x00"), strings.Contains(names, `\000`):
+		return errors.New("a name holds a NUL byte")
+	case hasForeignEscape(fsRoot), hasForeignEscape(point):
+		return errors.New(`a path has a backslash that the kernel did not write, as from JSON or Markdown; a real one is \134`)
+	}
+	return nil
+}
+
+// checkPlaces looks at the two fields of options, which are not kept, only as far as they
+// show the other fields to be in their places.
+func checkPlaces(fields, last []string) error {
+	switch options, optional, afterSource := fields[5], fields[6:], last[2:]; {
+	case len(optional)+len(afterSource) > 3 && entryStart.MatchString(strings.Join(slices.Concat(fields[3:], last), " ")):
+		return errors.New("it holds two entries; were two lines joined?")
+	case slices.ContainsFunc(optional, isOptions), !isOptions(afterSource[0]) && slices.ContainsFunc(afterSource, isOptions):
+		return errors.New(`a path or the source has a bare space, where the kernel writes \040; in Go, paste it between backquotes`)
+	case strings.Contains(options, ":"), strings.ContainsFunc(last[0], unicode.IsSpace):
+		return errors.New("a field is missing, or has run into the next")
+	case slices.ContainsFunc(optional, func(field string) bool { return !optionalField.MatchString(field) }):
+		return errors.New(`a field before " - " is not of the form shared:1`)
+	}
+	return nil
+}
+
+// isOptions goes by the first option, which is always one of two.
+func isOptions(field string) bool {
+	first, _, _ := strings.Cut(field, ",")
+	return first == "rw" || first == "ro"
+}
+
+func hasForeignEscape(field string) bool {
+	return strings.Contains(field, `\`) && foreignEscape.MatchString(field)
+}
