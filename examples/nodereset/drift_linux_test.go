@@ -41,6 +41,14 @@ func TestNothingGoesThatThePlanDidNotShow(t *testing.T) {
 	}
 }
 
+func TestDirectoryThatReplacesALinkAtTheLastMomentStays(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		h.Build(t, "file /data/precious", "link /up/link /data")
+		runJSON(t, 1, "--remove", "/up/link", "--before-delete", "touch /last", "--require", "if [ -e /last ]; then rm /up/link; cp -r /data /up/link; fi")
+		h.WantEntries(t, "/up/link", "precious")
+	})
+}
+
 func TestVolumeMountedDuringTheQuestionIsSpared(t *testing.T) {
 	onHost(t, func(t *testing.T) {
 		kubeadmNode(t)
