@@ -132,6 +132,28 @@ func TestReadOnlySnapshotAsRoot(t *testing.T) {
 	})
 }
 
+func TestUnlockClimbsToNoOtherSubvolumeAsRoot(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		const outer, inner = "/d/outer", "/d/outer/r/inner"
+		lock := func(path string) { h.RunProgram(t, "btrfs", "property", "set", "-ts", path, "ro", "true") }
+		h.MountImage(t, "btrfs", "/d")
+		h.RunProgram(t, "btrfs", "subvolume", "create", outer)
+		h.Mkdir(t, outer+"/r")
+		h.RunProgram(t, "btrfs", "subvolume", "create", inner)
+		h.Build(t, "file "+inner+"/a/b/c/1", "file "+inner+"/a/b/c/2", "file "+inner+"/a/b/c/3")
+		lock(inner)
+		// The walker is now two levels nearer to outer than it knows.
+		moveUp := sync.OnceFunc(func() {
+			h.Must(t, os.Rename(inner+"/a/b/c", inner+"/c"))
+			lock(inner)
+			lock(outer)
+		})
+		err := cleanup.SafeRemoveAll(t.Context(), outer+"/r", cleanup.Unlock(), cleanup.OnEvent(func(cleanup.Event) { moveUp() }))
+		h.WantError(t, err, unix.EROFS)
+		h.WantError(t, os.Mkdir(outer+"/new", 0o755), unix.EROFS)
+	})
+}
+
 func TestSymlinkedMountPointNamesBothWaysOut(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "tmpfs /shared", "file /shared/precious", "link /target /shared")

@@ -156,7 +156,7 @@ func TestHoldersAreNamed(t *testing.T) {
 // The program's first thread ends before main would return, which leaves /proc/PID empty.
 func init() {
 	if dir := os.Getenv("TEARDOWN_TEST_END_FIRST_THREAD"); dir != "" {
-		_ = os.Chdir(dir)
+		_ = references["map"](dir)
 		fmt.Println("ready")
 		_, _, _ = unix.Syscall(unix.SYS_EXIT, 0, 0, 0)
 	}
@@ -164,7 +164,7 @@ func init() {
 
 func TestHolderWhoseFirstThreadHasEnded(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
-		h.Build(t, "tmpfs /r/v")
+		h.Build(t, "tmpfs /r/v", "file /r/v/f")
 		cmd := holdProgram.Command(t)
 		cmd.Env = append(cmd.Env, "TEARDOWN_TEST_END_FIRST_THREAD=/r/v")
 		h.Start(t, cmd)
