@@ -93,10 +93,9 @@ func (w *walker) directoryDenies(err error) error {
 
 // denies looks for the cause of err in the flags and the mode of one file or directory.
 func (w *walker) denies(fd int, subject string, access uint32, inTree bool, err error) error {
-	st, statErr := sys.Stat(fd)
+	st, _ := sys.Stat(fd) // if that fails, so does each of the looks below
 	isDir, isOurs := st.Mode&unix.S_IFMT == unix.S_IFDIR, int(st.Uid) == os.Geteuid()
 	switch {
-	case statErr != nil:
 	case w.task.View.HasLockFlags(fd):
 		reason, byHand := subject+" is immutable or append-only", "clear that with chattr -i -a, which needs CAP_LINUX_IMMUTABLE"
 		if !isDir && st.Nlink > 1 {

@@ -54,17 +54,6 @@ func WantFailures(t testing.TB, err error, paths ...string) []*mount.Error {
 	return failures
 }
 
-// WantBusy returns the failure to unmount root, which must be about path alone. It tries
-// again if the scan for holders ran out of time, as it can on a slow machine.
-func WantBusy(t testing.TB, root, path string) (failure *mount.Error) {
-	t.Helper()
-	Eventually(t, "a scan to finish", func() bool {
-		failure = WantFailures(t, mount.UnmountTree(t.Context(), root, mount.RetryBusy(0)), path)[0]
-		return !strings.Contains(failure.Error(), "time ran out")
-	})
-	return failure
-}
-
 // WantText checks that err's message has each phrase, and none of those that start with "!".
 func WantText(t testing.TB, err error, phrases ...string) {
 	t.Helper()

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/teardown/teardown/internal/testing/host"
+	"github.com/teardown/teardown/mount"
 )
 
 // Build makes a layout from lines such as these, creating what they need:
@@ -149,6 +150,17 @@ func Hold(t testing.TB, path string) (release func()) {
 	release = func() { file.Close() }
 	t.Cleanup(release)
 	return release
+}
+
+// WantBusy returns the failure to unmount root, which must be about path alone. It tries
+// again if the scan for holders ran out of time, as it can on a slow machine.
+func WantBusy(t testing.TB, root, path string) (failure *mount.Error) {
+	t.Helper()
+	Eventually(t, "a scan to finish", func() bool {
+		failure = WantFailures(t, mount.UnmountTree(t.Context(), root, mount.RetryBusy(0)), path)[0]
+		return !strings.Contains(failure.Error(), "time ran out")
+	})
+	return failure
 }
 
 // Table reads the calling thread's mounts without the code under test.
