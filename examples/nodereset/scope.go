@@ -156,20 +156,22 @@ func (s *scope) volume(m *mounted) string {
 	return s.bound[bindID{m.id, m.shows}]
 }
 
-// namespace says how the mounts of another namespace use the scope, if they do.
-func (s *scope) namespace(theirs *table) (found use) {
+// namespace says how the mounts of another namespace use the scope, if they do. Of several binds
+// it takes the shortest name: /var/lib/etcd says more than the etc-hosts that every container has.
+func (s *scope) namespace(theirs *table) use {
+	var bind, own use
 	for _, m := range theirs.mounts {
 		switch point := s.mountPoint(m); {
 		case s.originals[[2]place{m.site(), m.shows}]:
 		case point == "" || s.isRoot(point):
-			if name := cmp.Or(s.stored(m.shows), s.volume(m), s.layer(m)); name != "" {
-				return use{name, asBind}
+			if name := cmp.Or(s.stored(m.shows), s.volume(m), s.layer(m)); name != "" && (bind.name == "" || len(name) < len(bind.name)) {
+				bind = use{name, asBind}
 			}
 		// A copy that an earlier unmount has stranded is, or lies in, one with children. One under
 		// another path is part of a view of the whole host.
 		case s.goes(m) && point == m.point && len(m.children) == 0 && (s.mountPoint(m.parent) == "" || s.isRoot(s.mountPoint(m.parent))):
-			found = use{point, asOwnMount}
+			own = use{point, asOwnMount}
 		}
 	}
-	return found
+	return cmp.Or(bind, own)
 }

@@ -19,7 +19,7 @@ const (
 	asBlockedRun = "an earlier run that is still blocked in the kernel, perhaps unmounting a dead disk"
 )
 
-// A user is a process, with the first of its uses that was found.
+// A user is a process, with one of its uses.
 type user struct {
 	use
 	pid       int

@@ -58,17 +58,18 @@ func TestUsersAreFoundInEveryNamespace(t *testing.T) {
 	onHost(t, func(t *testing.T) {
 		busyNode(t)
 		for script, want := range map[string]string{
-			slave + "mount --bind " + emptyDir + " /mnt":                  emptyDir + " ",
-			slave + "mount --bind /var/lib/etcd /mnt":                     "/var/lib/etcd ",
-			slave + "mount --bind /etc/kubernetes/admin.conf /etc/hosts":  "admin.conf",
-			slave + "mount --bind " + subPath + " /mnt":                   subPath,
-			slave + "mount --bind " + secret + "/sub /mnt":                secret + "/sub",
-			slave + "mount --bind /var/lib /mnt; exec 3</mnt/etcd/member": "/var/lib/etcd/member ",
-			slave + "mount --rbind /var /mnt; cd /mnt/lib/kubelet/pods":   kubelet + "/pods ",
-			slave + "cd " + volume:                                        volume,
-			slave + "mount -t tmpfs own " + emptyDir:                      "--mount-namespace /proc/",
-			"cd /var/lib/etcd":                                            "working directory",
-			"exec 3<" + volume + "/precious":                              "open file",
+			slave + "mount --bind " + emptyDir + " /mnt":                                  emptyDir + " ",
+			slave + "mount --bind /var/lib/etcd /mnt":                                     "/var/lib/etcd ",
+			slave + "mount --bind /etc/kubernetes/admin.conf /etc/hosts":                  "admin.conf",
+			slave + "mount --bind " + subPath + " /mnt":                                   subPath,
+			slave + "mount --bind " + secret + "/sub /mnt":                                secret + "/sub",
+			slave + "mount --bind /var/lib /mnt; exec 3</mnt/etcd/member":                 "/var/lib/etcd/member ",
+			slave + "mount --rbind /var /mnt; cd /mnt/lib/kubelet/pods":                   kubelet + "/pods ",
+			slave + "cd " + volume:                                                        volume,
+			slave + "mount -t tmpfs own " + emptyDir:                                      "--mount-namespace /proc/",
+			slave + "mount --bind " + emptyDir + " /opt; mount --bind /var/lib/etcd /mnt": "/var/lib/etcd ",
+			"cd /var/lib/etcd":               "working directory",
+			"exec 3<" + volume + "/precious": "open file",
 		} {
 			pid, stop := startProcess(t, strings.HasPrefix(script, slave), script)
 			wantUser(t, runJSON(t, 3, "--profile", "kubeadm", "--refuse-in-use"), pid, want)
