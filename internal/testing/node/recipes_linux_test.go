@@ -1,0 +1,155 @@
+//go:build node
+
+package node
+
+import (
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	h "github.com/teardown/teardown/internal/testing/hosttest"
+)
+
+// Each of these two tests has a guest to itself, and they take about as long. Starting
+// the pods is the slow part, so each start both ends one case and sets up the next.
+
+func TestPlainNode(t *testing.T) {
+	n := newNode(t, plain)
+	step(t, "pods start", startPods)
+	step(t, "live pods are named", livePodsAreNamed)
+	step(t, "live pods are a refusal", n.livePodsAreARefusal)
+	step(t, "recipe on an uncordoned node", n.recipeIsRefusedUncordoned)
+	step(t, "recipe", n.recipeResets)
+	step(t, "pods start again", startPods)
+	step(t, "recipe from a pod", n.recipeResetsFromAPod)
+	step(t, "pods start after that", startPods)
+	step(t, "recipe for containerd", n.recipeClearsContainerd)
+	step(t, "pods start on a new containerd", startPods)
+	step(t, "users of containerd are named", usersOfContainerdAreNamed)
+}
+
+func TestNodeWithKubeletDisk(t *testing.T) {
+	n := newNode(t, ownDisk)
+	step(t, "pods start on its own disk", startPods)
+	step(t, "recipe on its own disk", n.recipeResets)
+	step(t, "pods start again on its own disk", startPods)
+	step(t, "recipe while the host holds a volume", n.recipeWaitsForAHolderOnTheHost)
+
+	sh(t, "umount /var/lib/kubelet; rmdir /var/lib/kubelet")
+	n.place(t, bound)
+	step(t, "pods start when bound", startPods)
+	step(t, "recipe when bound", n.recipeResets)
+	step(t, "pods start again when bound", startPods)
+	step(t, "a kubelet in its own namespace is named", kubeletInItsOwnNamespaceIsNamed)
+}
+
+// documented returns the shell blocks of one section of the manual.
+func documented(t *testing.T, heading string, count int) (blocks []string) {
+	t.Helper()
+	_, section, _ := strings.Cut(read(t, "nodereset.md"), "# "+heading+"\n")
+	section, _, _ = strings.Cut(section, "\n##")
+	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(section, -1) {
+		blocks = append(blocks, block[1])
+	}
+	if len(blocks) != count {
+		t.Fatalf("nodereset.md has %d sh blocks under %q, want %d", len(blocks), heading, count)
+	}
+	return blocks
+}
+
+func installResetScript(t *testing.T) {
+	h.Must(t, os.WriteFile("/usr/local/sbin/reset-node", []byte(documented(t, "A kubeadm node", 1)[0]), 0o755))
+}
+
+// cordon tells the stand-in for kubectl what to answer.
+func cordon(t *testing.T) { write(t, "/run/cordoned", "") }
+
+func wantClean(t *testing.T, output string) {
+	t.Helper()
+	t.Log(output)
+	// The plan does warn, as the pods still run then.
+	if _, summary, clean := strings.Cut(output, "The node is clean. Unmounted"); !clean || strings.Contains(summary, "warning: ") {
+		t.Error("want a summary that says clean, with no warning")
+	}
+}
+
+func (n *node) recipeResets(t *testing.T) {
+	cordon(t)
+	wantClean(t, sh(t, "reset-node --yes"))
+	wantNothing(t, n.checks(t))
+}
+
+func (n *node) recipeIsRefusedUncordoned(t *testing.T) {
+	n.wantRefusal(t, "reset-node --yes", "the guard refused")
+	sh(t, "systemctl is-active kubelet")
+}
+
+// The recipe cannot end a process of the host's. Once that has gone, it can be repeated.
+func (n *node) recipeWaitsForAHolderOnTheHost(t *testing.T) {
+	cordon(t)
+	release := holdOnHost(t)
+	n.wantRefusal(t, "reset-node --yes", "(sleep) in holder.service")
+	release()
+	n.recipeResets(t)
+}
+
+func holdOnHost(t *testing.T) (release func()) {
+	sh(t, "systemd-run --unit holder --service-type exec --working-directory "+heldVolume+" sleep 1d")
+	return func() { sh(t, "systemctl stop holder") }
+}
+
+func (n *node) wantRefusal(t *testing.T, script string, reasons ...string) {
+	t.Helper()
+	mounts, files := mountsBelow(t, kubeletDir), nodeFiles(t)
+	output, status := try(t, script)
+	t.Log(output)
+	if status != 3 {
+		t.Errorf("exit status %d, want 3", status)
+	}
+	wantText(t, output, reasons...)
+	if now := mountsBelow(t, kubeletDir); !slices.Equal(now, mounts) {
+		t.Errorf("the mounts were %q, and are %q", mounts, now)
+	}
+	for _, path := range files {
+		// The kubelet writes its own files under hidden names first.
+		if _, err := os.Lstat(path); err != nil && !strings.Contains(path, "/.") {
+			t.Error(err)
+		}
+	}
+	wantNothing(t, n.losses(t))
+}
+
+func (n *node) recipeResetsFromAPod(t *testing.T) {
+	blocks := documented(t, "From a pod", 2)
+	start, showSummary := blocks[0], blocks[1]
+	cordon(t)
+	write(t, "/run/operator/script", start)
+	addPod(t, "operator")
+	await(t, "the pod to start", func() bool { return len(glob(t, "/run/operator/ready")) > 0 })
+	awaitRunning(t, len(pods)+1)
+	write(t, "/run/operator/go", "")
+	await(t, "the pod to be removed", func() bool { return len(podProcesses(t)) == 0 || len(glob(t, "/run/operator/failed")) > 0 })
+	await(t, "the reset to end", func() bool { return len(glob(t, "/run/systemd/transient/reset-node.service")) == 0 })
+	sh(t, "journalctl --sync")
+	journal := sh(t, showSummary)
+	wantClean(t, journal)
+	if strings.Contains(journal, "Failed with result") {
+		t.Error("the unit failed")
+	}
+	wantNothing(t, n.checks(t))
+}
+
+func (n *node) recipeClearsContainerd(t *testing.T) {
+	recipe := documented(t, "containerd's state", 1)[0]
+	wantClean(t, sh(t, recipe))
+	wantNothing(t, append(n.losses(t),
+		check{"pod processes left", podProcesses(t)},
+		check{"mounts left", mountsBelow(t, "/run/containerd")},
+		check{"files left", glob(t, "/var/lib/containerd/*", "/run/containerd")}))
+
+	sh(t, "systemctl start containerd")
+	n.recipeResets(t)
+	importImage(t)
+}
