@@ -31,8 +31,10 @@ var mistakes = []struct {
 	{regexp.MustCompile(`^\S+ on /.* \(.*\)( \[.*\])?$`), "it looks like the output of mount" + otherFormat},
 	{regexp.MustCompile(`^\S+\s+/\S*\s+\S+\s+\S+\s+\d\s+\d$`), "it looks like /proc/mounts" + otherFormat},
 	{regexp.MustCompile("^([A-Z:-]+ +)*TARGET\\b|^[│|\\pZ]*([├└]─|[|`]-)/|^/\\S* +\\S+ +\\S+ +r[ow](,\\S*)?$"), "it looks like the output of findmnt" + otherFormat},
+	{regexp.MustCompile(`^(\{$|(\{ *)?"filesystems":|SOURCE +FSTYPE )`), "it looks like the output of findmnt" + otherFormat},
 	{regexp.MustCompile(`^Filesystem +\S`), "it looks like the output of df" + otherFormat},
 	{regexp.MustCompile(`^-\d+ \d+ \d+:\d+ `), "the mount ID is negative, or the line is from a diff"},
+	{regexp.MustCompile(`^\d+ \d+ .* [–—−] `), `an editor has turned the "-" between its fields into a dash`},
 	{regexp.MustCompile("^(```|~~~)"), "it is a code fence; give only the lines between the fences"},
 }
 
@@ -49,7 +51,7 @@ func explain(line string, refusal error) error {
 	case start != nil && start[0] > 0 && !strings.Contains(line[:start[0]], " - "):
 		return errors.New("it has text before the mount ID, such as the prefix of grep -n, grep -H, a log or a quotation; remove that")
 	case strings.ContainsAny(line, "\t\u00a0\u2007\u200b\u202f") && startsWithID.MatchString(line):
-		return fmt.Errorf("%w (it has a tab or a non-breaking space, which does not separate fields)", refusal)
+		return fmt.Errorf("it has a tab or a non-breaking space, which does not separate fields: %w", refusal)
 	case errors.Is(refusal, errFields) && !startsWithID.MatchString(line):
 		return errors.New("it does not begin with a mount ID: remove a prompt or a heading, join a wrapped line, and give nothing but /proc/self/mountinfo")
 	}
