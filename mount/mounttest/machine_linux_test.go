@@ -85,6 +85,10 @@ var ofCleanup = calls{
 	"Preview": func(ctx context.Context, with mount.Option) string {
 		return fmt.Sprint(cleanup.Preview(ctx, spelled, cleanup.WithUnmount(with), cleanup.EmptyIfMountedOrLinked()))
 	},
+	"TeardownAll beside a kept path": func(ctx context.Context, with mount.Option) string {
+		targets := []cleanup.Target{{Path: spelled + "/a"}, {Path: spelled + "/kept/in"}}
+		return fmt.Sprint(cleanup.TeardownAll(ctx, targets, cleanup.WithUnmount(with), cleanup.Keep(spelled+"/kept")))
+	},
 	"TeardownAll": func(ctx context.Context, with mount.Option) string {
 		targets := []cleanup.Target{{Path: spelled + "/a"}, {Path: spelled}, {Path: spelled + "/kept/in"}}
 		return fmt.Sprint(cleanup.TeardownAll(ctx, targets, cleanup.WithUnmount(with), cleanup.Keep(spelled+"/kept")))
