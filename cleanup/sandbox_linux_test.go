@@ -33,8 +33,7 @@ func TestFilterThatKillsForStatmountIsNeverProvoked(t *testing.T) {
 
 func TestWithoutMountIDsOnlyFakesWork(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
-		h.Build(t, "file /r/junk", "link /temp/link /r")
-		t.Setenv("TMPDIR", "/temp") // where a fake's paths are looked at on disk
+		h.Build(t, "file /r/junk", "link /link /r")
 		h.HideProc(t)
 		h.Must(t, h.Kernels["old"]())
 		for name, call := range entryPoints {
@@ -47,7 +46,7 @@ func TestWithoutMountIDsOnlyFakesWork(t *testing.T) {
 		if mounted, err := mount.IsMountPoint(t.Context(), "/r/v", with); !mounted || err != nil {
 			t.Errorf("IsMountPoint: %v, %v", mounted, err)
 		}
-		h.Must(t, mount.UnmountTree(t.Context(), "/temp/link", with, mount.FollowRoot()))
+		h.Must(t, mount.UnmountTree(t.Context(), "/link", with, mount.FollowRoot()))
 		h.Must(t, cleanup.Teardown(t.Context(), "/missing", cleanup.WithUnmount(with)))
 		if left := fake.Paths(); len(left) > 0 {
 			t.Errorf("left %q", left)

@@ -38,8 +38,9 @@ func Keep(keep func(Mount) bool) Option {
 // WithMounter uses m in place of [System].
 //
 // With mounttest's fake, a path outside the temporary directory is taken as it is spelled,
-// whatever this machine has there. That also holds for a struct that embeds the fake or has
-// it in a field, unless it has another Mounter too. For any other m, symlinks are resolved.
+// whatever symlinks this machine has in its parents. That also holds for a struct that embeds
+// the fake or has it in a field, unless it has another Mounter too. For any other m, symlinks
+// are resolved.
 func WithMounter(m Mounter) Option {
 	return commonOption("WithMounter", func(c *unmount.Config) error {
 		if m == nil {

@@ -14,14 +14,22 @@ import (
 // resolveInMemory takes a fake's path as it is spelled, since what the machine has there is
 // chance. The disk counts only where it has the test's own files: in the temporary directory,
 // and where a call finds something to delete. What stops that call from looking, stops it.
+// Elsewhere it answers only what the caller asks of it: whether a path exists, and where a
+// symlinked root leads.
 func resolveInMemory(ctx context.Context, pool *worker.Pool, given string, rules Rules) (Root, error) {
 	spelled := Spell(given)
 	temporary := isTemporary(ctx, pool, spelled)
-	if !temporary && !rules.Deletes {
-		return Root{Path: spelled, Spelled: spelled, Missing: true, Literal: true, anchors: new(anchors)}, nil
+	literal := Root{Path: spelled, Spelled: spelled, Missing: true, Literal: true, anchors: new(anchors)}
+	bySpelling := !temporary && !rules.Deletes
+	if bySpelling && !rules.Follow && !rules.ReadOnly {
+		return literal, nil
 	}
 	root, err := resolveOnDisk(ctx, pool, given, rules)
 	switch {
+	case bySpelling && (err != nil || root.Missing || !root.Followed):
+		root.Close()
+		literal.Missing = err != nil || root.Missing || !rules.ReadOnly
+		return literal, nil
 	case err != nil:
 	case !temporary && root.Missing && !root.Followed:
 		root.Path, root.Spelled, root.Literal, root.onDisk = spelled, spelled, true, root.Path

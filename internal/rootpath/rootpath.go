@@ -49,7 +49,7 @@ type Root struct {
 	Link bool
 	// Followed is set if Path is where a symlink led.
 	Followed bool
-	// Literal is set if Path is a name that a fake knows, and leads to nothing on disk.
+	// Literal is set if Path is a name that a fake knows, and nothing on disk is worked on.
 	Literal bool
 
 	anchors *anchors

@@ -67,6 +67,9 @@ func (e *engine) stuck() (stuck []*mounttree.Node, untried bool) {
 }
 
 func (e *engine) busy(stuck []*mounttree.Node) (busy []mounttree.Mount) {
+	if e.request.InMemory { // a capture of this very machine has none of its holders
+		return nil
+	}
 	for _, n := range stuck[:min(len(stuck), fault.Listed)] {
 		if errors.Is(e.records.of(n).err, syscall.EBUSY) {
 			busy = append(busy, n.Mount)

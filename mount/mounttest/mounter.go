@@ -6,9 +6,9 @@
 // faked, so give cleanup.Teardown a temporary directory.
 //
 // Nor has it symlinks, so a test gives the same result on every machine: /var/run/x
-// is not /run/x, and a path exists if a mount is at or below it. The disk counts only
-// where the files are the test's own: below the temporary directory, and at a root that
-// package cleanup finds there to delete. Such a path is resolved as for the kernel, and
+// is not /run/x. A path exists if a mount is at or below it, or if it is on disk. Otherwise
+// the disk counts only where the files are the test's own: below the temporary directory,
+// at a symlink given with FollowRoot, and at a root that package cleanup finds to delete. Such a path is resolved as for the kernel, and
 // the fake may know it by either spelling. A wrapper keeps all this if it has the fake
 // in a field, embedded or not, and no other mounter; one that hides it in a func does not.
 //
