@@ -131,7 +131,7 @@ func (r *Request) link(mounts []mounttree.Mount) (table *mounttree.Table, root s
 	case !table.Distinct():
 		return nil, "", fault.Invalid("the mounter listed two mounts with the same ID")
 	// In the kernel's table, a mount above the spelled path alone is just where the symlink lies.
-	case !underReal && (underSpelled || r.InMemory && aboveSpelled && !aboveReal), underSpelled && r.InMemory && r.Root.Followed:
+	case !underReal && (underSpelled || r.InMemory && aboveSpelled && !aboveReal):
 		return table, r.Root.Spelled, nil
 	}
 	return table, r.Root.Path, nil

@@ -140,7 +140,7 @@ func TestResultIsTheSameOnEveryMachine(t *testing.T) {
 				for i, got := range results() {
 					// What is really there exists, and is followed if that is asked for.
 					asksDisk := c.occupied && strings.Contains(want[i], syscall.ENOENT.Error()) ||
-						name == "symlink" && strings.HasPrefix(got, "FollowRoot on resolved")
+						name == "symlink" && strings.HasPrefix(got, "FollowRoot") && strings.Contains(want[i], resolved)
 					if got != want[i] && !asksDisk {
 						t.Errorf("got  %s\nwant %s", got, want[i])
 					}
