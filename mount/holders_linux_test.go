@@ -2,19 +2,16 @@ package mount_test
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"os"
 	"os/exec"
-	"runtime"
 	"slices"
 	"strconv"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -22,84 +19,6 @@ import (
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
 )
-
-// holdProgram takes one kind of reference to the mount at a directory, which has a file f.
-var holdProgram = h.Program{Name: "hold", Main: func(args []string) error {
-	runtime.LockOSThread()
-	if err := references[args[0]](args[1]); err != nil {
-		return err
-	}
-	fmt.Println("ready")
-	time.Sleep(time.Hour)
-	return nil
-}}
-
-var references = map[string]func(dir string) error{
-	"map": func(dir string) error {
-		return withFile(dir, func(fd int) error {
-			_, err := unix.Mmap(fd, 0, 1, unix.PROT_READ, unix.MAP_SHARED)
-			return err
-		})
-	},
-	"ring": func(dir string) error {
-		return withFile(dir, func(fd int) error {
-			const registerFiles = 2
-			var params [120]byte
-			files := int32(fd)
-			ring, _, errno := unix.Syscall(unix.SYS_IO_URING_SETUP, 1, uintptr(unsafe.Pointer(&params)), 0)
-			if errno == 0 {
-				_, _, errno = unix.Syscall6(unix.SYS_IO_URING_REGISTER, ring, registerFiles, uintptr(unsafe.Pointer(&files)), 1, 0, 0)
-			}
-			if errno != 0 {
-				return errno
-			}
-			return nil
-		})
-	},
-	"thread-cwd":  func(dir string) error { return onLaterThread(unix.CLONE_FS, func() error { return unix.Chdir(dir) }) },
-	"thread-root": func(dir string) error { return onLaterThread(unix.CLONE_FS, func() error { return unix.Chroot(dir) }) },
-	"thread-file": func(dir string) error {
-		return onLaterThread(unix.CLONE_FILES, func() error {
-			_, err := unix.Open(dir+"/f", unix.O_RDONLY, 0)
-			return err
-		})
-	},
-	"socket":          func(dir string) error { return listen(dir + "/a socket") },
-	"socket-relative": func(dir string) error { return errors.Join(os.Chdir(dir+"/.."), listen(dir[len("/r/"):]+"/s")) },
-	"socket-deleted":  func(dir string) error { return errors.Join(listen(dir+"/s"), os.Remove(dir+"/s")) },
-	"socket-network":  func(dir string) error { return listen(dir + "/s") },
-	"socket-symlink":  func(dir string) error { return errors.Join(os.Symlink(dir, "/link"), listen("/link/s")) },
-}
-
-func withFile(dir string, use func(fd int) error) error {
-	fd, err := unix.Open(dir+"/f", unix.O_RDONLY, 0)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(fd)
-	return use(fd)
-}
-
-// onLaterThread runs f on a thread that is not the first, has something of its own, and lives on.
-func onLaterThread(own int, f func() error) error {
-	result := make(chan error)
-	go func() {
-		if runtime.LockOSThread(); unix.Gettid() == unix.Getpid() {
-			result <- onLaterThread(own, f)
-		} else if err := unix.Unshare(own); err != nil {
-			result <- err
-		} else {
-			result <- f()
-		}
-		time.Sleep(time.Hour)
-	}()
-	return <-result
-}
-
-func listen(name string) error {
-	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM, 0)
-	return errors.Join(err, unix.Bind(socket, &unix.SockaddrUnix{Name: name}), unix.Listen(socket, 1))
-}
 
 func TestHoldersAreNamed(t *testing.T) {
 	for _, filtered := range []bool{false, true} {
@@ -119,7 +38,7 @@ func TestHoldersAreNamed(t *testing.T) {
 					"socket": "bound socket", "socket-relative": "bound socket", "socket-deleted": "bound socket",
 					"socket-network": "bound socket", "socket-symlink": "bound socket",
 				} {
-					want["/r/"+name] = holder{how, holdProgram.Command(t, name, "/r/"+name)}
+					want["/r/"+name] = holder{how, h.Holder.Command(t, name, "/r/"+name)}
 				}
 				want["/r/copy"].cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNS}
 				want["/r/socket-network"].cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNET}
@@ -153,20 +72,10 @@ func TestHoldersAreNamed(t *testing.T) {
 	}
 }
 
-// The program's first thread ends before main would return, which leaves /proc/PID empty.
-func init() {
-	if dir := os.Getenv("TEARDOWN_TEST_END_FIRST_THREAD"); dir != "" {
-		_ = references["map"](dir)
-		fmt.Println("ready")
-		_, _, _ = unix.Syscall(unix.SYS_EXIT, 0, 0, 0)
-	}
-}
-
 func TestHolderWhoseFirstThreadHasEnded(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "tmpfs /r/v", "file /r/v/f")
-		cmd := holdProgram.Command(t)
-		cmd.Env = append(cmd.Env, "TEARDOWN_TEST_END_FIRST_THREAD=/r/v")
+		cmd := h.HeadlessMapper(t, "/r/v")
 		h.Start(t, cmd)
 		h.Eventually(t, "the thread to end", func() bool {
 			_, err := os.Readlink("/proc/" + strconv.Itoa(cmd.Process.Pid) + "/cwd")
@@ -180,7 +89,7 @@ func TestMappingOfALayerBeneathIsNoHolderAsRoot(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.NeedRoot(t, "map_files")
 		h.Build(t, "file /r/v/f")
-		h.Start(t, holdProgram.Command(t, "map", "/r/v"))
+		h.Start(t, h.Holder.Command(t, "map", "/r/v"))
 		h.Build(t, "tmpfs /r/v")
 		h.Hold(t, "/r/v")
 		if got := h.WantBusy(t, "/r", "/r/v").Holders; len(got) != 1 || got[0].PID != os.Getpid() {
@@ -195,7 +104,7 @@ func TestFileRegisteredWithARingIsNamedWhereTheKernelTells(t *testing.T) {
 		if _, _, errno := unix.Syscall(unix.SYS_IO_URING_SETUP, 0, 0, 0); errno == unix.ENOSYS || errno == unix.EPERM {
 			h.Skip(t, "io_uring is turned off")
 		}
-		cmd := holdProgram.Command(t, "ring", "/r/v")
+		cmd := h.Holder.Command(t, "ring", "/r/v")
 		h.Start(t, cmd)
 		want, info := "no holder was found", exec.Command("/bin/sh", "-c", fmt.Sprintf("cat /proc/%d/fdinfo/*", cmd.Process.Pid))
 		if listing, _ := info.Output(); strings.Contains(string(listing), "/r/v/f") {
@@ -222,7 +131,7 @@ func TestScanAsksAHungMountNothingAsRoot(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "file /backing/f")
 		server := fusetest.Mount(t, "/backing", "/r/v")
-		for _, cmd := range []*exec.Cmd{holdProgram.Command(t, "socket", "/r/v"), holdProgram.Command(t, "map", "/r/v"), holdProgram.Command(t, "thread-cwd", "/r/v")} {
+		for _, cmd := range []*exec.Cmd{h.Holder.Command(t, "socket", "/r/v"), h.Holder.Command(t, "map", "/r/v"), h.Holder.Command(t, "thread-cwd", "/r/v")} {
 			h.Start(t, cmd)
 		}
 		server.Stall()

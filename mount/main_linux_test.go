@@ -9,7 +9,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	h.Main(m, fusetest.Program, unmountProgram, holdProgram, explainProgram, racerProgram, monitorProgram)
+	h.Main(m, fusetest.Program, unmountProgram, h.Holder, explainProgram, racerProgram, monitorProgram)
 }
 
 // eachWay runs a test with the system's mounter, which may probe and works in

@@ -20,7 +20,7 @@ const binaryEnv = "NODERESET"
 
 func TestMain(m *testing.M) {
 	defer func() { os.RemoveAll(buildDir) }()
-	h.Main(m, fusetest.Program)
+	h.Main(m, fusetest.Program, h.Holder)
 }
 
 var buildDir string

@@ -9,6 +9,7 @@ import (
 	"path"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -68,11 +69,12 @@ func findUsers(ctx context.Context, ours string, targets []target, past history,
 }
 
 func (s *scan) inspect(process string) (u user, err error) {
-	namespace, err := os.Readlink(process + "/ns/mnt")
-	if errors.Is(err, fs.ErrNotExist) && isBlockedRun(process) {
+	thread := liveThread(process)
+	namespace, err := os.Readlink(thread + "/ns/mnt")
+	if (thread != process || err != nil) && isBlockedRun(process) {
 		u.how, err = asBlockedRun, nil
 	} else if err == nil {
-		u.use, err = s.useBy(process, namespace)
+		u.use, err = s.useBy(thread, namespace)
 	}
 	if u.how != "" {
 		u.pid, _ = strconv.Atoi(path.Base(process))
@@ -89,10 +91,10 @@ func (s *scan) useBy(process, namespace string) (use, error) {
 	if err != nil || v.use.how != "" {
 		return v.use, err
 	}
-	for _, link := range [][2]string{{"root", "root directory"}, {"cwd", "working directory"}, {"exe", "program"}} {
-		if p := readlink(process + "/" + link[0]); path.IsAbs(p) {
-			if name := s.file(v.lookUp(p), p); name != "" {
-				return use{name, link[1]}, nil
+	for _, each := range pathsUsedBy(process) {
+		if path.IsAbs(each.name) {
+			if name := s.file(v.lookUp(each.name), each.name); name != "" {
+				return use{name, each.how}, nil
 			}
 		}
 	}
@@ -113,6 +115,34 @@ func (s *scan) useBy(process, namespace string) (use, error) {
 		}
 	}
 	return use{}, err
+}
+
+// liveThread allows for a first thread that has ended before the others, and shows nothing.
+func liveThread(process string) string {
+	if readlink(process+"/ns/mnt") == "" {
+		links, _ := filepath.Glob(process + "/task/*/ns/mnt")
+		for _, link := range links {
+			if readlink(link) != "" {
+				return "/proc/" + path.Base(strings.TrimSuffix(link, "/ns/mnt"))
+			}
+		}
+	}
+	return process
+}
+
+// pathsUsedBy returns all but the open files, as the process's namespace spells them.
+func pathsUsedBy(process string) []use {
+	uses := []use{{readlink(process + "/root"), "root directory"}, {readlink(process + "/exe"), "program"}}
+	threads, _ := filepath.Glob(process + "/task/*")
+	for _, thread := range threads {
+		uses = append(uses, use{readlink(thread + "/cwd"), "working directory"})
+	}
+	for line := range strings.Lines(read(process + "/maps")) {
+		if _, file, found := strings.Cut(strings.TrimSuffix(line, "\n"), " /"); found {
+			uses = append(uses, use{"/" + strings.TrimSuffix(file, " (deleted)"), "mapped file"})
+		}
+	}
+	return slices.Compact(uses)
 }
 
 func (s *scan) viewOf(process, namespace string) (view, error) {

@@ -90,7 +90,7 @@ func (r *reset) scanForUsers(ctx context.Context) {
 // have found: it was cut short, or their mount was detached and is in no table any more.
 func (r *report) outOfSight(latest users, cutShort bool) []user {
 	return slices.DeleteFunc(slices.Clone(r.users.found), func(u user) bool {
-		ended := readlink(fmt.Sprint("/proc/", u.pid, "/ns/mnt")) == ""
+		ended := readlink(liveThread(fmt.Sprint("/proc/", u.pid))+"/ns/mnt") == ""
 		listed := slices.ContainsFunc(latest.found, func(again user) bool { return again.pid == u.pid })
 		detached := slices.ContainsFunc(r.Detached, func(point name) bool { return within(u.name, string(point)) })
 		return ended || listed || !cutShort && !detached

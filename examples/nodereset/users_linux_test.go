@@ -80,6 +80,22 @@ func TestUsersAreFoundInEveryNamespace(t *testing.T) {
 	})
 }
 
+func TestUsersWithoutADescriptorAreFound(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		kubeadmNode(t)
+		h.Write(t, "/var/lib/etcd/f")
+		for cmd, how := range map[*exec.Cmd]string{
+			h.Holder.Command(t, "map", "/var/lib/etcd"):        "mapped file",
+			h.Holder.Command(t, "thread-cwd", "/var/lib/etcd"): "working directory",
+			h.HeadlessMapper(t, "/var/lib/etcd"):               "mapped file",
+		} {
+			stop := h.Start(t, cmd)
+			wantUser(t, runJSON(t, 3, "--profile", "kubeadm", "--refuse-in-use"), cmd.Process.Pid, how)
+			stop()
+		}
+	})
+}
+
 func TestBystandersAreNoUsers(t *testing.T) {
 	for name, layout := range map[string][]string{
 		"plain":             nil,
