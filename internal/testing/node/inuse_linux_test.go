@@ -53,7 +53,7 @@ func mainPID(t *testing.T, unit string) string {
 
 func livePodsAreNamed(t *testing.T) {
 	text := warnings(t, "--profile kubeadm --dry-run")
-	wantText(t, text, append(runningContainers(t), "PID "+mainPID(t, "kubelet")+" (kubelet)")...)
+	wantText(t, text, append(runningContainers(t), "PID "+mainPID(t, "kubelet")+" (kubelet)", "/var/lib/etcd is in use")...)
 	for line := range strings.Lines(text) {
 		if !strings.Contains(line, " in kubelet.service") && !strings.Contains(line, " of pod ") || strings.Contains(line, "--mount-namespace") {
 			t.Errorf("false warning: %s", line)

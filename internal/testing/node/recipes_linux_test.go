@@ -89,15 +89,10 @@ func (n *node) recipeIsRefusedUncordoned(t *testing.T) {
 // The recipe cannot end a process of the host's. Once that has gone, it can be repeated.
 func (n *node) recipeWaitsForAHolderOnTheHost(t *testing.T) {
 	cordon(t)
-	release := holdOnHost(t)
-	n.wantRefusal(t, "reset-node --yes", "(sleep) in holder.service")
-	release()
-	n.recipeResets(t)
-}
-
-func holdOnHost(t *testing.T) (release func()) {
 	sh(t, "systemd-run --unit holder --service-type exec --working-directory "+heldVolume+" sleep 1d")
-	return func() { sh(t, "systemctl stop holder") }
+	n.wantRefusal(t, "reset-node --yes", "(sleep) in holder.service")
+	sh(t, "systemctl stop holder")
+	n.recipeResets(t)
 }
 
 func (n *node) wantRefusal(t *testing.T, script string, reasons ...string) {
