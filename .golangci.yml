@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [guest, fleet, docs]
+  build-tags: [guest, node, fleet, docs]
 linters:
   default: standard
   enable: [errorlint, gocritic, gocyclo, misspell, nilerr, nolintlint, revive, unconvert, unparam]
