@@ -25,10 +25,10 @@ func resolveInMemory(ctx context.Context, pool *worker.Pool, given string, rules
 		return literal, nil
 	}
 	root, err := resolveOnDisk(ctx, pool, given, rules)
-	switch {
-	case bySpelling && (err != nil || root.Missing || !root.Followed):
+	switch exists := err == nil && !root.Missing; {
+	case bySpelling && (!exists || !root.Followed):
 		root.Close()
-		literal.Missing = err != nil || root.Missing || !rules.ReadOnly
+		literal.Missing = !exists || !rules.ReadOnly
 		return literal, nil
 	case err != nil:
 	case !temporary && root.Missing && !root.Followed:
