@@ -157,6 +157,9 @@ func TestNoFailureToLookHidesAnUnmountInFlight(t *testing.T) {
 					resolved = s.path == path.Base(root)
 				}
 			})
+			if n < nth {
+				t.Fatal("the root was never looked up")
+			}
 			if !slices.Contains(r.Errnos, unix.EMFILE) && !strings.Contains(r.Error, "still running") {
 				t.Errorf("EMFILE at step %d gave %+v", nth, r)
 			}

@@ -77,7 +77,7 @@ var victimProgram = h.Program{Name: "victim", Main: func(args []string) error {
 	unix.Close(firstFD)
 	send := func(m marker) { _, _, _ = unix.Syscall(markerCall, markerMagic, uintptr(m), uintptr(firstFD)) }
 
-	cancel, flusher := func() {}, &flusher{mounttest.New(root + "/v")}
+	cancel, flusher := func() {}, &flusher{mounttest.New(root + "/v"), mount.System()}
 	for orders := json.NewDecoder(os.Stdin); ; {
 		var o order
 		if err := orders.Decode(&o); err != nil {
@@ -119,7 +119,10 @@ func awaitNoLeak(descriptors, goroutines int) string {
 // whileFlushing orders a call whose unmount leaves the table and then never returns.
 const whileFlushing = "while flushing"
 
-type flusher struct{ mount.Mounter }
+type flusher struct {
+	mount.Mounter
+	System mount.Mounter // so that the root is looked up on disk, as it is not for a fake alone
+}
 
 func (f *flusher) Unmount(ctx context.Context, m mount.Mount, mode mount.Mode) error {
 	defer time.Sleep(time.Hour)
