@@ -51,7 +51,7 @@ func TeardownAll(ctx context.Context, targets []Target, opts ...Option) error {
 	g := &group{ctx: ctx, pool: pool, common: common, name: firstPath(targets)}
 	defer g.close()
 	resolve := func() error { return g.resolve(targets, opts) }
-	return inTurn(resolve, g.relate, g.admit, g.guard, g.unmount, g.verify, g.guardAgain, g.remove)
+	return inTurn(resolve, g.relate, g.admit, g.guard, g.unmount, g.verify, g.guardAgain, g.removeLeftovers, g.remove)
 }
 
 func firstPath(targets []Target) string {
@@ -194,6 +194,9 @@ func (g *group) verify() error {
 		// The look lets a replaced root pass only if the mount that it was on has gone. Its path
 		// then shows what lay beneath, which is the outer root's to delete.
 		err := m.checkRoot()
+		if errors.Is(err, remove.ErrRootIsMounted) && m.liesInLeftover(m.Root.Path) {
+			return nil
+		}
 		if m.excused = m.covered && errors.Is(err, rootpath.ErrReplaced); m.excused {
 			return nil
 		}
@@ -206,6 +209,14 @@ func (g *group) guardAgain() error {
 		return nil
 	}
 	return inTurn(g.guard, g.verify)
+}
+
+// removeLeftovers removes none until no root's are in use.
+func (g *group) removeLeftovers() error {
+	if err := g.each(g.members, (*member).refuseHolders); err != nil {
+		return err
+	}
+	return g.each(g.members, (*member).removeLeftovers)
 }
 
 // remove takes inner roots first, so that each goes by its own options.

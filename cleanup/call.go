@@ -3,6 +3,7 @@ package cleanup
 import (
 	"context"
 	"errors"
+	"time"
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
@@ -32,8 +33,11 @@ type call struct {
 	// spared are the roots of other targets, which are left to those.
 	spared []string
 
-	layersOnly bool
-	tree       *mounttree.Tree // as the last look saw it
+	tree *mounttree.Tree // as the last look saw it
+	// leftovers are the mount points whose mounts the unmount has left to their removal.
+	leftovers []mounttree.Leftover
+	// retryUntil is when the budget for busy mounts has run out.
+	retryUntil time.Time
 }
 
 // do resolves the root, once for all steps, and runs work.
@@ -42,7 +46,7 @@ func (e entryPoint) do(ctx context.Context, path string, opts []Option, work fun
 	if err != nil {
 		return newError(e.op, path, err)
 	}
-	c := &call{config: cfg, ctx: ctx, given: path, layersOnly: e.layersOnly}
+	c := &call{config: cfg, ctx: ctx, given: path}
 	if c.pool, err = worker.Open(cfg.unmounting.StallTimeout); err != nil {
 		return newError(e.op, path, err)
 	}
@@ -51,13 +55,17 @@ func (e entryPoint) do(ctx context.Context, path string, opts []Option, work fun
 	if err := c.resolve(e); err != nil {
 		return newError(e.op, path, err)
 	}
+	if finally := cfg.unmounting.Finally; finally != nil {
+		defer finally(c.pool, c.Root.Path)
+	}
 	return work(c)
 }
 
 func (c *call) resolve(e entryPoint) (err error) {
 	rules := rootpath.Rules{
 		Follow: c.followRoot || c.emptyIfPlaced, KeepsMount: c.EmptyMountedRoot || c.emptyIfPlaced, Faked: c.hasMounter(),
-		LinkAlone: e.neverUnmounts && !c.KeepDir && len(c.keep) == 0, InMemory: c.unmounting.InMemory, Deletes: true,
+		LinkAlone: e.neverUnmounts && !c.KeepDir && len(c.keep) == 0, AnyLink: c.unmounting.AsMountUtils,
+		InMemory: c.unmounting.InMemory, Deletes: true,
 	}
 	if c.Root, err = rootpath.Resolve(c.ctx, c.pool, c.given, rules); err != nil {
 		return err

@@ -25,6 +25,7 @@ type config struct {
 // newConfig applies lists of options, each on top of those before it.
 func (e entryPoint) newConfig(layers ...[]Option) (*config, error) {
 	c := &config{unmounting: unmount.NewConfig()}
+	c.unmounting.LayersOnly = e.layersOnly
 	if c.AfterUnmount = !e.neverUnmounts; e.neverUnmounts {
 		c.unmountUse = unmount.ForAll
 	}

@@ -79,3 +79,8 @@ func (c *call) keeps(path string) bool {
 	path = c.respell(path)
 	return slices.ContainsFunc(c.Keep.Paths, func(kept string) bool { return mounttree.Overlap(path, kept) })
 }
+
+// removes reports whether the entry at path is to go, with all that it holds.
+func (c *call) removes(path string) bool {
+	return !c.keeps(path) && (!c.KeepDir || c.respell(path) != c.Root.Path)
+}

@@ -36,6 +36,7 @@ func Preview(ctx context.Context, root string, opts ...Option) (Plan, error) {
 			plan.Unmount = append(plan.Unmount, mount.Mount(n.Mount))
 		}
 		if err == nil {
+			c.leftovers = c.tree.Leftovers()
 			err = c.previewRemoval(&plan)
 		}
 		if c.interrupted(err) {

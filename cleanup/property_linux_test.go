@@ -73,6 +73,17 @@ func (hi *history) orderLost(m *mountinfo.Info) bool {
 	return hi.cloned || hi.steps[hi.madeBy[m.ID]].FromPeer
 }
 
+// isRedundant reports whether m shows the very directory that it covers, and hides no mount.
+func (hi *history) isRedundant(m *mountinfo.Info) bool {
+	for _, n := range hi.table {
+		if n != m && n.Parent == m.Parent && within(n.Mountpoint, m.Mountpoint) {
+			return false
+		}
+	}
+	parent := hi.table[m.Parent]
+	return parent != nil && parent.Minor == m.Minor && locate(parent, m.Mountpoint) == m.Root
+}
+
 // recopied reports whether m lies in the directory that is bound on the root, and is the
 // copy of an expendable mount there that a later recursive bind made.
 func (hi *history) recopied(m *mountinfo.Info, mayGo map[int]bool) bool {
@@ -123,7 +134,7 @@ func (hi *history) sitsOn(m *mountinfo.Info, matches func(site string, n *mounti
 
 // An outcome says how far a teardown got.
 type outcome struct {
-	refused    bool // a mount was left because of its propagation
+	refused    bool // a mount was left under the root's path
 	removed    bool
 	unforeseen bool // the preview was wrong about whether it would succeed
 }
@@ -138,14 +149,14 @@ func tearDownRandom(t *testing.T, seed uint64, steps []layouts.Step, mounter mou
 		hi.apply(t, arena, step)
 	}
 	var err error
-	var unforeseen bool
+	var refused, unforeseen bool
 	with := cleanup.WithUnmount(mount.WithMounter(mounter))
 	tearDown := func() {
 		plan, planErr := cleanup.Preview(t.Context(), layouts.Root, with)
 		h.Must(t, planErr)
 		removed := 0
 		err = cleanup.Teardown(t.Context(), layouts.Root, with, cleanup.OnEvent(func(cleanup.Event) { removed++ }))
-		checkResult(t, err)
+		refused = checkResult(t, err)
 		if err != nil && removed > 0 {
 			t.Errorf("it failed after deleting %d entries", removed)
 		}
@@ -164,16 +175,14 @@ func tearDownRandom(t *testing.T, seed uint64, steps []layouts.Step, mounter mou
 	if t.Failed() {
 		t.Fatalf("seed %d, cloned %v: %q gave %v", seed, hi.cloned, hi.steps, err)
 	}
-	return outcome{refused: errors.Is(err, mount.ErrPropagation), removed: err == nil, unforeseen: unforeseen}
+	return outcome{refused: refused, removed: err == nil, unforeseen: unforeseen}
 }
 
-func checkResult(t *testing.T, err error) {
+// checkResult reports whether a mount was left.
+func checkResult(t *testing.T, err error) (refused bool) {
 	t.Helper()
 	if errors.Is(err, mount.ErrPropagation) {
-		return
-	}
-	if hiddenFromAbove := slices.Contains(h.Mounts(t, layouts.Arena), path.Dir(layouts.Root)); !hiddenFromAbove {
-		h.WantMounts(t, layouts.Root)
+		return true
 	}
 	// A directory cannot go while a mount that is out of reach sits on it by another path.
 	for _, failure := range multierr.Errors(err) {
@@ -182,6 +191,15 @@ func checkResult(t *testing.T, err error) {
 	if err == nil {
 		h.WantGone(t, layouts.Root)
 	}
+	if hiddenFromAbove := slices.Contains(h.Mounts(t, layouts.Arena), path.Dir(layouts.Root)); hiddenFromAbove {
+		return false
+	}
+	// A stack that goes only with its mount point stays if nothing may be deleted.
+	left := h.Mounts(t, layouts.Root)
+	if hasStack := len(slices.Compact(slices.Clone(left))) < len(left); err == nil || !hasStack {
+		h.WantMounts(t, layouts.Root)
+	}
+	return len(left) > 0
 }
 
 // followHints does what err says, word for word, until there is no error or no hint.
@@ -190,23 +208,22 @@ func followHints(t *testing.T, err error, opts ...cleanup.Option) error {
 	if err == nil || len(opts) > 20 {
 		return err
 	}
-	again := func() { err = followHints(t, cleanup.Teardown(t.Context(), layouts.Root, opts...), opts...) }
 	for _, each := range multierr.Errors(err) {
 		failure := new(mount.Error)
 		switch errors.As(each, &failure); {
-		case strings.HasPrefix(failure.Hint, "tear it down from a private mount namespace"):
-			layouts.InPrivateClone(t, again)
-			return err
 		case strings.HasPrefix(failure.Hint, "pass Keep with this path"):
 			opts = append(opts, cleanup.Keep(failure.Path))
+		case strings.HasPrefix(failure.Hint, "pass Keep with its path in the root"):
+			opts = append(opts, cleanup.Keep(strings.Split(failure.Hint, `"`)[1]))
 		case strings.HasPrefix(failure.Hint, "pass KeepDir"):
 			opts = append(opts, cleanup.KeepDir())
+		case strings.Contains(failure.Hint, "pass EmptyMountedRoot"):
+			opts = append(opts, cleanup.EmptyMountedRoot())
 		default:
 			return each
 		}
 	}
-	again()
-	return err
+	return followHints(t, cleanup.Teardown(t.Context(), layouts.Root, opts...), opts...)
 }
 
 func (hi *history) checkOutside(t *testing.T) {
@@ -214,7 +231,7 @@ func (hi *history) checkOutside(t *testing.T) {
 	after, mayGo := h.Table(t), hi.expendable()
 	for id, m := range hi.table {
 		stays := slices.ContainsFunc(after, func(n *mountinfo.Info) bool { return n.ID == id })
-		if !stays && !within(m.Mountpoint, layouts.Root) && !mayGo[id] {
+		if !stays && !within(m.Mountpoint, layouts.Root) && !mayGo[id] && !hi.isRedundant(m) {
 			t.Errorf("lost the mount at %s, made by %q", m.Mountpoint, hi.steps[hi.madeBy[id]])
 		}
 	}
@@ -248,18 +265,26 @@ func tearDownMany(t *testing.T, total int, generate func(seed uint64) []layouts.
 func TestRandomLayoutsLoseNothing(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		total := layouts.Count(300)
-		allowed := 0.02 * float64(total)
-		if total < 10_000 {
-			allowed += 2 * math.Sqrt(allowed) // sampling error: which seeds are refused depends on the kernel
+		allowed := func(share float64) float64 {
+			expected := share * float64(total)
+			if total < 10_000 {
+				return expected + 2*math.Sqrt(expected) // sampling error: which seeds are refused depends on the kernel
+			}
+			return expected
 		}
 		refused, removed := tearDownMany(t, total, layouts.Random)
-		if float64(refused) > allowed {
-			t.Error("more than 2% were refused")
+		if float64(refused) > allowed(0.002) {
+			t.Error("more than 0.2% were refused")
 		}
-		if left := total - refused - removed; float64(left) > allowed/2 {
+		if left := total - refused - removed; float64(left) > allowed(0.007) {
 			t.Errorf("in %d layouts the mounts went and the directory did not", left)
 		}
 	})
+}
+
+func TestHintForAMountUnderAnotherNameOfTheRoot(t *testing.T) {
+	const seed = 6555 // of the few layouts that refuse such a mount
+	h.Run(t, func(t *testing.T) { tearDownRandom(t, seed, layouts.Tangled(seed), mount.System()) })
 }
 
 func TestTangledLayoutsLoseNothing(t *testing.T) {

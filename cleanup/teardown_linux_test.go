@@ -185,9 +185,10 @@ func TestPreview(t *testing.T) {
 
 func TestPreviewShowsRefusals(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
-		h.Build(t, "tmpfs /out", "bind /out /r/v", "tmpfs /out", "file /r/f", "tmpfs /disk", "file /disk/kept")
+		h.Build(t, "tmpfs /out", "bind /out /r", "tmpfs /out", "tmpfs /disk", "file /disk/kept")
 		for root, kind := range map[string]error{"/r": mount.ErrPropagation, "/disk": cleanup.ErrMountBoundary} {
-			plan, err := cleanup.Preview(t.Context(), root, cleanup.Keep(root+"/kept"))
+			stays := map[string]cleanup.Option{"/r": cleanup.KeepDir(), "/disk": cleanup.Keep("/disk/kept")}[root]
+			plan, err := cleanup.Preview(t.Context(), root, stays)
 			if err != nil || len(plan.Refused) != 1 || !errors.Is(plan.Refused[0], kind) || len(plan.Delete) > 0 {
 				t.Errorf("%s: got %+v, %v", root, plan, err)
 			}

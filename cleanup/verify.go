@@ -54,7 +54,7 @@ func (c *call) requireNone(request unmount.Request) (*mounttree.Tree, error) {
 	}
 	failures := verifyFailures()
 	for i, n := range tree.Order {
-		if i == 0 || n.Path != tree.Order[i-1].Path {
+		if (i == 0 || n.Path != tree.Order[i-1].Path) && !c.isLeftover(n.Mount) {
 			failures.Add(n.Path, errStillMounted)
 		}
 	}
@@ -71,7 +71,7 @@ func (c *call) refuseObstacles(tree *mounttree.Tree) error {
 	failures, named := verifyFailures(), map[string]bool{}
 	for _, o := range tree.Obstacles {
 		name := c.respell(o.Name)
-		if named[name] || c.keeps(name) || c.KeepDir && name == c.Root.Path {
+		if named[name] || !c.removes(name) || c.liesInLeftover(name) {
 			continue
 		}
 		named[name] = true
@@ -84,9 +84,9 @@ func (c *call) refuseObstacles(tree *mounttree.Tree) error {
 func (c *call) explainObstacle(o mounttree.Obstacle) error {
 	hint := "pass Keep with this path to delete the rest"
 	switch {
-	case c.layersOnly && o.Name == o.Path:
+	case c.unmounting.LayersOnly && o.Name == o.Path:
 		return errStillMounted
-	case c.layersOnly:
+	case c.unmounting.LayersOnly:
 		hint = ""
 	case c.respell(o.Name) == c.Root.Path:
 		hint = "pass KeepDir to delete the rest"

@@ -13,7 +13,8 @@ type EventKind string
 const (
 	// Unmounted means that the mount is gone, perhaps along with another by propagation.
 	Unmounted EventKind = unmount.Unmounted
-	// Detached means that the mount has left the namespace, and may still be in use.
+	// Detached means that the mount has left the namespace, and may still be in use. Package
+	// cleanup also reports it for a stacked mount that went with the removal of its mount point.
 	Detached EventKind = unmount.Detached
 	// Forced means that its pending I/O was failed. The mount is still there if Err is set.
 	Forced EventKind = unmount.Forced

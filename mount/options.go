@@ -90,8 +90,9 @@ const (
 	AsFallback
 	// FromStart is for the first try.
 	FromStart
-	// IfBlocked is only for a mount whose unmount, or that of one inside it, has not returned
-	// within [StallTimeout]. Any error is an answer, so a busy mount is never touched.
+	// IfBlocked is only for a mount that has not answered within [StallTimeout]: its unmount
+	// is blocked, a lookup ends in it, or it is a busy share and a statfs of it is blocked. Any
+	// error is an answer, so a busy mount whose server is healthy is never touched.
 	IfBlocked
 )
 

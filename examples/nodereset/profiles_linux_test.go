@@ -6,7 +6,6 @@ import (
 
 	"github.com/teardown/teardown/internal/testing/fusetest"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
-	"github.com/teardown/teardown/internal/testing/layouts"
 )
 
 func TestKubeadmProfile(t *testing.T) {
@@ -61,8 +60,7 @@ func TestAdviceForAMountThatHasToStayLosesNothing(t *testing.T) {
 		onHost(t, func(t *testing.T) {
 			kubeadmNode(t)
 			h.Build(t, "bind /source "+kubelet+"/v", "tmpfs /source")
-			wantText(t, runJSON(t, 1, "--profile", "kubeadm").Summary, `"/source"`, "(unshare --mount)")
-			layouts.InPrivateClone(t, func() { runJSON(t, 0, "--profile", "kubeadm") })
+			runJSON(t, 0, "--profile", "kubeadm")
 			wantKubeadmReset(t)
 			h.WantMounts(t, "/source", "/source")
 		})

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"go.uber.org/multierr"
@@ -197,7 +198,7 @@ func (r *reset) tearDown(ctx context.Context) error {
 		if refused := r.plan(ctx); refused != nil && !errors.Is(refused, errFinished) {
 			return refused
 		}
-	case unverified && multierr.Every(err, cleanup.ErrMountBoundary) && r.step == "unmount" && len(r.beforeDelete) > 0:
+	case unverified && onlyBoundaries(err) && r.step == "unmount" && len(r.beforeDelete) > 0:
 		// The commands may yet take away a mount that we have to leave. They run once.
 		commands := r.pending[0]
 		r.beforeDelete = nil
@@ -241,4 +242,8 @@ func (r *reset) deleting(i int) []cleanup.Option {
 		opts = append(opts, cleanup.Unlock())
 	}
 	return opts
+}
+
+func onlyBoundaries(err error) bool {
+	return !slices.ContainsFunc(multierr.Errors(err), func(each error) bool { return !errors.Is(each, cleanup.ErrMountBoundary) })
 }

@@ -169,7 +169,7 @@ func (s *scan) viewOf(process, namespace string) (view, error) {
 // index relies on mount IDs being the same throughout the machine.
 func (s *scan) index(t *table) {
 	for _, m := range t.mounts {
-		s.mountsByID[strconv.Itoa(m.id)] = m
+		s.mountsByID[m.id] = m
 	}
 }
 

@@ -29,7 +29,7 @@ type history struct {
 }
 
 type bindID struct {
-	id    int
+	id    string
 	shows place
 }
 

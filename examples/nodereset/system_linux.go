@@ -2,13 +2,10 @@ package main
 
 import (
 	"fmt"
-	"io"
 	"os"
 	"os/exec"
-	"strings"
 	"syscall"
 
-	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 )
 
@@ -32,16 +29,3 @@ func ownGroup(cmd *exec.Cmd) (kill func()) {
 
 // thisThread is the calling thread's directory in /proc, spelled so that other threads can use it.
 func thisThread() string { return fmt.Sprint("/proc/self/task/", unix.Gettid()) }
-
-func parseMounts(table io.Reader) (mounts []*mounted, err error) {
-	lines, err := mountinfo.GetMountsFromReader(table, nil)
-	for _, line := range lines {
-		shows := place{fmt.Sprint(line.Major, ":", line.Minor), strings.TrimSuffix(line.Root, "//deleted")}
-		m := &mounted{id: line.ID, parentID: line.Parent, point: line.Mountpoint, shows: shows}
-		if line.FSType == "overlay" {
-			m.layers = overlayLayers(line.VFSOptions)
-		}
-		mounts = append(mounts, m)
-	}
-	return mounts, err
-}

@@ -3,8 +3,6 @@
 package main
 
 import (
-	"errors"
-	"io"
 	"os"
 	"os/exec"
 )
@@ -16,5 +14,3 @@ func terminalWidth(*os.File) int { return 0 }
 func ownGroup(cmd *exec.Cmd) (kill func()) { return func() { _ = cmd.Process.Kill() } }
 
 func thisThread() string { return "" }
-
-func parseMounts(io.Reader) ([]*mounted, error) { return nil, errors.ErrUnsupported }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"os"
 	"path"
 	"regexp"
@@ -16,7 +17,7 @@ func (p place) within(dir place) bool { return p.device == dir.device && within(
 
 // A mounted is one line of a process's mount table, linked to the others.
 type mounted struct {
-	id, parentID int
+	id, parentID string
 	point        string
 	shows        place
 	layers       []string // an overlay's directories, as they were spelled
@@ -41,16 +42,19 @@ type table struct {
 
 // readTable takes a process's directory in /proc, and its root as readlink spells it.
 func readTable(process, root string) (*table, error) {
-	file, err := os.Open(process + "/mountinfo")
+	text, err := os.ReadFile(process + "/mountinfo")
 	if err != nil {
 		return nil, err
 	}
-	defer file.Close()
 	t := &table{top: &mounted{point: "/", shows: place{path: "/"}, children: map[string]*mounted{}}}
-	if t.mounts, err = parseMounts(file); err != nil {
-		return nil, err
+	for line := range strings.Lines(string(text)) {
+		m, err := parseMount(line)
+		if err != nil {
+			return nil, err
+		}
+		t.mounts = append(t.mounts, m)
 	}
-	byID := map[int]*mounted{}
+	byID := map[string]*mounted{}
 	for _, m := range t.mounts {
 		m.point, m.children, byID[m.id] = path.Join(root, m.point), map[string]*mounted{}, m
 	}
@@ -81,13 +85,31 @@ var (
 
 func overlayLayers(options string) (layers []string) {
 	for _, option := range layerOption.FindAllStringSubmatch(options, -1) {
-		list := octalEscape.ReplaceAllStringFunc(option[1], func(escape string) string {
-			text, _ := strconv.Unquote(`"` + escape + `"`)
-			return text
-		})
-		layers = append(layers, strings.Split(list, ":")...)
+		layers = append(layers, strings.Split(unescape(option[1]), ":")...)
 	}
 	return layers
+}
+
+// parseMount reads one line of mountinfo, as proc_pid_mountinfo(5) describes it.
+func parseMount(line string) (*mounted, error) {
+	head, tail, _ := strings.Cut(strings.TrimSuffix(line, "\n"), " - ")
+	mount, filesystem := strings.Split(head, " "), strings.SplitN(tail, " ", 3)
+	if len(mount) < 6 || len(filesystem) < 3 {
+		return nil, errors.New("the mount table has a line that cannot be parsed")
+	}
+	shows := place{mount[2], strings.TrimSuffix(unescape(mount[3]), "//deleted")}
+	m := &mounted{id: mount[0], parentID: mount[1], point: unescape(mount[4]), shows: shows}
+	if filesystem[0] == "overlay" {
+		m.layers = overlayLayers(filesystem[2])
+	}
+	return m, nil
+}
+
+func unescape(field string) string {
+	return octalEscape.ReplaceAllStringFunc(field, func(escape string) string {
+		text, _ := strconv.Unquote(`"` + escape + `"`)
+		return text
+	})
 }
 
 func rebase(p, from, to string) string { return path.Join(to, strings.TrimPrefix(p, from)) }

@@ -72,6 +72,15 @@ func Find(ctx context.Context, pool *worker.Pool, root string, busy []mounttree.
 	return found
 }
 
+// FindOn returns what uses the mounts that sit on each of the points, in every namespace that can be
+// seen. The Findings are by index. A removal depends on them, so this scan has no time limit
+// of its own, and fails if it cannot finish.
+func FindOn(ctx context.Context, pool *worker.Pool, root string, points []mounttree.MountPoint) (*Findings, error) {
+	found := &Findings{byMount: map[uint64][]Holder{}}
+	err := pool.Do(ctx, worker.Work{Name: "holders on " + root}, func(t *worker.Task) error { return findOn(t, root, points, found) })
+	return found, err
+}
+
 // A Finding is what a scan has to say about one mount.
 type Finding struct {
 	Holders []Holder

@@ -11,6 +11,12 @@ import (
 
 // This file has the references that the kernel holds for no process.
 
+func (s *scan) kernelReferences() {
+	s.loopDevices()
+	s.swapFiles()
+	s.addNetwork("self")
+}
+
 func (s *scan) loopDevices() {
 	files, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
 	for _, file := range files {

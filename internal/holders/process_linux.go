@@ -22,14 +22,13 @@ type thread struct {
 }
 
 // processes makes the cheap looks first, since its time may run out.
-func (s *scan) processes() error {
+func (s *scan) processes(leaders []thread) error {
 	// A seccomp filter may kill for a call that it does not know, and the PIDs of an outer
 	// namespace's /proc are not ours.
 	s.direct = s.task.View.Unfiltered() && s.readlink("self") == strconv.Itoa(os.Getpid())
 	if s.readlink("self/ns/pid") != firstPIDNamespace && s.readlink("1/ns/pid") != firstPIDNamespace {
 		s.found.mayMiss(outerProcesses)
 	}
-	leaders := s.leaders()
 	var ownFiles []thread
 	s.each(leaders, thread.likelyReferences)
 	s.each(leaders, func(t thread) { t.directories(); t.openFiles() })

@@ -16,11 +16,20 @@ import (
 type procfs struct {
 	task   *worker.Task
 	buffer []byte
+	// exhausted is a failure for want of descriptors or memory, which may have hidden a holder.
+	exhausted error
+}
+
+func (p *procfs) failed(err error) bool {
+	if sys.Exhausted(err) {
+		p.exhausted = err
+	}
+	return err != nil
 }
 
 func (p *procfs) list(path string) []string {
 	fd, err := p.task.View.OpenProc(path, unix.O_RDONLY)
-	if err != nil {
+	if p.failed(err) {
 		return nil
 	}
 	dir := os.NewFile(uintptr(fd), path)
@@ -31,7 +40,7 @@ func (p *procfs) list(path string) []string {
 
 func (p *procfs) read(path string) string {
 	fd, err := p.task.View.OpenProc(path, unix.O_RDONLY)
-	if err != nil {
+	if p.failed(err) {
 		return ""
 	}
 	defer sys.Close(fd)
@@ -54,7 +63,7 @@ func (p *procfs) readlink(path string) string {
 // mountOf pins where a link leads, which asks that filesystem nothing.
 func (p *procfs) mountOf(link string) (uint64, error) {
 	pin, err := p.task.View.OpenProc(link, unix.O_PATH)
-	if err != nil {
+	if p.failed(err) {
 		return 0, err
 	}
 	defer sys.Close(pin)

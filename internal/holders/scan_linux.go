@@ -1,6 +1,7 @@
 package holders
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/teardown/teardown/internal/kernel"
@@ -8,10 +9,10 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// A suspect is a mount whose users keep a busy one from going: that mount
-// itself, or a copy that its unmount would have to take along.
+// A suspect is a mount whose users keep a busy one from going: that mount itself, or a copy
+// that its unmount would have to take along. Or it is one that a removal would detach.
 type suspect struct {
-	busy      uint64
+	busy      uint64 // the key in Findings
 	namespace string // empty for ours
 }
 
@@ -20,8 +21,10 @@ type scan struct {
 	found *Findings
 	// busy and parents are all that is needed of our table to find copies elsewhere.
 	busy, parents []mounttree.Mount
-	byID          map[uint64][]suspect
-	byPath        map[string][]suspect
+	// points take their place in a scan before a removal.
+	points []mounttree.MountPoint
+	byID   map[uint64][]suspect
+	byPath map[string][]suspect
 	// users are those of the mounts that may yet turn out to be copies.
 	users map[uint64][]Holder
 
@@ -32,15 +35,19 @@ type scan struct {
 	direct bool
 }
 
+func newScan(t *worker.Task, found *Findings) *scan {
+	return &scan{
+		procfs: &procfs{task: t}, found: found, byID: map[uint64][]suspect{}, byPath: map[string][]suspect{},
+		users: map[uint64][]Holder{}, namespaces: map[string]bool{}, bound: map[string]string{}, isSocket: map[uint64]bool{},
+	}
+}
+
 func find(t *worker.Task, root string, busy []mounttree.Mount, found *Findings) error {
 	mounts, err := kernel.Table(t, root)
 	if err != nil {
 		return err
 	}
-	s := &scan{
-		procfs: &procfs{task: t}, found: found, byID: map[uint64][]suspect{}, byPath: map[string][]suspect{},
-		users: map[uint64][]Holder{}, namespaces: map[string]bool{}, bound: map[string]string{}, isSocket: map[uint64]bool{},
-	}
+	s := newScan(t, found)
 	table := mounttree.Link(mounts)
 	for _, m := range busy {
 		if table.Lists(m) {
@@ -53,10 +60,38 @@ func find(t *worker.Task, root string, busy []mounttree.Mount, found *Findings) 
 		return nil
 	}
 	s.addCopies(table, "")
-	s.loopDevices()
-	s.swapFiles()
-	s.addNetwork("self")
-	return s.processes()
+	s.kernelReferences()
+	return s.processes(s.leaders())
+}
+
+// findOn stops as soon as it can: an entry that is mounted nowhere costs no read of /proc, and
+// one that is mounted in no namespace in sight costs no look at any process's files.
+func findOn(t *worker.Task, root string, points []mounttree.MountPoint, found *Findings) error {
+	if !slices.ContainsFunc(points, func(p mounttree.MountPoint) bool { return kernel.MayBeMountedOn(p.Path) }) {
+		return nil
+	}
+	mounts, err := kernel.Table(t, root)
+	if err != nil {
+		return err
+	}
+	s := newScan(t, found)
+	s.points = points
+	s.addMountsOnPoints(mounttree.Link(mounts), "")
+	leaders := s.leaders()
+	s.each(leaders, func(leader thread) { s.addNamespace(leader.dir, leader.namespace) })
+	if len(s.byID) > 0 {
+		s.kernelReferences()
+		err = s.processes(leaders)
+	}
+	return cmp.Or(err, t.Err(), s.exhausted)
+}
+
+func (s *scan) addMountsOnPoints(table *mounttree.Table, namespace string) {
+	for i, point := range s.points {
+		for _, n := range table.MountsOn(point.Site) {
+			s.suspect(n, suspect{uint64(i), namespace})
+		}
+	}
 }
 
 func (s *scan) watch(n *mounttree.Node) {
@@ -91,18 +126,22 @@ func (s *scan) addCopies(table *mounttree.Table, namespace string) {
 // addNamespace looks for copies in the table of a thread in another namespace.
 // Mount IDs and peer groups are the same throughout the machine.
 func (s *scan) addNamespace(dir, namespace string) {
-	if namespace == "" || s.namespaces[namespace] || len(s.parents) == 0 {
+	if namespace == "" || s.namespaces[namespace] || len(s.parents)+len(s.points) == 0 {
 		return
 	}
 	theirs, err := kernel.TableOf(s.task, dir)
-	if s.namespaces[namespace] = err == nil; err == nil {
-		s.addCopies(mounttree.Link(slices.Concat(s.parents, s.busy, theirs)), namespace)
+	if s.failed(err) {
+		return
 	}
+	s.namespaces[namespace] = true
+	table := mounttree.Link(slices.Concat(s.parents, s.busy, theirs))
+	s.addCopies(table, namespace)
+	s.addMountsOnPoints(table, namespace)
 }
 
 func (s *scan) blame(m suspect, h Holder) {
-	if h.Namespace = m.namespace; h.PID != 0 {
-		h.Command = s.command(h.PID)
+	if h.PID != 0 {
+		h.Namespace, h.Command = m.namespace, s.command(h.PID)
 	}
 	s.found.add(m.busy, h)
 }
@@ -117,10 +156,11 @@ func (s *scan) uses(id uint64, h Holder) {
 	}
 }
 
-// usesPath is for a reference that is known only by its path in h's namespace.
+// usesPath is for a reference that is known only by its path in h's namespace. The kernel does
+// not say in which namespace a loop device or a swap file was set up.
 func (s *scan) usesPath(path string, h Holder) {
 	for _, m := range s.suspectsOver(path) {
-		if m.namespace == h.Namespace {
+		if m.namespace == h.Namespace || h.PID == 0 {
 			s.blame(m, h)
 		}
 	}

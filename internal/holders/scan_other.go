@@ -13,3 +13,5 @@ func find(_ *worker.Task, _ string, busy []mounttree.Mount, found *Findings) err
 	}
 	return nil
 }
+
+func findOn(*worker.Task, string, []mounttree.MountPoint, *Findings) error { return nil }

@@ -20,6 +20,9 @@ func Look(*worker.Task, Scope) ([]mounttree.Mount, Depth, error) {
 // Check is not supported.
 func Check(*worker.Task, mounttree.Mount) error { return errors.ErrUnsupported }
 
+// AskServer is not supported.
+func AskServer(*worker.Task, mounttree.Mount) error { return errors.ErrUnsupported }
+
 // Unmount is not supported.
 func Unmount(*worker.Task, mounttree.Mount, mounttree.Mode) error { return errors.ErrUnsupported }
 

@@ -32,6 +32,18 @@ func Check(t *worker.Task, m mounttree.Mount) error {
 	return g.check(dir, name)
 }
 
+// AskServer returns when the server of a network or FUSE mount has answered, if only with an
+// error. No client answers statfs from its cache. The mount is busy until then.
+func AskServer(t *worker.Task, m mounttree.Mount) error {
+	pin, err := target{t, m}.pin()
+	if err != nil {
+		return err
+	}
+	defer sys.Close(pin)
+	t.Beat()
+	return sys.Retry(func() error { return unix.Fstatfs(pin, new(unix.Statfs_t)) })
+}
+
 // pinParent exists because UMOUNT_NOFOLLOW guards only the last element: a cover
 // may hold a symlink where the path of a hidden mount ran.
 func (g target) pinParent() (dir int, name string, err error) {

@@ -1,12 +1,12 @@
 package kernel
 
 import (
-	"cmp"
+	"bufio"
 	"errors"
 	"io"
 	"slices"
+	"strings"
 
-	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
 	"github.com/teardown/teardown/internal/mounttree"
@@ -75,29 +75,45 @@ func TableOf(t *worker.Task, pid string) ([]mounttree.Mount, error) {
 	return parse(t, fd, nil)
 }
 
-// The parser's own error quotes the line, and mount options may hold passwords.
+// errDamaged does not quote the line, because mount options may hold passwords.
 var errDamaged = errors.New("the mount table has a line that cannot be parsed")
 
 func parse(t *worker.Task, fd int, stopAt func(mounttree.Mount) bool) ([]mounttree.Mount, error) {
 	var mounts []mounttree.Mount
-	source := &taskReader{task: t, fd: fd}
-	_, err := mountinfo.GetMountsFromReader(source, func(line *mountinfo.Info) (skip, stop bool) {
-		m := mounttree.Mount{
-			ID: uint64(line.ID), ParentID: uint64(line.Parent), Path: line.Mountpoint,
-			FSType: line.FSType, Source: line.Source, Major: uint32(line.Major), Minor: uint32(line.Minor),
+	// A line has no limit: one overlay's options can fill megabytes.
+	lines := bufio.NewReader(&taskReader{task: t, fd: fd})
+	for {
+		line, err := lines.ReadString('\n')
+		if err == io.EOF && line == "" {
+			return mounts, nil
+		} else if err != nil && err != io.EOF {
+			return nil, err
 		}
-		m.SetFSRoot(line.Root)
-		m.SetPropagation(line.Optional)
+		m, ok := parseLine(line)
+		if !ok {
+			return nil, errDamaged
+		}
 		if len(mounts) == cap(mounts) {
 			mounts = slices.Grow(mounts, len(mounts)) // append would copy a large table five times over
 		}
 		mounts = append(mounts, m)
-		return true, stopAt != nil && stopAt(m)
-	})
-	if err != nil {
-		return nil, cmp.Or(source.err, errDamaged)
+		if stopAt != nil && stopAt(m) {
+			return mounts, nil
+		}
 	}
-	return mounts, nil
+}
+
+// parseLine reads one line of mountinfo, as proc_pid_mountinfo(5) describes it:
+//
+//	36 25 8:1 /dir /mount/point rw,noatime shared:1 master:2 - ext4 /dev/sda1 rw,discard
+func parseLine(line string) (m mounttree.Mount, ok bool) {
+	head, tail, _ := strings.Cut(line, " - ")
+	mount, filesystem := strings.SplitN(head, " ", 7), strings.SplitN(tail, " ", 3)
+	if len(mount) < 6 || len(filesystem) < 3 {
+		return m, false
+	}
+	m, err := mounttree.FromFields(mount, filesystem)
+	return m, err == nil && (len(mount) == 6 || m.SetPropagation(mount[6]))
 }
 
 // dropReusedIDs drops the mounts that went during the read and whose IDs newer
@@ -118,19 +134,19 @@ func dropReusedIDs(mounts []mounttree.Mount) []mounttree.Mount {
 type taskReader struct {
 	task *worker.Task
 	fd   int
-	err  error
 }
 
 func (r *taskReader) Read(buffer []byte) (n int, err error) {
-	if r.err = r.task.Err(); r.err == nil {
-		r.err = sys.Retry(func() error {
-			n, err = unix.Read(r.fd, buffer)
-			return err
-		})
+	if err := r.task.Err(); err != nil {
+		return 0, err
 	}
+	err = sys.Retry(func() error {
+		n, err = unix.Read(r.fd, buffer)
+		return err
+	})
 	r.task.Beat()
-	if r.err == nil && n == 0 {
+	if err == nil && n == 0 {
 		return 0, io.EOF
 	}
-	return max(n, 0), r.err
+	return max(n, 0), err
 }

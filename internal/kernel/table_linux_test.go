@@ -57,3 +57,21 @@ func TestTableReadStopsWithItsContext(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+func TestParseLine(t *testing.T) {
+	for line, want := range map[string]mounttree.Mount{
+		"36 25 8:1 /a\\040b /c\\012 rw shared:1 master:2 - ext4 /dev/x\\134 rw\n": {
+			ID: 36, ParentID: 25, Major: 8, Minor: 1, FSRoot: "/a b", Path: "/c\n", PeerGroup: 1, Master: 2, FSType: "ext4", Source: `/dev/x\`,
+		},
+		"1 1 0:2 / /- rw - tmpfs  rw,name=a - b\n": {ID: 1, ParentID: 1, Minor: 2, FSRoot: "/", Path: "/-", FSType: "tmpfs"},
+	} {
+		if got, ok := parseLine(line); !ok || got != want {
+			t.Errorf("%q gave %+v, %v", line, got, ok)
+		}
+	}
+	for _, line := range []string{"\n", "1 1 0:2 / / rw tmpfs x rw", "1 1 0:2 / - tmpfs x rw", "1 x 0:2 / / rw - tmpfs x rw", "1 1 0:2 / / rw shared:x - tmpfs x rw"} {
+		if got, ok := parseLine(line); ok {
+			t.Errorf("%q gave %+v", line, got)
+		}
+	}
+}

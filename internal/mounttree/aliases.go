@@ -1,7 +1,7 @@
 package mounttree
 
 import (
-	"path"
+	"iter"
 	"slices"
 )
 
@@ -19,28 +19,41 @@ type Obstacle struct {
 	Path string // where the mount shows
 }
 
-func (tree *Tree) findAliases() (aliases []alias) {
-	base, s := tree.Base, tree.selection
-	if base == nil || base.device() == (device{}) || !path.IsAbs(base.FSRoot) {
-		return nil // a chroot's table, or a fake's, does not say where the directory lies
-	}
-	location := base.locate(s.Root)
-	for i := range tree.Table.nodes {
-		view := &tree.Table.nodes[i]
-		if view == base || view.Taken() || view.device() != base.device() || !Overlap(location, view.FSRoot) {
-			continue
-		}
-		for _, n := range view.Children {
-			if at := view.locate(n.Path); !n.Taken() && Within(at, location) && (at != location || !s.KeepRoot) {
-				aliases = append(aliases, alias{n, Rebase(at, location, s.Root)})
+// sittingWithin yields each mount that sits on the entry at site or on one below it, with the
+// location of that entry in its filesystem.
+func (t *Table) sittingWithin(site Site) iter.Seq2[*Node, string] {
+	return func(yield func(*Node, string) bool) {
+		for i := range t.nodes {
+			view := &t.nodes[i]
+			if view.device() != site.device || !Overlap(site.location, view.FSRoot) {
+				continue
 			}
+			for _, n := range view.Children {
+				if at := view.locate(n.Path); Within(at, site.location) && !yield(n, at) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func (tree *Tree) findAliases() (aliases []alias) {
+	s := tree.selection
+	root, known := tree.MountPoint(s.Root)
+	if !known {
+		return nil
+	}
+	for n, at := range tree.Table.sittingWithin(root.Site) {
+		if n.Parent != tree.Base && !n.Parent.Taken() && !n.Taken() && (at != root.Site.location || !s.KeepRoot) {
+			aliases = append(aliases, alias{n, Rebase(at, root.Site.location, s.Root)})
 		}
 	}
 	return aliases
 }
 
 // markOwn marks the aliases that are the tree's, with all that is inside them.
-func (tree *Tree) markOwn(aliases []alias) {
+// One that was so at the earlier look still is, though the twin that showed it has been unmounted.
+func (tree *Tree) markOwn(aliases []alias, earlier *Tree) {
 	if len(aliases) == 0 {
 		return
 	}
@@ -49,7 +62,8 @@ func (tree *Tree) markOwn(aliases []alias) {
 		twinned[n.Path] = true
 	}
 	for _, a := range aliases {
-		if !a.own && !a.inTree && tree.owns(a, twinned[a.name]) {
+		wasOwn := earlier != nil && earlier.Table.Lists(a.Mount) && earlier.Table.Node(a.ID).own
+		if !a.own && !a.inTree && tree.owns(a, twinned[a.name] || wasOwn) {
 			a.Walk(func(n *Node) { n.own = true })
 		}
 	}
@@ -65,7 +79,13 @@ func (tree *Tree) owns(a alias, twinned bool) bool {
 	case view.age > base.age:
 		return base.Master == 0 || base.Master != view.PeerGroup
 	}
-	return base.PeerGroup != 0 && tree.twinIndex().receives(view, base.PeerGroup) && (twinned || a.age > base.age)
+	if base.PeerGroup == 0 || !tree.twinIndex().receives(view, base.PeerGroup) {
+		return false
+	}
+	// A copy may have lost its twin to an earlier call that failed. It is still known for a copy
+	// in a slave view, such as a container's /host, and it is nobody's if it is hidden.
+	isSlave := view.PeerGroup != base.PeerGroup
+	return twinned || a.age > base.age || isSlave || tree.selection.LayersOnly && !tree.Table.passesThrough(a.Node)
 }
 
 func (n *Node) holds(inner *Node) bool {
@@ -101,6 +121,11 @@ func (tree *Tree) adopt(aliases []alias) bool {
 	for _, a := range aliases {
 		if !a.adopted {
 			tree.Obstacles = append(tree.Obstacles, Obstacle{a.name, a.Path})
+		} else if !a.Parent.inTree {
+			a.Walk(func(n *Node) { n.PathInRoot = Rebase(n.Path, a.Path, a.name) })
+			if tree.removes(a.name) {
+				a.removedAs = a.name
+			}
 		}
 	}
 	return len(stranded) > 0

@@ -4,6 +4,7 @@
 package mounttree
 
 import (
+	"fmt"
 	"path"
 	"strconv"
 	"strings"
@@ -19,6 +20,27 @@ type Mount struct {
 	FSRoot            string
 	PeerGroup, Master uint64
 	UniqueID          uint64
+}
+
+// FromFields decodes a line of mountinfo, all but its optional fields. head has at least the
+// five fields up to the mount point, and tail the two that follow " - ".
+func FromFields(head, tail []string) (m Mount, err error) {
+	number := func(what, digits string, bits int) uint64 {
+		value, parseErr := strconv.ParseUint(digits, 10, bits)
+		if parseErr != nil && err == nil {
+			err = fmt.Errorf("the %s is not a number from 0 to %d", what, uint64(1)<<bits-1)
+		}
+		return value
+	}
+	major, minor, _ := strings.Cut(head[2], ":")
+	m = Mount{
+		// The last bit is left for the IDs of the mounts that a fake adds.
+		ID: number("mount ID", head[0], 63), ParentID: number("parent ID", head[1], 63),
+		Major: uint32(number("major device number", major, 32)), Minor: uint32(number("minor device number", minor, 32)),
+		Path: Unescape(head[4]), FSType: Unescape(tail[0]), Source: Unescape(tail[1]),
+	}
+	m.setFSRoot(Unescape(head[3]))
+	return m, err
 }
 
 // SetPropagation fills in PeerGroup and Master from mountinfo's optional fields.
@@ -42,10 +64,10 @@ func (m *Mount) SetPropagation(fields string) bool {
 	return true
 }
 
-// SetFSRoot fills in FSRoot from mountinfo's root field, given FSType and Source.
+// setFSRoot fills in FSRoot from mountinfo's root field, given FSType and Source.
 // NFS writes "/" there even for a bind of a subdirectory, and adds the subdirectory
 // to the source.
-func (m *Mount) SetFSRoot(field string) {
+func (m *Mount) setFSRoot(field string) {
 	m.FSRoot = field
 	if field != "/" || m.FSType != "nfs" && m.FSType != "nfs4" {
 		return

@@ -13,15 +13,18 @@ func (tree *Tree) judge() {
 	}
 	index := tree.twinIndex()
 	clear(index.sets) // the tree may have grown
-	for _, n := range tree.Order {
-		n.twins = index.of(n)
+	for _, n := range slices.Backward(tree.Order) {
+		n.twins, n.Enclosure = index.of(n), tree.enclosure(n)
+		if n.covers() && n.Parent.inTree {
+			n.removedAs = n.Parent.removedAs
+		}
 	}
 	// Claims build on those of parents, also across branches, hence the repeat.
 	for tree.claimCopies() {
 	}
 	losesForeign := map[*twinSet]bool{}
 	for _, n := range slices.Backward(tree.Order) {
-		if n.Enclosure = tree.enclosure(n); n.twins == nil {
+		if n.twins == nil {
 			continue
 		}
 		loses, known := losesForeign[n.twins]
@@ -29,22 +32,49 @@ func (tree *Tree) judge() {
 			loses = n.twins.losesForeign()
 			losesForeign[n.twins] = loses
 		}
-		// An anchored twin is worth a cut where one can be made, but not a refusal.
-		precaution := len(n.twins.foreign) > 0 && n.Enclosure != nil
-		n.NeedsCut = loses || precaution || tree.selection.Strict && n.Parent.inTree || n.twinsItsEnclosure()
-		// Where there is nothing to cut, n is refused, and that error speaks for its twins.
-		if (!n.NeedsCut || n.Enclosure == nil) && !n.twins.spreads {
-			n.twins.spreads = true
-			for _, twin := range n.twins.outside {
-				twin.reached = true
-			}
+		n.NeedsCut = loses || tree.wantsCutAnyway(n)
+	}
+	tree.markReached()
+}
+
+// markReached marks the outside twins that the tree's unmounts will spread to.
+func (tree *Tree) markReached() {
+	// A stack that is left to the removal of its mount point takes no twin along.
+	left := map[string]bool{}
+	for _, n := range tree.Order {
+		if n.NeedsCut && n.covers() && n.removedAs != "" {
+			left[n.Path] = true
+		}
+	}
+	for _, n := range tree.Order {
+		// Any other mount with nothing to cut is refused, and that error speaks for its twins.
+		if n.twins == nil || n.twins.spreads || n.NeedsCut && n.Enclosure != nil || len(left) > 0 && withinAny(n.Path, left) {
+			continue
+		}
+		n.twins.spreads = true
+		for _, twin := range n.twins.outside {
+			twin.reached = true
 		}
 	}
 }
 
-// losesForeign reports whether unmounting the set without a cut costs a foreign mount.
+// wantsCutAnyway reports whether n's unmount must not spread, though the table shows no loss.
+func (tree *Tree) wantsCutAnyway(n *Node) bool {
+	switch s := tree.selection; {
+	case s.Strict && n.Parent.inTree:
+		return true
+	case n.Enclosure != nil:
+		// An anchored or redundant twin is worth a cut, though not a refusal. And a driver's
+		// container does not show the source of a volume, so there every inner mount gets one.
+		return len(n.twins.foreign) > 0 || s.LayersOnly || n.twinsItsEnclosure()
+	}
+	return n.covers() && n.removedAs != "" && tree.Table.mayHaveUnseenTwin(n)
+}
+
+// losesForeign reports whether unmounting the set without a cut changes what a foreign path shows.
 func (set *twinSet) losesForeign() bool {
-	return slices.ContainsFunc(set.foreign, func(twin *Node) bool { return !twin.anchored() }) || set.uncoversForeign()
+	isLoss := func(twin *Node) bool { return !twin.anchored() && (twin.kept || !twin.isRedundant()) }
+	return slices.ContainsFunc(set.foreign, isLoss) || set.uncoversForeign()
 }
 
 // anchored reports whether a mount that stays is inside n. The kernel does not let an
@@ -76,7 +106,7 @@ func (tree *Tree) isCopy(twin, n *Node, firstCover bool) bool {
 		return false
 	case twin.own, !n.Parent.inTree && !n.adopted:
 		return true // it is on the root's own directory, seen by another path
-	case twin.Parent == nil, !twin.SameData(&n.Mount):
+	case twin.Parent == nil, !twin.SameData(&n.Mount), n.isUncuttableLayer() && tree.mayBeInService(twin):
 		return false
 	}
 	// An original is older than its copies. So the oldest at a site was made where it

@@ -26,6 +26,11 @@ type Node struct {
 	goes    bool // an outside copy that may go with its twin
 	reached bool // an outside twin of a mount whose unmount spreads
 	twins   *twinSet
+	// removedAs is the mount point of its stack by the root's path, if the caller is going to
+	// remove that. It is empty for a mount inside another of the tree.
+	removedAs string
+	// PathInRoot is set if Path runs through another name of the root.
+	PathInRoot string
 }
 
 // A Table is a mount table linked into the kernel's tree.

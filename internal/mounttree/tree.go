@@ -13,6 +13,11 @@ type Selection struct {
 	Strict   bool
 	// LayersOnly takes only the mounts on the root itself, and what is inside them.
 	LayersOnly bool
+	// Removes says which of the root's entries the caller is going to remove. It is nil for a
+	// caller that only unmounts.
+	Removes func(path string) bool
+	// Earlier is the tree of the same call's last look, or nil.
+	Earlier *Tree
 }
 
 // A Tree is the part of a table at and below a root, by whichever path that is seen.
@@ -33,15 +38,18 @@ type Tree struct {
 	selection Selection
 	outsiders map[device]bool
 	index     *twinIndex
+	leftovers map[string]Leftover
 }
 
 // Select marks the tree in the table, so a table serves one Select only.
 func (t *Table) Select(s Selection) *Tree {
+	earlier := s.Earlier
+	s.Earlier = nil // or each look would keep all before it in memory
 	dir := s.Root
 	if !s.KeepRoot {
 		dir, _ = Split(s.Root)
 	}
-	tree := &Tree{Table: t, Base: t.At(dir), selection: s}
+	tree := &Tree{Table: t, Base: t.At(dir), selection: s, leftovers: map[string]Leftover{}}
 	tree.tops = t.tops(tree.Base, s.Root)
 	if s.LayersOnly {
 		tree.tops = slices.DeleteFunc(tree.tops, func(n *Node) bool {
@@ -52,11 +60,20 @@ func (t *Table) Select(s Selection) *Tree {
 		})
 	}
 	tree.markKept(tree.tops)
+	for _, n := range tree.tops {
+		if !n.Stays && tree.removes(n.Path) {
+			n.removedAs = n.Path
+		}
+	}
 	tree.list(tree.tops)
 	aliases := tree.findAliases()
-	tree.markOwn(aliases)
+	tree.markOwn(aliases, earlier)
 	if tree.judge(); tree.adopt(aliases) {
 		tree.judge()
+	}
+	// Where the kubelet's directory is bound on itself, a cut strands copies that no path leads to.
+	if s.LayersOnly && len(tree.Obstacles) > 0 && tree.removes(s.Root) {
+		tree.leave(s.Root)
 	}
 	return tree
 }
@@ -156,15 +173,16 @@ func (n *Node) Leaves(found []*Node) []*Node {
 	return leaves(n.Children, found)
 }
 
-// NetworkAncestor returns the outermost network mount that a lookup of n has to
-// pass through and that is to go, or nil.
-func (n *Node) NetworkAncestor() (outermost *Node) {
-	for ; n.Parent != nil && n.Parent.inTree && !n.Parent.Stays; n = n.Parent {
+// SharesAround returns the network mounts that a lookup of n has to pass through and that are
+// to go, outermost first.
+func (n *Node) SharesAround() (shares []*Node) {
+	for ; n.Parent != nil && n.Parent.Taken(); n = n.Parent {
 		if !n.covers() && n.Parent.IsNetwork() {
-			outermost = n.Parent
+			shares = append(shares, n.Parent)
 		}
 	}
-	return outermost
+	slices.Reverse(shares)
+	return shares
 }
 
 // Via returns the nearest network mount that a lookup of n has to pass through,
@@ -179,7 +197,7 @@ func (n *Node) Via() *Node {
 }
 
 // MayForce reports whether n is a network mount whose filesystem is mounted
-// nowhere but on mounts that are to go. A forced unmount fails I/O on them all.
+// nowhere but on mounts that are to go, and their copies. A forced unmount fails I/O on them all.
 func (tree *Tree) MayForce(n *Node) bool {
 	if !n.IsNetwork() {
 		return false
@@ -187,7 +205,7 @@ func (tree *Tree) MayForce(n *Node) bool {
 	if tree.outsiders == nil {
 		tree.outsiders = map[device]bool{}
 		for i := range tree.Table.nodes {
-			if other := &tree.Table.nodes[i]; !other.Taken() {
+			if other := &tree.Table.nodes[i]; !other.Taken() && !other.goes {
 				tree.outsiders[other.device()] = true
 			}
 		}

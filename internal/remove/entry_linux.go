@@ -9,7 +9,7 @@ import (
 
 var (
 	errIsFile   = fault.New(unix.ENOTEMPTY, "it is a file, and only empty directories are to be removed", "")
-	errHasFiles = fault.New(unix.ENOTEMPTY, "the directory is not empty",
+	errHasFiles = fault.New(unix.ENOTEMPTY, unix.ENOTEMPTY.Error(),
 		"check the path; if it is right, its files were written while nothing was mounted there, and may be the only copy")
 )
 
@@ -53,17 +53,30 @@ func (w *walker) removeFile(name string) {
 	}
 }
 
-// removeAlone removes a file or an empty directory.
+// removeAlone removes an entry that holds no data: an empty directory or file, a device node or the like.
 func (w *walker) removeAlone(name string) {
 	switch err := w.apply(name, sys.Rmdir); err {
 	case nil:
 	case unix.ENOTDIR:
-		w.removeFile(name)
+		if err := refuseData(w.rootPin); err != nil {
+			w.failed(name, err)
+		} else {
+			w.removeFile(name)
+		}
 	case unix.ENOTEMPTY, unix.EEXIST:
 		w.failed(name, errHasFiles)
 	default:
 		w.failed(name, err)
 	}
+}
+
+// refuseData does for a regular file what rmdir does for a directory, since unlink does not.
+func refuseData(pin int) error {
+	st, err := sys.Stat(pin)
+	if err == nil && st.Mode&unix.S_IFMT == unix.S_IFREG && st.Size > 0 {
+		return ErrHasData
+	}
+	return err
 }
 
 // apply makes the system call that removes name, unless the walk has stopped.

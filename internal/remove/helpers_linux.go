@@ -19,7 +19,7 @@ func (w *walker) recruit() {
 	d.mu.Lock()
 	waiting := len(d.subdirs)
 	d.mu.Unlock()
-	if waiting == 0 || w.DryRun || !w.hire() {
+	if waiting == 0 || w.DryRun || w.inCopy || !w.hire() {
 		return
 	}
 	fd, err := sys.Dup(d.fd)

@@ -3,6 +3,7 @@ package remove
 import (
 	"errors"
 	"io/fs"
+	"syscall"
 
 	"github.com/teardown/teardown/internal/fault"
 )
@@ -15,6 +16,10 @@ const stopMounting = "stop whatever mounts there, and try again"
 var (
 	// ErrRootIsMounted is matched by what Request.ErrMountedRoot returns.
 	ErrRootIsMounted = errors.New("the root is a mount point")
+
+	// ErrHasData is the refusal for a mount point that is a regular file, and is not empty.
+	ErrHasData = fault.New(syscall.ENOTEMPTY, "it is a file that is not empty",
+		"check the path; if it is right, its data was written while nothing was mounted there, and may be the only copy")
 
 	errNotDir = fault.Invalid("it is not a directory") //nolint:unused // off Linux
 )

@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/teardown/teardown/internal/fault"
+	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/worker"
 )
@@ -59,6 +60,17 @@ func Run(ctx context.Context, pool *worker.Pool, request Request) error {
 		return r.failures.Err(r.Root.Path)
 	}
 	return r.result(pool.Do(ctx, worker.Work{Name: "remove " + r.Root.Path, Via: r.Root.Via()}, r.run))
+}
+
+// RunOnLeftover removes a mount point of the request's tree that still has the leftover's mounts
+// on it, with what it holds beneath them. The kernel then detaches them, in use or not.
+func RunOnLeftover(ctx context.Context, pool *worker.Pool, request Request, leftover mounttree.Leftover) error {
+	r := &removal{Request: request, pool: pool, failures: fault.List{Describe: request.Describe}}
+	work := worker.Work{Name: "remove", Mount: mounttree.Mount{Path: leftover.Path}}
+	if err := pool.Do(ctx, work, func(t *worker.Task) error { return r.runOnLeftover(t, leftover) }); err != nil {
+		r.fail(leftover.Path, err)
+	}
+	return r.result(nil)
 }
 
 // Check returns the refusal that Run would make about the root itself, if any.

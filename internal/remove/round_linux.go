@@ -39,7 +39,10 @@ type round struct {
 	task   *worker.Task
 	keep   keepSet
 	fstype string
+	// inCopy is set in a copy of the namespace, where helpers could not follow.
+	inCopy bool
 
+	rootPath   string
 	rootParent int
 	rootName   string
 	rootPin    int
@@ -50,11 +53,14 @@ type round struct {
 	helpers   atomic.Int32
 }
 
-func (r *removal) run(t *worker.Task) error {
+func (r *removal) run(t *worker.Task) error { return r.repeat(t, (*round).walk) }
+
+// repeat makes rounds until one finds nothing to do.
+func (r *removal) repeat(t *worker.Task, walk func(*round) error) error {
 	keep := newKeepSet(r.Keep.Paths)
 	for n, idle := 1, 0; ; n++ {
 		this := &round{removal: r, task: t, keep: keep, fstype: r.Root.FSType()}
-		if err := this.walk(); err != nil || t.Err() != nil {
+		if err := walk(this); err != nil || t.Err() != nil {
 			return cmp.Or(t.Err(), err)
 		}
 		if idle++; this.progress.Load() {
@@ -84,8 +90,13 @@ func (r *round) walk() error {
 	if err := r.admit(root); err != nil {
 		return err
 	}
-	_, name := mounttree.Split(r.Root.Path)
-	r.rootParent, r.rootName, r.rootPin = parent, name, root
+	return r.walkFrom(r.Root.Path, parent, root)
+}
+
+// walkFrom removes the pinned entry at path, which is the root or a mount point below it.
+func (r *round) walkFrom(path string, parent, root int) (err error) {
+	_, name := mounttree.Split(path)
+	r.rootPath, r.rootParent, r.rootName, r.rootPin = path, parent, name, root
 	if r.rootID, err = sys.FileAt(root, ""); err != nil {
 		return unlessMissing(err)
 	}
@@ -95,7 +106,7 @@ func (r *round) walk() error {
 	w := r.newRootWalker()
 	switch {
 	case r.checkOnly:
-	case r.KeepDir:
+	case r.KeepDir && path == r.Root.Path:
 		w.empty(name, root)
 	case r.RootOnly:
 		w.removeAlone(name)
@@ -124,7 +135,7 @@ func (r *round) atMountedRoot() error {
 
 // admit checks the root before anything is deleted.
 func (r *round) admit(root int) error {
-	if err := r.refuseNetwork(root); err != nil {
+	if err := r.refuseNetwork(r.task, root); err != nil {
 		return err
 	}
 	if !r.KeepDir && !r.Root.Followed {
@@ -139,12 +150,12 @@ func (r *round) admit(root int) error {
 
 // refuseNetwork makes an exception for the very mount at /, so that a diskless
 // machine can clean up after itself.
-func (r *round) refuseNetwork(root int) error {
-	id, err := r.task.View.MountID(root)
-	if err != nil || r.AllowNetwork || id == r.task.View.ID.Root.Mount {
+func (r *removal) refuseNetwork(t *worker.Task, root int) error {
+	id, err := t.View.MountID(root)
+	if err != nil || r.AllowNetwork || id == t.View.ID.Root.Mount {
 		return err
 	}
-	fstype, err := kernel.FSType(r.task, root)
+	fstype, err := kernel.FSType(t, root)
 	if err == nil && mounttree.IsNetwork(fstype) {
 		return ErrOnNetwork(fstype)
 	}

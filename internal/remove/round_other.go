@@ -5,7 +5,10 @@ package remove
 import (
 	"errors"
 
+	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/worker"
 )
 
 func (*removal) run(*worker.Task) error { return errors.ErrUnsupported }
+
+func (*removal) runOnLeftover(*worker.Task, mounttree.Leftover) error { return errors.ErrUnsupported }

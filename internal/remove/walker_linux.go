@@ -70,7 +70,7 @@ type walker struct {
 // newRootWalker starts in the root's parent, the only directory without a parent of its own.
 func (r *round) newRootWalker() *walker {
 	base := &directory{holdsKept: len(r.keep) > 0}
-	path, _ := mounttree.Split(r.Root.Path)
+	path, _ := mounttree.Split(r.rootPath)
 	return r.newWalker(base, r.rootParent, []byte(strings.TrimSuffix(path, "/")))
 }
 

@@ -95,7 +95,7 @@ func (r resolver) resolve(absolute string, links int) (Root, error) {
 		if target != "" && r.rules.Follow {
 			return r.followLink(dir, name, target, links)
 		}
-		root.Link = target != "" && leadsSomewhere(dir.fd, name)
+		root.Link = target != "" && r.countsAsLink(dir.fd, name)
 	}
 	if root.Path, err = spellingOf(r.task.View, pin, root.Path); err != nil {
 		return Root{}, err
@@ -120,7 +120,11 @@ func readLinkIfAny(dir int, name string) (string, error) {
 	return target, err
 }
 
-func leadsSomewhere(dir int, link string) bool {
+// countsAsLink is false for a symlink that leads nowhere, which is just a file.
+func (r resolver) countsAsLink(dir int, link string) bool {
+	if r.rules.AnyLink {
+		return true
+	}
 	end, err := sys.Open(dir, link, unix.O_PATH)
 	if err == nil {
 		sys.Close(end)

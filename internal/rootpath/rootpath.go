@@ -27,6 +27,8 @@ type Rules struct {
 	// LinkAlone says that a symlink which is not followed is just a file. Link is then
 	// never set, so where it leads, be that a hung mount, is never looked at.
 	LinkAlone bool
+	// AnyLink sets Link for a symlink that leads nowhere too, and so does not look either.
+	AnyLink bool
 	// Faked does without mount IDs where there are none, for a mounter that needs none.
 	Faked bool
 	// InMemory is for mounttest's fake, whose paths are not this machine's. See resolveInMemory.

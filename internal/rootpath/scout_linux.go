@@ -18,7 +18,7 @@ import (
 // ahead would block a thread for each call. So the paths are scouted, and the work is
 // named by the mounts that they run through now.
 func lookUp(ctx context.Context, pool *worker.Pool, name string, paths []string, run func(*worker.Task) error) error {
-	if pool.IsRunning(worker.Work{Name: name}) {
+	if _, running := pool.Blocked(worker.Work{Name: name}); running {
 		for _, absolute := range paths {
 			via, err := scout(ctx, pool, absolute)
 			if errors.Is(err, fault.ErrInFlight) {

@@ -1,6 +1,7 @@
 package sys
 
 import (
+	"slices"
 	"testing"
 
 	"github.com/moby/sys/mountinfo"
@@ -19,10 +20,12 @@ func TestEachWayToAMountIDAgreesWithTheTable(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer Close(fd)
-	want, err := mountinfo.MountOf("/dev/null")
+	around, err := mountinfo.GetMounts(mountinfo.ParentsFilter("/dev/null"))
 	if err != nil {
 		t.Fatal(err)
 	}
+	slices.Reverse(around) // so that the top of a stack wins
+	want := slices.MaxFunc(around, func(a, b *mountinfo.Info) int { return len(a.Mountpoint) - len(b.Mountpoint) })
 	for name, way := range map[string]func(int) (uint64, error){"fdinfo": view.mountIDByFdinfo, "handle": mountIDByHandle, "statx": mountIDByStatx} {
 		if id, err := way(fd); id != uint64(want.ID) && (id != 0 || name == "fdinfo") {
 			t.Errorf("%s: got %d, %v, want %d", name, id, err, want.ID)

@@ -2,6 +2,7 @@ package sys
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"runtime"
 	"strconv"
@@ -173,6 +174,35 @@ func (v *View) enter() error {
 		return err
 	}
 	return unix.Fchdir(v.proc)
+}
+
+// InSlaveCopy calls f in a new copy of the view's mount namespace, and waits for it. Every
+// mount there is a slave: an unmount in the copy spreads nowhere, while one outside still
+// reaches the copy, which so keeps no filesystem alive. The copy ends with its thread.
+func (v *View) InSlaveCopy(ctx context.Context, f func() error) error {
+	result := make(chan error)
+	GoOnOwnThread(func(err error) {
+		if err == nil && v.root != none {
+			err = v.enter()
+		}
+		if err == nil {
+			err = unix.Unshare(unix.CLONE_NEWNS)
+		}
+		if ctx.Err() != nil {
+			result <- ctx.Err()
+			return
+		}
+		if err == nil {
+			err = unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, "")
+		}
+		if err != nil {
+			result <- fault.Wrap(fault.New(err, "it goes only from a copy of the mount namespace, and none can be made: "+err.Error(),
+				"this needs CAP_SYS_ADMIN, a seccomp filter that allows unshare and mount, and a / that is a mount point"), fault.ErrPropagation)
+			return
+		}
+		result <- f()
+	})
+	return <-result
 }
 
 // GoOnOwnThread calls f on a thread that has a root and working directory of its

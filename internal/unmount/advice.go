@@ -15,10 +15,10 @@ import (
 // explain adds to a mount's last error who holds it, and what to do next.
 func (e *engine) explain(n *mounttree.Node, found *holders.Findings) error {
 	h := e.records.of(n).history
-	err, detach := h.err, e.detachOffer(h)
+	err, detach := h.err, e.request.detachOffer(h)
 	if errors.Is(err, syscall.EBUSY) {
 		text := err.Error()
-		if e.request.Force.given(h) != Never && n.IsNetwork() && !e.tree.MayForce(n) {
+		if e.request.Force != Never && n.IsNetwork() && !e.tree.MayForce(n) {
 			text += "; it was not forced, because its filesystem is also mounted outside the tree"
 		}
 		return explainBusy(err, text, found.For(n.ID), detach)
@@ -30,7 +30,7 @@ func (e *engine) explain(n *mounttree.Node, found *holders.Findings) error {
 		if strings.HasPrefix(n.FSType, "fuse") {
 			hint += "; a FUSE mount of your own goes with fusermount -u (or fusermount3 -u)"
 		}
-	case isUnreachable(err) && n.NetworkAncestor() != nil && detach != "":
+	case isUnreachable(err) && len(n.SharesAround()) > 0 && detach != "":
 		hint = "it lies inside a network or FUSE mount that does not answer or let us in; " + detach + " to take both"
 	case errors.Is(err, syscall.EINVAL):
 		if hint == "" {
@@ -46,11 +46,11 @@ func (e *engine) explain(n *mounttree.Node, found *holders.Findings) error {
 }
 
 // detachOffer is empty where passing Detach would change nothing.
-func (e *engine) detachOffer(h history) string {
+func (p Policy) detachOffer(h history) string {
 	switch {
-	case e.request.Detach.given(h) != Never, errors.Is(h.err, fault.ErrPlainOnly):
+	case p.Detach.given(h) != Never, errors.Is(h.err, fault.ErrPlainOnly):
 		return ""
-	case e.request.Detach == IfBlocked:
+	case p.Detach == IfBlocked:
 		return "pass Detach with AsFallback"
 	}
 	return "pass Detach"
@@ -98,16 +98,26 @@ func explainBusy(err error, text string, found holders.Finding, detach string) e
 
 const stopUsers = "stop what uses it"
 
-// uncuttable never advises unmounting by hand, which would take the twin. Deleting a mount
-// point from another namespace is the one way to drop a mount that does not propagate.
+// uncuttable never advises unmounting by hand, which would take the twin.
 func (r *Request) uncuttable(n *mounttree.Node) error {
-	const remedy = "tear it down from a private mount namespace (unshare --mount), where deleting its mount point detaches it and spreads nowhere"
-	twin := n.ForeignTwin()
-	switch {
-	case twin != "":
-		return fault.New(fault.ErrPropagation, fmt.Sprintf("its unmount would spread to the mount at %q, and the propagation cannot be cut from here", twin), remedy)
-	case r.Strict:
-		return fault.New(fault.ErrPropagation, "it covers a shared mount, whose propagation cannot be cut from here", remedy)
+	text := "its unmount would spread to a mount that has to stay, and the propagation cannot be cut from here"
+	if twin := n.ForeignTwin(); twin != "" {
+		text = fmt.Sprintf("its unmount would spread to the mount at %q, and the propagation cannot be cut from here", twin)
+	} else if r.Strict {
+		text = "it covers a shared mount, whose propagation cannot be cut from here"
 	}
-	return fault.New(fault.ErrPropagation, "its unmount would spread to a mount that has to stay, and the propagation cannot be cut from here", remedy)
+	hint := "pass Keep with this path to go on with the rest"
+	if n.PathInRoot != "" {
+		hint = fmt.Sprintf("pass Keep with its path in the root, %q, to go on with the rest", n.PathInRoot)
+	}
+	switch {
+	case n.Parent == nil || n.Parent.Path != n.Path:
+	case r.InMemory:
+		hint = "on a real kernel it goes when its mount point is removed, which a fake cannot show"
+	case r.Removes == nil:
+		hint = "use Teardown or RemoveMountPoint, which detach it alone by removing its mount point"
+	case n.Path == r.Root.Path:
+		hint = "it goes only when its mount point is removed, which has to stay here; pass EmptyMountedRoot to keep it mounted"
+	}
+	return fault.New(fault.ErrPropagation, text, hint)
 }

@@ -22,6 +22,21 @@ type Config struct {
 	// InMemory is set if Mounter is mounttest's, or is made of that.
 	InMemory bool
 
+	// No exported option sets the rest: packages cleanup and kubemount do.
+
+	// LayersOnly limits the tree to the mounts on the root itself, and those inside them.
+	LayersOnly bool
+	// AsMountUtils fails, before anything is touched, if a layer has a mount inside. It also
+	// makes cleanup refuse a symlink that leads nowhere, which mount-utils leaves.
+	AsMountUtils bool
+	// Removes says which of the root's entries the caller is going to remove. With it, Run
+	// may succeed and leave mounts to that removal: see mounttree.Leftover.
+	Removes func(path string) bool
+	// UnmountPath, if set, takes the place of umount2 for the kernel's mounts.
+	UnmountPath func(path string) error
+	// Finally, if set, is called by cleanup after its work on a root, whatever the result.
+	Finally func(pool *worker.Pool, root string)
+
 	given []string
 }
 

@@ -47,8 +47,10 @@ type history struct {
 type situation struct {
 	retryUntil time.Time // the end of the call's budget
 	mayForce   bool
-	// share is the outermost network mount of the tree that its lookup passes through.
+	// share is the network mount of the tree that stops its lookup.
 	share *surrounding
+	// ask, if set, says whether its own server answers.
+	ask func() answer
 	// enclosure is the nearest mount around it that has not turned out to be locked.
 	enclosure *surrounding
 }
@@ -95,6 +97,9 @@ func (p Policy) next(h history, s situation, now time.Time) step {
 
 	case errors.Is(h.err, syscall.EBUSY):
 		drastic := p.escalate(h, s, forcedTries)
+		if !drastic.attempt && s.ask != nil {
+			return p.whileAsking(h, s.ask())
+		}
 		if h.mode.Force {
 			drastic.after = backoff(h.busy)
 		}
@@ -121,6 +126,21 @@ func (w When) given(h history) When {
 		return AsFallback
 	}
 	return Never
+}
+
+// wantsAnswer reports whether a busy share would be forced or detached if it turned out to be hung.
+// No other is asked, since a question that is blocked keeps it busy.
+func (p Policy) wantsAnswer(h history, s situation) bool {
+	return !h.unanswered && (p.Force == IfBlocked && s.mayForce || p.Detach == IfBlocked)
+}
+
+// whileAsking goes on trying a busy share until its server has answered, and then once more,
+// since the question itself has made it busy.
+func (p Policy) whileAsking(h history, a answer) step {
+	if a.blocked == 0 && !h.ended.Before(a.ended) {
+		return step{}
+	}
+	return step{attempt: true, mode: h.mode, after: max(min(a.blocked/4, longestBlockedPause, p.StallTimeout-a.blocked), 0)}
 }
 
 // whileBlocked gives a blocked mount the time that a busy one gets, since it may be a healthy flush.

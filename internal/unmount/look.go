@@ -3,8 +3,10 @@ package unmount
 import (
 	"context"
 	"errors"
+	"fmt"
 	"path"
 	"slices"
+	"syscall"
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/kernel"
@@ -16,14 +18,14 @@ import (
 // List returns the tree that Run would set out to take, or nil if there is no telling.
 // With a tree, the error names the mounts that Run would refuse.
 func List(ctx context.Context, pool *worker.Pool, request Request) (*mounttree.Tree, error) {
-	tree, _, err := request.lookAtTree(ctx, pool, kernel.Surroundings)
+	tree, _, err := request.lookAtTree(ctx, pool, kernel.Surroundings, nil)
 	if err != nil {
 		return nil, request.Describe("list mounts", request.Root.Path, err)
 	}
 	refusals := request.failures()
 	refused := map[string]bool{} // the top layer speaks for its stack
 	for _, n := range tree.Order {
-		if _, ok := n.CutFor(); !ok && !refused[n.Path] {
+		if _, ok := n.CutFor(); !ok && !refused[n.Path] && !tree.LeaveToRemoval(n) {
 			refused[n.Path] = true
 			refusals.Add(n.Path, fault.Wrap(request.uncuttable(n), fault.ErrMountsRemain))
 		}
@@ -59,7 +61,7 @@ func IsMounted(ctx context.Context, pool *worker.Pool, request Request) (bool, e
 
 // lookAtTree finds the tree, to that depth at least. The predicates of Keep run here, on the
 // calling goroutine.
-func (r *Request) lookAtTree(ctx context.Context, pool *worker.Pool, depth kernel.Depth) (*mounttree.Tree, kernel.Depth, error) {
+func (r *Request) lookAtTree(ctx context.Context, pool *worker.Pool, depth kernel.Depth, earlier *mounttree.Tree) (*mounttree.Tree, kernel.Depth, error) {
 	var seen struct {
 		mounts   []mounttree.Mount
 		depth    kernel.Depth
@@ -87,12 +89,28 @@ func (r *Request) lookAtTree(ctx context.Context, pool *worker.Pool, depth kerne
 	if err != nil {
 		return nil, 0, err
 	}
-	tree := table.Select(mounttree.Selection{Root: root, KeepRoot: r.KeepRoot, Keep: r.keeps, Strict: r.Strict, LayersOnly: r.LayersOnly})
+	tree := table.Select(mounttree.Selection{
+		Root: root, KeepRoot: r.KeepRoot, Keep: r.keeps, Strict: r.Strict, LayersOnly: r.LayersOnly, Removes: r.Removes, Earlier: earlier,
+	})
 	// If somebody has unmounted what held the root, its mounts have gone with that.
 	if seen.replaced && (len(tree.Order) > 0 || table.Node(r.Root.Mount()) != nil) {
 		return nil, 0, rootpath.ErrReplaced
 	}
 	return tree, seen.depth, nil
+}
+
+// refuseInner names a mount inside the root's layers, for a caller that takes none.
+func (r *Request) refuseInner(tree *mounttree.Tree) error {
+	if !r.AsMountUtils {
+		return nil
+	}
+	for _, n := range tree.Order {
+		if n.Enclosure != nil {
+			text := fmt.Sprintf("%v: it has a mount inside, at %q", syscall.EBUSY, n.Path)
+			return fault.Wrap(fault.New(syscall.EBUSY, text, "have whatever made that mount unmount it first"), fault.ErrMountsRemain)
+		}
+	}
+	return nil
 }
 
 func (r *Request) keeps(m mounttree.Mount) bool {

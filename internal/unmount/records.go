@@ -23,6 +23,7 @@ var errKeepsArriving = fault.New(nil, "mounts keep arriving, or come back after 
 // tell the listeners as it happens.
 type records struct {
 	config *Config
+	shares *shares
 	byKey  map[key]*record
 	twins  map[key]mounttree.Twin // by the outside mount; kept only for listeners
 
@@ -124,11 +125,20 @@ func (rs *records) forgetVanished() {
 
 // decide gathers what Policy.next needs to know about a leaf of the tree.
 func (rs *records) decide(tree *mounttree.Tree, n *mounttree.Node, now time.Time) step {
-	h := rs.of(n).history
+	r := rs.of(n)
+	r.unanswered = r.unanswered || rs.shares.isHung(n)
+	h := r.history
 	s := situation{retryUntil: rs.retryUntil, mayForce: rs.config.Force != Never && tree.MayForce(n)}
 	if h.err != nil {
-		if share := n.NetworkAncestor(); share != nil {
+		share, blocked := rs.shareThatStops(n, h)
+		if share != nil {
 			s.share = &surrounding{share, tree.MayForce(share), rs.of(share).rescuer}
+		}
+		if blocked > 0 { // the time counts from when that share was asked
+			h.blocked, h.unanswered = blocked, blocked >= rs.config.StallTimeout
+		}
+		if n.IsNetwork() && !rs.config.InMemory && rs.config.wantsAnswer(h, s) {
+			s.ask = func() answer { return rs.shares.ask(n) }
 		}
 		for outer := n.Enclosure; s.enclosure == nil && outer != nil && outer.Taken(); outer = outer.Enclosure {
 			if r := rs.of(outer); !r.rescuer || !errors.Is(r.err, syscall.EINVAL) {
@@ -139,13 +149,29 @@ func (rs *records) decide(tree *mounttree.Tree, n *mounttree.Node, now time.Time
 	return rs.config.next(h, s, now)
 }
 
+// shareThatStops returns the share, if any, that keeps a lookup from getting to n. A fake's
+// shares cannot be asked, so there it is the outermost.
+func (rs *records) shareThatStops(n *mounttree.Node, h history) (share *mounttree.Node, blocked time.Duration) {
+	around := n.SharesAround()
+	switch c := rs.config; {
+	case len(around) == 0, !isUnreachable(h.err), c.Force == Never && c.Detach == Never:
+		return nil, 0
+	case c.InMemory:
+		return around[0], 0
+	}
+	return rs.shares.blame(n, around)
+}
+
 // attemptsOn returns the next attempt for each of the leaves that has one.
 func (rs *records) attemptsOn(tree *mounttree.Tree, leaves []*mounttree.Node) (attempts []*attempt) {
 	for _, n := range leaves {
 		next := rs.decide(tree, n, time.Time{})
 		if next.through != nil {
+			outer := rs.of(next.through)
+			outer.rescuer = true // once, for all the mounts inside it
+			// The calls that force wakes keep it busy for a moment, so it has to be forced again.
+			outer.unanswered = outer.unanswered || rs.of(n).unanswered
 			n = next.through
-			rs.of(n).rescuer = true // once, for all the mounts inside it
 		}
 		if next.attempt {
 			attempts = append(attempts, &attempt{node: n, mode: next.mode, overtakes: next.overtakes, record: rs.of(n)})
@@ -256,10 +282,10 @@ func (rs *records) noteTwins(tree *mounttree.Tree, earlier []*mounttree.Node) {
 	}
 }
 
-func (rs *records) announceCopies(last *mounttree.Tree) {
+func (rs *records) announceCopies(last *mounttree.Table) {
 	twins := slices.SortedFunc(maps.Values(rs.twins), func(a, b mounttree.Twin) int { return compareMounts(a.Outside, b.Outside) })
 	for _, twin := range twins {
-		if last.Table.Lists(twin.Outside) && !last.Table.Lists(twin.Inside) {
+		if last.Lists(twin.Outside) && !last.Lists(twin.Inside) {
 			rs.emit(CopyLeft, twin.Outside, nil)
 		}
 	}

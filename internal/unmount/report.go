@@ -2,6 +2,7 @@ package unmount
 
 import (
 	"errors"
+	"slices"
 	"syscall"
 
 	"github.com/teardown/teardown/internal/fault"
@@ -13,23 +14,28 @@ func (r *Request) failures() *fault.List {
 	return &fault.List{Describe: func(path string, cause error) error { return r.Describe("unmount", path, cause) }}
 }
 
-// report returns one error for each root cause, and never nil. interruption is why the
-// loop could not go on, if that was not for want of things to try.
+// report returns one error for each root cause. It is nil only if all that remains is left to
+// the removal. interruption is why the loop could not go on, if that was not for want of things to try.
 func (e *engine) report(interruption error) error {
 	root, failures := e.request.Root.Path, e.request.failures()
 	stuck, untried := e.stuck()
 	unfinished := e.pool.InFlight(e.tree.Root(), e.request.Owner)
+	found := holders.Find(e.ctx, e.pool, root, e.busy(stuck))
+	failed := len(stuck)
+	stuck = slices.DeleteFunc(stuck, func(n *mounttree.Node) bool { return e.leaveToRemoval(n, found) })
+	left := failed - len(stuck)
 	switch {
 	case interruption != nil && (untried || len(stuck) > 0):
 		failures.Add(root, fault.Wrap(interruption, fault.ErrMountsRemain))
 	case interruption != nil:
 		failures.Add(root, interruption)
+	case left > 0 && left == len(e.tree.Leaves()):
 	case len(e.tree.Order) > 0 && len(stuck) == 0:
 		failures.Add(root, fault.ErrMountsRemain)
 	case len(e.tree.Order) == 0 && len(unfinished) == 0: // it has ended since, but no look has followed
 		failures.Add(root, fault.New(fault.ErrInFlight, "an unmount was still in flight at the last look", "try again"))
 	}
-	found, named := holders.Find(e.ctx, e.pool, root, e.busy(stuck)), map[string]bool{}
+	named := map[string]bool{}
 	for _, n := range stuck {
 		named[n.Path] = true
 		if cause := fault.Wrap(e.explain(n, found), fault.ErrMountsRemain); errors.Is(cause, fault.ErrNoRight) {

@@ -7,7 +7,9 @@
 //	schedule.go  in which order; pure
 //	runners.go   who makes the system calls, and what happens when one blocks
 //	yield.go     when an attempt waits for another, of this call or any other
+//	shares.go    which network or FUSE mount does not answer
 //	records.go   what has happened to each mount, and the events
+//	leftovers.go mounts that go only when their mount point is removed
 //	report.go    the errors
 //
 // All state belongs to the calling goroutine. A runner gets an attempt, and sends back
@@ -30,8 +32,6 @@ import (
 type Request struct {
 	Config
 	Root rootpath.Root
-	// LayersOnly limits the tree to the mounts on the root itself, and those inside them.
-	LayersOnly bool
 	// Describe makes the typed error for one failure.
 	Describe func(op, path string, cause error) error
 }
@@ -49,16 +49,17 @@ type engine struct {
 }
 
 // Run unmounts the tree, and returns it as the last look saw it. The error is nil only if
-// that look found nothing to take, and no unmount was in flight after it.
+// that look found nothing to take but the tree's Leftovers, and no unmount was in flight after it.
 func Run(ctx context.Context, pool *worker.Pool, request Request) (*mounttree.Tree, error) {
 	e := &engine{ctx: ctx, pool: pool, request: &request, records: newRecords(&request.Config), runners: newRunners(ctx, pool, &request)}
+	e.records.shares = newShares(ctx, pool)
 	defer e.runners.dismiss()
 	done, interruption := e.loop()
 	if e.tree == nil {
 		return nil, request.Describe("unmount", request.Root.Path, interruption)
 	}
 	e.runners.windDown(e.noteLate)
-	e.records.announceCopies(e.tree)
+	e.records.announceCopies(e.tree.Table)
 	if done {
 		return e.tree, nil
 	}
@@ -81,6 +82,8 @@ func (e *engine) loop() (done bool, interruption error) {
 			e.wait(e.records.pauseForArrivals())
 		case hope:
 			e.wait(pause)
+		case e.runners.isRescuing():
+			e.wait(min(longestBlockedPause, e.request.StallTimeout))
 		case tried, e.depth < kernel.Subtree:
 			// Look once more. A new child may be why a mount was busy, and a kept one may
 			// have children that are to go.
@@ -102,8 +105,11 @@ func (e *engine) loop() (done bool, interruption error) {
 }
 
 func (e *engine) look() error {
-	tree, depth, err := e.request.lookAtTree(e.ctx, e.pool, e.depthNeeded())
+	tree, depth, err := e.request.lookAtTree(e.ctx, e.pool, e.depthNeeded(), e.tree)
 	if err != nil {
+		return err
+	}
+	if err := e.request.refuseInner(tree); err != nil {
 		return err
 	}
 	var seenWithoutTwins []*mounttree.Node
@@ -123,7 +129,7 @@ func (e *engine) depthNeeded() kernel.Depth {
 		return kernel.Everything // to tell which of them are left
 	case e.records.troubled:
 		return kernel.Surroundings
-	case e.tree != nil, r.Detach == FromStart, r.Force == FromStart:
+	case e.tree != nil, r.Detach == FromStart, r.Force == FromStart, r.UnmountPath != nil:
 		return kernel.Subtree
 	case len(r.Keep) > 0, r.Strict:
 		return kernel.Apart
@@ -144,7 +150,7 @@ func (e *engine) pass() (tried, changed bool) {
 	offer(e.tree.Leaves())
 	// A caller's mounter is promised one call at a time. And where branches can change what
 	// becomes of each other, the result has to be the same every time.
-	inOrder := e.request.Mounter != nil || e.tree.OrderMatters()
+	inOrder := e.request.Mounter != nil || e.request.UnmountPath != nil || e.tree.OrderMatters()
 	for {
 		for e.ctx.Err() == nil && e.runners.haveRoom(inOrder) {
 			a := order.next(e.runners.pending)

@@ -48,6 +48,9 @@ type runners struct {
 
 	active, leftBehind []*runner
 	pending            int // attempts that have started, and have had no result
+	// extraPatience is for a mount whose attempt was left behind and then ended, as in a slow
+	// share. If each were left behind, the next one's "blocked" would replace every real result.
+	extraPatience map[key]time.Duration
 }
 
 type job struct {
@@ -66,7 +69,7 @@ type runner struct {
 
 func newRunners(ctx context.Context, pool *worker.Pool, request *Request) *runners {
 	return &runners{
-		ctx: ctx, pool: pool, request: request, watchdog: time.NewTicker(pool.Tick()),
+		ctx: ctx, pool: pool, request: request, watchdog: time.NewTicker(pool.Tick()), extraPatience: map[key]time.Duration{},
 		queue: make(chan job, queueLength), results: make(chan result, queueLength), dismissed: make(chan struct{}),
 	}
 }
@@ -101,7 +104,9 @@ func (rs *runners) next() result {
 }
 
 func (rs *runners) receive(r result) result {
-	if !r.late {
+	if r.late {
+		rs.extraPatience[keyOf(&r.node.Mount)] += rs.patienceWith(r.attempt)
+	} else {
 		rs.pending--
 	}
 	if r.late || errors.Is(r.err, worker.ErrGoexit) {
@@ -113,6 +118,11 @@ func (rs *runners) receive(r result) result {
 	return r
 }
 
+// patienceWith returns how long an attempt may be silent before it is left behind.
+func (rs *runners) patienceWith(a *attempt) time.Duration {
+	return min(rs.pool.Patience()+rs.extraPatience[keyOf(&a.node.Mount)], rs.pool.Limit)
+}
+
 // leaveBehind is the watchdog. It stops waiting for the first runner that it finds blocked.
 func (rs *runners) leaveBehind() (r result, found bool) {
 	for i, each := range rs.active {
@@ -120,7 +130,7 @@ func (rs *runners) leaveBehind() (r result, found bool) {
 		if a == nil {
 			continue
 		}
-		if silence := each.task.Silence(); silence >= rs.pool.Patience() && each.current.CompareAndSwap(a, nil) {
+		if silence := each.task.Silence(); silence >= rs.patienceWith(a) && each.current.CompareAndSwap(a, nil) {
 			each.blockedIn = a
 			rs.active, rs.leftBehind = slices.Delete(rs.active, i, i+1), append(rs.leftBehind, each)
 			rs.pending--
@@ -145,6 +155,14 @@ func (rs *runners) await(pause time.Duration) (late []result) {
 		late = append(late, rs.receive(<-rs.results))
 	}
 	return late
+}
+
+// isRescuing reports whether a share's force or detach, made for a mount inside it, has been
+// left behind and is still worth waiting for. The way to it may lead through a slow share.
+func (rs *runners) isRescuing() bool {
+	return slices.ContainsFunc(rs.leftBehind, func(r *runner) bool {
+		return r.blockedIn.overtakes && r.task.Err() == nil && r.task.Silence() < rs.pool.Limit
+	})
 }
 
 // abandonPointless ends the context of each blocked attempt that has nothing left to do.
@@ -218,6 +236,14 @@ func (rs *runners) call(t *worker.Task, a *attempt) error {
 	switch mounter := rs.request.Mounter; {
 	case mounter == nil && a.cut:
 		return kernel.MakeSlave(t, a.node.Mount)
+	case rs.request.UnmountPath != nil:
+		if err := kernel.Check(t, a.node.Mount); err != nil {
+			return err
+		}
+		if err := t.BeginUnmount(); err != nil {
+			return err
+		}
+		return rs.request.UnmountPath(a.node.Path)
 	case mounter == nil:
 		return kernel.Unmount(t, a.node.Mount, a.mode)
 	case a.cut:

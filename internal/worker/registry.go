@@ -5,6 +5,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/sys"
@@ -129,16 +130,16 @@ func (p *Pool) Await(ctx context.Context, e *Entry) error {
 	return e.Task.await(ctx, e.Ended(), p.Limit, nil)
 }
 
-// IsRunning reports whether some task is doing the same as w.
-func (p *Pool) IsRunning(w Work) bool {
+// Blocked reports whether some task is doing the same as w, and for how long that has been silent.
+func (p *Pool) Blocked(w Work) (silence time.Duration, running bool) {
 	registry.Lock()
 	defer registry.Unlock()
 	for t, e := range registry.entries {
 		if t.View.ID == p.View.ID && e.Repeats(&w) {
-			return true
+			return t.Silence(), true
 		}
 	}
-	return false
+	return 0, false
 }
 
 // borrow returns the pool of the call whose mounter has been asked to act on the same mount,

@@ -13,170 +13,164 @@ import (
 	"github.com/teardown/teardown/cleanup"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/kernel"
+	"github.com/teardown/teardown/internal/rootpath"
+	"github.com/teardown/teardown/internal/unmount"
 	"github.com/teardown/teardown/internal/worker"
 	"github.com/teardown/teardown/mount"
 )
 
 // CleanupMountPoint replaces mount-utils' function of that name. It unmounts mountPath and
-// removes that one empty directory or file. A missing path is success. Of a symlink, the
+// removes that one empty directory or empty file. A missing path is success. Of a symlink, the
 // target is unmounted and the link is removed.
 //
-// What the kernel has mounted there goes as by [cleanup.RemoveMountPoint]: all layers and
-// the mounts inside them, with no stat of a hung mount, sparing the host's twins. A busy one is
-// retried for 2 seconds, and its error names the holders. A blocked system call is given
+// What the kernel has mounted there goes as by [cleanup.RemoveMountPoint]: all layers, with no
+// stat of a hung mount, and without changing what the staging path or another pod's target shows.
+// But a mount inside is refused with EBUSY before anything is touched, as by mount-utils. A busy
+// mount is retried for 2 seconds, and its error names the holders. A blocked system call is given
 // 2 minutes. The unmounts are system calls if mounter is mount-utils' own, also inside
 // SafeFormatAndMount, so no umount program or helper runs. Any other mounter's Unmount makes them.
+// Either way the path's lines leave /run/mount/utab, if that can be written.
 //
 // Where the kernel has no mount, as in a unit test or off Linux, any other mounter gets exactly
-// the calls that mount-utils makes, and its errors come back as they are. A FakeMounter always does.
+// the calls that mount-utils makes, and its errors come back as they are. Only a file that has
+// data is refused first. A FakeMounter is always handed to mount-utils.
 func CleanupMountPoint(mountPath string, mounter mountutils.Interface, extensiveMountPointCheck bool) error {
-	return job{path: mountPath, extensive: extensiveMountPointCheck, byPath: byPath{mounter: unwrap(mounter)}, stallTimeout: worker.DefaultLimit}.run()
+	j := job{
+		path: mountPath, mounter: unwrap(mounter), extensive: extensiveMountPointCheck,
+		lookupTimeout: worker.DefaultLimit, stallTimeout: worker.DefaultLimit,
+	}
+	return j.run()
 }
 
-// CleanupMountWithForce is [CleanupMountPoint] with force for an unmount that has not answered
-// after umountTimeout, or after a second if that is less. A busy mount has answered, and is never
-// forced. Any mounter but mount-utils' own is called by UnmountWithForce, and decides that itself.
+// CleanupMountWithForce is [CleanupMountPoint] with force for a share that has not answered after
+// umountTimeout, or after a second if that is less. A share that is busy and answers is never
+// forced, and neither is one that is also mounted elsewhere, such as on its staging path. Any
+// mounter but mount-utils' own is called by UnmountWithForce, and decides that itself.
 func CleanupMountWithForce(mountPath string, mounter mountutils.MounterForceUnmounter, extensiveMountPointCheck bool, umountTimeout time.Duration) error {
 	j := job{
-		path: mountPath, extensive: extensiveMountPointCheck, byPath: byPath{mounter, mounter, umountTimeout},
-		stallTimeout: max(umountTimeout, umountTimeout+worker.DefaultLimit, worker.DefaultLimit), // the sum can overflow
+		path: mountPath, mounter: mounter, extensive: extensiveMountPointCheck, forcer: mounter, umountTimeout: umountTimeout,
+		lookupTimeout: max(umountTimeout, time.Second),
+		stallTimeout:  max(umountTimeout, umountTimeout+worker.DefaultLimit, worker.DefaultLimit), // the sum can overflow
 	}
 	if isReal(mounter) {
-		j.stallTimeout, j.force = max(umountTimeout, time.Second), mount.IfBlocked
+		j.stallTimeout, j.force = j.lookupTimeout, mount.IfBlocked
 	}
 	return j.run()
 }
 
 // A job is one call of either function.
 type job struct {
-	byPath
 	path      string
+	mounter   mountutils.Interface
 	extensive bool
+	// These are CleanupMountWithForce's.
+	forcer        mountutils.MounterForceUnmounter
+	umountTimeout time.Duration
+	force         mount.When
 
-	stallTimeout time.Duration
-	force        mount.When
+	// How long a blocked lookup is waited for, and how long a blocked unmount.
+	lookupTimeout, stallTimeout time.Duration
+
+	pool     *worker.Pool
+	absolute string        // the path, with its symlinks left in
+	end      rootpath.Root // where it leads
 }
 
-// run leaves the hints out of our errors, since they name options that these functions lack.
-func (j job) run() error {
+func (j *job) run() (err error) {
 	switch _, isFake := j.mounter.(*mountutils.FakeMounter); {
 	case j.path == "":
 		return nil // mount-utils finds no such file
 	case !kernel.Supported, isFake: // a test may name /dev, and must leave the machine's alone
+		return j.callMountUtils(context.Background(), j.path)
+	case isReal(j.mounter): // the usual case, which needs no lookup here
+		if err := j.clearMountPoint(); !errors.Is(err, rootpath.ErrLink) {
+			return withoutOptionAdvice(err)
+		}
+	}
+	if j.pool, err = worker.Open(j.stallTimeout); err != nil {
+		return j.failure(err)
+	}
+	defer j.pool.Close()
+	if j.absolute, err = rootpath.Absolute(j.path); err == nil {
+		j.end, err = j.resolve()
+	}
+	switch {
+	case err != nil && (isReal(j.mounter) || errors.Is(err, fault.ErrInFlight)):
+		return j.failure(err)
+	case err != nil, !j.end.Mounted && !isReal(j.mounter):
 		return j.delegate()
+	case j.mounter == nil:
+		return j.failure(errNoMounter)
 	}
-	ctx, limit := context.Background(), mount.StallTimeout(j.stallTimeout)
-	mounted, err := mount.IsMountPoint(ctx, j.path, mount.FollowRoot(), limit)
-	switch {
-	case errors.Is(err, mount.ErrInFlight), err != nil && !errors.Is(err, fs.ErrNotExist) && isReal(j.mounter):
-		return mount.WithoutHints(err)
-	case mounted, err == nil && isReal(j.mounter) && !j.isLink():
-		return mount.WithoutHints(j.removeMountPoint(ctx))
+	if j.end.Followed {
+		return withoutOptionAdvice(j.clearLink())
 	}
-	// This takes nothing. It waits for an earlier call's unmount, which may have left the
-	// table and still be writing.
-	keepAll := mount.Keep(func(mount.Mount) bool { return true })
-	if err := mount.UnmountTree(ctx, j.path, mount.FollowRoot(), keepAll, limit); errors.Is(err, mount.ErrInFlight) {
-		return mount.WithoutHints(err)
-	}
-	if isReal(j.mounter) {
-		return j.removeLink()
-	}
-	return j.delegate()
+	return withoutOptionAdvice(j.clearMountPoint())
 }
 
-func (j job) delegate() error {
-	if exists, err := mountutils.PathExists(j.path); !exists && err == nil {
-		return nil // mount-utils would print a warning
-	}
-	if err := j.requireMounter(); err != nil {
-		return err
-	}
+var errNoMounter = fault.Invalid("the mounter is nil")
+
+func (j *job) resolve() (rootpath.Root, error) {
+	return rootpath.Resolve(context.Background(), j.pool.WithLimit(j.lookupTimeout), j.path, rootpath.Rules{Follow: true, ReadOnly: true})
+}
+
+// do runs whatever may block on a worker. Retries wait for the same work on the same path.
+func (j *job) do(name string, work func(*worker.Task) error) error {
+	return j.pool.Do(context.Background(), worker.Work{Name: name + " " + j.absolute}, work)
+}
+
+func (j *job) failure(cause error) error {
+	return withoutOptionAdvice(&mount.Error{Op: "remove mount point", Path: j.path, Err: fault.Wrap(cause), Hint: fault.Hint(cause)})
+}
+
+// options has what no exported option can say.
+func (j *job) options() []mount.Option {
+	asMountUtils := unmount.NewOption("kubemount", unmount.ForTrees, func(c *unmount.Config) error {
+		c.LayersOnly, c.AsMountUtils, c.Finally = true, true, updateUtab
+		// The end of a symlink stays, but other pods' layers are to be spared there too.
+		c.Removes = func(string) bool { return false }
+		if !isReal(j.mounter) {
+			c.UnmountPath = j.unmountByMounter
+		}
+		return nil
+	})
+	return []mount.Option{mount.Option(asMountUtils), mount.StallTimeout(j.stallTimeout), mount.Force(j.force)}
+}
+
+func (j *job) unmountByMounter(path string) error {
 	if j.forcer != nil {
-		return mountutils.CleanupMountWithForce(j.path, j.forcer, j.extensive, j.umountTimeout)
+		return withErrno(j.forcer.UnmountWithForce(path, j.umountTimeout), path)
 	}
-	return mountutils.CleanupMountPoint(j.path, j.mounter, j.extensive)
+	return withErrno(j.mounter.Unmount(path), path)
 }
 
-func (j job) requireMounter() error {
-	if j.mounter == nil {
-		return j.failure(fault.Invalid("the mounter is nil"))
+func (j *job) clearMountPoint() error {
+	opts := []cleanup.Option{cleanup.WithUnmount(j.options()...)}
+	if !isReal(j.mounter) {
+		opts = append(opts, cleanup.Guard(func(context.Context) error { return j.requireMounterAgrees() }))
 	}
-	return nil
+	return cleanup.RemoveMountPoint(context.Background(), j.path, opts...)
 }
 
-func (j job) failure(cause error) error {
-	return &mount.Error{Op: "remove mount point", Path: j.path, Err: fault.Wrap(cause)}
-}
-
-func (j job) isLink() bool {
-	_, err := os.Readlink(strings.TrimRight(j.path, "/")) // which never asks a mount on it
-	return err == nil
-}
-
-// removeLink leaves a link that leads nowhere, which mount-utils takes for a missing path.
-func (j job) removeLink() error {
-	if exists, err := mountutils.PathExists(j.path); !exists && err == nil {
-		return nil
-	}
-	if err := os.Remove(strings.TrimRight(j.path, "/")); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return j.failure(errors.Unwrap(err))
-	}
-	return nil
-}
-
-var errKeepTarget = errors.New("only the link is to be removed")
-
-func (j job) removeMountPoint(ctx context.Context) error {
-	if err := j.requireMounter(); err != nil {
+func (j *job) clearLink() error {
+	defer updateUtab(j.pool, j.end.Path)
+	if err := mount.UnmountTree(context.Background(), j.path, append(j.options(), mount.FollowRoot())...); err != nil {
 		return err
 	}
-	unmounting := []mount.Option{mount.StallTimeout(j.stallTimeout), mount.Force(j.force)}
-	if !isReal(j.mounter) {
-		unmounting = append(unmounting, mount.WithMounter(j.byPath))
+	if j.end.Missing {
+		return nil // mount-utils takes a link that leads nowhere for a missing path
 	}
-	isLink, unmounted := j.isLink(), false
-	opts := []cleanup.Option{cleanup.WithUnmount(unmounting...)}
-	if isLink {
-		opts = append(opts, cleanup.FollowRoot())
-	}
-	if isLink || !isReal(j.mounter) {
-		opts = append(opts, cleanup.Guard(func(context.Context) error { // asked before each half
-			if !unmounted {
-				unmounted = true
-				return nil
+	err := j.requireMounterAgrees()
+	if err == nil {
+		err = j.do("unlink", func(t *worker.Task) error {
+			if t.Err() != nil {
+				return t.Err()
 			}
-			if err := j.askMounter(); err != nil || !isLink {
-				return err
-			}
-			return errKeepTarget
-		}))
+			return errors.Unwrap(os.Remove(strings.TrimRight(j.absolute, "/")))
+		})
 	}
-	err := cleanup.RemoveMountPoint(ctx, j.path, opts...)
-	if errors.Is(err, errKeepTarget) {
-		return j.removeLink()
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return j.failure(err)
 	}
-	return err
-}
-
-// askMounter makes the check that mount-utils makes after the unmount. The mounter may work in
-// another namespace, where the removal would detach what it still has.
-func (j job) askMounter() (err error) {
-	if isReal(j.mounter) || j.mounter.CanSafelySkipMountPointCheck() {
-		return nil
-	}
-	var mounted, notMounted bool
-	if j.extensive {
-		mounted, err = j.mounter.IsMountPoint(j.path)
-	} else {
-		notMounted, err = j.mounter.IsLikelyNotMountPoint(j.path)
-		mounted = !notMounted
-	}
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		return nil
-	case err == nil && mounted:
-		return fault.New(mount.ErrMountsRemain, "the mounter says that it is still mounted", "")
-	}
-	return err
+	return nil
 }

@@ -4,9 +4,9 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -67,23 +67,84 @@ func eachCleanup(t *testing.T, test func(t *testing.T, clean func(path string) e
 func TestCleanupTakesAllLayersAndSparesTheHost(t *testing.T) {
 	eachCleanup(t, func(t *testing.T, clean func(string) error) {
 		h.Build(t, "tmpfs /k/stack", "tmpfs /k/stack", "file /data/precious", "bind /data /k/stack", "bind /data /k/same-disk", "bind /data/precious /k/block",
-			"rbind /dev /k/dev", "bind /source /k/subpath", "tmpfs /source/late", "dir /k/never-mounted")
-		for _, name := range []string{"stack", "same-disk/", "block", "dev", "subpath", "never-mounted", "missing", "missing/below"} {
+			"bind /source /k/subpath", "tmpfs /source", "dir /k/never-mounted")
+		for _, name := range []string{"stack", "same-disk/", "block", "subpath", "never-mounted", "missing", "missing/below"} {
 			h.Must(t, clean("/k/"+name))
 		}
 		h.WantEntries(t, "/k")
 		h.WantFiles(t, "/data/precious")
-		h.WantMounts(t, "/source", "/source/late")
+		h.WantMounts(t, "/source", "/source")
 	})
 }
 
 func TestCleanupNeverRecurses(t *testing.T) {
 	eachCleanup(t, func(t *testing.T, clean func(string) error) {
 		h.Build(t, "file /k/target/written-while-unmounted", "tmpfs /k/target", "tmpfs /k/pod/volume")
-		h.WantError(t, clean("/k/target"), unix.ENOTEMPTY)
+		err := clean("/k/target")
+		h.WantError(t, err, unix.ENOTEMPTY)
+		h.WantText(t, err, "directory not empty", "may be the only copy")
 		h.WantError(t, clean("/k/pod"))
 		h.WantFiles(t, "/k/target/written-while-unmounted")
 		h.WantMounts(t, "/k", "/k/pod/volume")
+	})
+}
+
+func TestCleanupNeverDeletesAFileThatHasData(t *testing.T) {
+	eachCleanup(t, func(t *testing.T, clean func(string) error) {
+		h.Build(t, "file /k/plain", "file /k/block", "bind /dev/null /k/block")
+		for range 2 { // the retry finds nothing mounted
+			h.WantError(t, clean("/k/plain"), unix.ENOTEMPTY)
+			h.WantError(t, clean("/k/block"), unix.ENOTEMPTY)
+		}
+		h.WantFiles(t, "/k/plain", "/k/block")
+	})
+}
+
+func TestCleanupLeavesNoLineInUtabAsRoot(t *testing.T) {
+	eachCleanup(t, func(t *testing.T, clean func(string) error) {
+		h.NeedRoot(t, "libmount's utab")
+		h.Build(t, "file /k/written/f", "link /k/link linked")
+		for _, path := range []string{"/k/a b", "/k/a b", "/k/a", "/k/written", "/k/linked", "/k/nest", "/k/nest/inner"} {
+			h.Mkdir(t, path)
+			h.Expect(path)
+			h.RunProgram(t, "mount", "-t", "tmpfs", "-o", "_netdev", "tmpfs", path)
+		}
+		h.Must(t, errors.Join(clean("/k/a b"), clean("/k/link")))
+		h.WantError(t, clean("/k/written"), unix.ENOTEMPTY)
+		h.WantError(t, clean("/k/nest"), unix.EBUSY)
+		utab, err := os.ReadFile("/run/mount/utab")
+		h.Must(t, err)
+		if got := regexp.MustCompile(`TARGET=\S+`).FindAllString(string(utab), -1); !slices.Equal(got, []string{"TARGET=/k/a", "TARGET=/k/nest", "TARGET=/k/nest/inner"}) {
+			t.Errorf("utab has:\n%s", utab)
+		}
+	})
+}
+
+func TestCleanupOfALinkIntoAHungShareReturnsAsRoot(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		m, server := realMounter(), fusetest.Mount(t, "/backing", "/share")
+		h.Build(t, "dir /share/dir", "link /k/deep /share/dir", "link /k/top /share")
+		server.Stall()
+		threads := h.Threads()
+		for i := range 30 {
+			for _, mounter := range []mountutils.MounterForceUnmounter{m, driversMounter{m}} {
+				h.WantError(t, kubemount.CleanupMountWithForce("/k/deep", mounter, i%2 == 0, time.Duration(i)), mount.ErrInFlight)
+			}
+		}
+		if grown := h.Threads() - threads; grown > 10 {
+			t.Errorf("%d more threads", grown)
+		}
+		h.Must(t, kubemount.CleanupMountWithForce("/k/top", m, true, time.Second))
+		h.WantEntries(t, "/k", "deep")
+	})
+}
+
+func TestCleanupGivesARelativePathItsCallersDirectory(t *testing.T) {
+	eachCleanup(t, func(t *testing.T, clean func(string) error) {
+		h.Build(t, "dir /k/plain", "dir /plain", "tmpfs /k/linked", "link /k/link linked", "link /link nowhere")
+		h.OnOwnThread(t, func() { h.Must(t, errors.Join(unix.Chdir("/k"), clean("plain"), clean("link"))) })
+		h.WantEntries(t, "/k", "linked")
+		h.Must(t, errors.Join(os.Remove("/plain"), os.Remove("/link")))
 	})
 }
 
@@ -104,7 +165,7 @@ func TestCleanupNamesHoldersAndNeverForcesWhatIsBusyAsRoot(t *testing.T) {
 		h.Hold(t, "/k/target/f")
 		err := clean("/k/target")
 		h.WantError(t, err, unix.EBUSY, mount.ErrMountsRemain)
-		if failure := h.WantFailures(t, err, "/k/target")[0]; len(failure.Holders) != 1 || failure.Hint != "" {
+		if failure := h.WantFailures(t, err, "/k/target")[0]; len(failure.Holders) != 1 || failure.Hint != "stop what uses it" {
 			t.Errorf("got %v", err)
 		}
 		h.WantFiles(t, "/k/target/f")
@@ -129,8 +190,8 @@ func TestForceComesAfterTheTimeoutAsRoot(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		const timeout = 1200 * time.Millisecond
 		m, server := realMounter(), fusetest.Mount(t, "/backing", "/k/target")
-		h.Build(t, "tmpfs /k/target/inside")
 		server.Stall()
+		h.BlockIn(t, "/k/target")
 		start := time.Now()
 		h.Must(t, kubemount.CleanupMountWithForce("/k/target", m, true, timeout))
 		if h.WantEntries(t, "/k"); time.Since(start) < timeout {
@@ -182,13 +243,13 @@ func TestCleanupWithAFakeMounterLeavesTheMachineAlone(t *testing.T) {
 
 func TestDriversMounterIsNotGivenAPathThatLeadsElsewhere(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
-		h.Build(t, "tmpfs /out/m", "tmpfs /k/target", "private /k/target", "tmpfs /k/target/d/m", "tmpfs /k/target/d/n")
-		cover := sync.OnceFunc(func() { h.Build(t, "tmpfs /k/target/d", "link /k/target/d/m /out/m", "link /k/target/d/n /out/m") })
-		h.Must(t, kubemount.CleanupMountPoint("/k/target", &syscalls{unmount: func(path string) error {
-			defer cover()
+		h.Build(t, "tmpfs /out/target", "tmpfs /k/pod/target", "private /k/pod/target", "tmpfs /k/pod/target")
+		err := kubemount.CleanupMountPoint("/k/pod/target", &syscalls{unmount: func(path string) error {
+			defer h.Build(t, "tmpfs /k", "link /k/pod /out")
 			return unix.Unmount(path, 0)
-		}}, false))
-		h.WantMounts(t, "/out", "/out/m")
+		}}, false)
+		h.WantError(t, err, unix.ESTALE)
+		h.WantMounts(t, "/out", "/out/target")
 	})
 }
 
@@ -202,6 +263,8 @@ type slow struct {
 
 func (*slow) CanSafelySkipMountPointCheck() bool { return true }
 
+func (s *slow) UnmountWithForce(path string, _ time.Duration) error { return s.Unmount(path) }
+
 func (s *slow) Unmount(path string) error {
 	if s.flushing {
 		_ = unix.Unmount(path, 0)
@@ -212,23 +275,26 @@ func (s *slow) Unmount(path string) error {
 	return nil
 }
 
-// The kubelet asks again while the driver's first answer is still pending.
+// The kubelet asks again while the driver's first answer is still pending, and the driver may
+// pass other arguments.
 func TestSecondCleanupWaitsForTheUnmountOfTheFirst(t *testing.T) {
 	for name, flushing := range map[string]bool{"still listed": false, "flushing": true} {
 		t.Run(name, func(t *testing.T) {
 			h.Run(t, func(t *testing.T) {
 				h.Build(t, "tmpfs /k/target")
-				m, results := &slow{flushing: flushing, release: make(chan struct{})}, make(chan error, 2)
-				clean := func() { results <- kubemount.CleanupMountPoint("/k/target", m, false) }
-				go clean()
+				m, results := &slow{flushing: flushing, release: make(chan struct{})}, make(chan error, 3)
+				go func() { results <- kubemount.CleanupMountPoint("/k/target", m, false) }()
 				h.Eventually(t, "the unmount to begin", func() bool { return m.calls.Load() == 1 })
-				go clean()
+				go func() {
+					results <- kubemount.CleanupMountWithForce("/k/target/", &driversMounter{m}, true, time.Minute)
+				}()
+				go func() { results <- kubemount.CleanupMountPoint("/k/target", realMounter(), true) }()
 				time.Sleep(500 * time.Millisecond)
 				if calls := m.calls.Load(); calls > 1 || len(results) > 0 {
 					t.Errorf("%d unmounts, and %d calls have returned", calls, len(results))
 				}
 				close(m.release)
-				h.Must(t, errors.Join(<-results, <-results))
+				h.Must(t, errors.Join(<-results, <-results, <-results))
 				h.WantEntries(t, "/k")
 			})
 		})

@@ -69,7 +69,7 @@ var (
 var shapes = map[string]func(path string) error{
 	"missing":   func(string) error { return nil },
 	"directory": func(path string) error { return os.Mkdir(path, 0o755) },
-	"file":      func(path string) error { return os.WriteFile(path, []byte("data"), 0o644) },
+	"file":      func(path string) error { return os.WriteFile(path, nil, 0o644) },
 	"not empty": func(path string) error { return os.MkdirAll(path+"/data", 0o755) },
 	"link": func(path string) error {
 		return errors.Join(os.Mkdir(path+".real", 0o755), os.Symlink(path+".real", path))

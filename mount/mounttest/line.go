@@ -3,11 +3,9 @@ package mounttest
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"path"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"unicode"
 
@@ -24,29 +22,14 @@ var (
 	errFields = errors.New(`want six or more fields, " - " and three more, with single spaces between them; was it cut or wrapped?`)
 )
 
-// parseLine is our own because the parser used for the kernel's table exists on
-// Linux alone, and reads a damaged number as 0.
+// parseLine checks far more than the reader of the kernel's table does, since a pasted line may be damaged.
 func parseLine(line string) (m mounttree.Mount, err error) {
 	head, tail, found := strings.Cut(line, " - ")
 	fields, last := strings.Split(head, " "), strings.Split(tail, " ")
 	if !found || len(fields) < 6 || len(last) < 3 || slices.Contains(fields, "") || last[0] == "" {
 		return m, errFields
 	}
-	major, minor, _ := strings.Cut(fields[2], ":")
-	number := func(what, digits string, bits int) uint64 {
-		value, parseErr := strconv.ParseUint(digits, 10, bits)
-		if parseErr != nil && err == nil {
-			err = fmt.Errorf("the %s is not a number from 0 to %d", what, uint64(1)<<bits-1)
-		}
-		return value
-	}
-	m = mounttree.Mount{
-		// The last bit is left for the IDs of later mounts.
-		ID: number("mount ID", fields[0], 63), ParentID: number("parent ID", fields[1], 63),
-		Major: uint32(number("major device number", major, 32)), Minor: uint32(number("minor device number", minor, 32)),
-		Path: mounttree.Unescape(fields[4]), FSType: mounttree.Unescape(last[0]), Source: mounttree.Unescape(last[1]),
-	}
-	m.SetFSRoot(mounttree.Unescape(fields[3]))
+	m, err = mounttree.FromFields(fields, last)
 	switch err = cmp.Or(err, checkNames(fields[3], fields[4], last[0], last[1]), checkPlaces(fields, last)); {
 	case err != nil:
 	case !path.IsAbs(m.Path) || path.Clean(m.Path) != m.Path:

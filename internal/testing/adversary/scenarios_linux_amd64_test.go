@@ -40,6 +40,10 @@ var (
 	volume   = layout{lines: []string{"bind " + source + " " + root, hostsDev + "/late"}}
 	stack    = layout{lines: []string{"bind " + vault + "/a " + root, "bind " + vault + "/b " + root}}
 
+	// The upper layer is the copy of a mount on the source, and goes only with its mount point.
+	restaged    = layout{lines: []string{"bind " + source + " " + root, hostsDev}}
+	restagedPod = files.with("bind "+source+" "+root+"/d/v", hostsDev)
+
 	keptLayer = files.with("bind "+vault+keptData+" "+root+"/d/v", "private "+root+"/d/v", "bind "+vault+"/b "+root+"/d/v")
 	keptPaths = layout{
 		lines: slices.Concat(bundle.lines, []string{"file " + root + "/v3/precious", "file " + root + "/v4/precious", "link " + root + "/current v3"}),
@@ -63,6 +67,7 @@ type scenario struct {
 	keepsRoot, keepsMounts, wrapped bool
 	detach                          mount.When
 	unmountsNothing                 bool
+	firstTarget                     string // an entry of the root that is resolved before it
 }
 
 var scenarios = map[string]scenario{
@@ -79,10 +84,12 @@ var scenarios = map[string]scenario{
 	"Teardown with Keep":                    {layout: keptPaths, entry: cleanup.Teardown},
 	"Teardown with Detach":                  {layout: busy, entry: cleanup.Teardown, detach: mount.AsFallback},
 	"Teardown with EmptyMountedRoot":        {layout: subPath, entry: cleanup.Teardown, keepsRoot: true},
-	"TeardownAll of nested roots":           {layout: bundle, entry: tearDownNested},
+	"TeardownAll of nested roots":           {layout: bundle, entry: tearDownNested, firstTarget: "d"},
 	"SafeRemoveAll":                         {layout: files, entry: cleanup.SafeRemoveAll, unmountsNothing: true},
 	"SafeRemoveAll with Keep":               {layout: keptFiles, entry: cleanup.SafeRemoveAll, unmountsNothing: true},
 	"SafeRemoveAll with EmptyMountedRoot":   {layout: ownDisk, entry: cleanup.SafeRemoveAll, unmountsNothing: true, keepsRoot: true},
+	"Teardown of a restaged pod":            {layout: restagedPod, entry: cleanup.Teardown},
+	"RemoveMountPoint of a restaged target": {layout: restaged, entry: cleanup.RemoveMountPoint},
 	"RemoveMountPoint of a stack":           {layout: stack, entry: cleanup.RemoveMountPoint},
 	"RemoveMountPoint of a subPath":         {layout: volume, entry: cleanup.RemoveMountPoint},
 	"RemoveMountPoint of a subPath, lazily": {layout: volume, entry: cleanup.RemoveMountPoint, detach: mount.FromStart},

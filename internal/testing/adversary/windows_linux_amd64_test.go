@@ -19,11 +19,19 @@ var windows = []*window{start, movedOut, keptLink, newTwin, lazyUnmount, foreign
 
 var (
 	start = &window{"Start", func(hi *history) bool {
-		return !hi.made(func(s step) bool { return s.path == path.Base(root) })
+		steps := hi.steps
+		// Without openat2, the lookup of an inner target that comes first passes through the root.
+		for hi.firstTarget != "" && len(steps) > 0 && steps[0].path != hi.firstTarget {
+			steps = steps[1:]
+		}
+		return !slices.ContainsFunc(steps, func(s step) bool { return s.path == path.Base(root) })
 	}}
 	movedOut = &window{"Moved out", func(hi *history) bool {
 		// A descriptor that was opened through a bind has no path once it has left that.
-		return slices.ContainsFunc(hi.tracer.open(), func(open string) bool { return within(open, outside) || open == "/" })
+		// In a mount that is detached, as the arena is in a private copy, paths start at its root.
+		return slices.ContainsFunc(hi.tracer.open(), func(open string) bool {
+			return within(open, outside) || open == "/" || arena+open == outside
+		})
 	}}
 	keptLink = &window{"Kept link", func(hi *history) bool {
 		reads := slices.DeleteFunc(slices.Clone(hi.steps), func(s step) bool { return s.name != "readlinkat" || s.path != "current" })

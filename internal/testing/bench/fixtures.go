@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 
@@ -68,6 +69,12 @@ func pods(n int) fixture {
 	})
 }
 
+// published is a volume that is staged, and bound on a pod's target.
+func published(volume string) {
+	tmpfs(aside + volume)
+	check(unix.Mount(aside+volume, mkdir(volume+"/mount"), "", unix.MS_BIND, ""))
+}
+
 func each(n int, build fixture) fixture {
 	return func(root string) {
 		for i := range n {
@@ -123,6 +130,11 @@ func isUnmounted() bool {
 func isGone() bool {
 	_, err := os.Lstat(root)
 	return errors.Is(err, os.ErrNotExist) && isUnmounted()
+}
+
+func targetsAreGone() bool {
+	targets, err := filepath.Glob(root + "/*/mount")
+	return err == nil && len(targets) == 0 && isUnmounted()
 }
 
 func isEmpty() bool { return os.Remove(root) == nil && isGone() }

@@ -7,7 +7,8 @@ require (
 	github.com/moby/sys/mount v0.3.5
 	github.com/moby/sys/mountinfo v0.8.0
 	github.com/teardown/teardown v0.0.0
-	golang.org/x/sys v0.48.0
+	golang.org/x/sys v0.49.0
+	k8s.io/mount-utils v0.37.4
 )
 
 require (
@@ -36,6 +37,8 @@ require (
 	go.uber.org/multierr v1.11.0 // indirect
 	golang.org/x/sync v0.23.0 // indirect
 	google.golang.org/protobuf v1.36.12 // indirect
+	k8s.io/klog/v2 v2.140.0 // indirect
+	k8s.io/utils v0.0.0-20260626114624-be93311217bd // indirect
 )
 
 replace github.com/teardown/teardown => ../../..

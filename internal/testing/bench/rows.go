@@ -5,14 +5,18 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"os/exec"
+	"sync"
 
 	containerd "github.com/containerd/containerd/v2/core/mount"
 	moby "github.com/moby/sys/mount"
+	mountutils "k8s.io/mount-utils"
 
 	"github.com/teardown/teardown/cleanup"
 	"github.com/teardown/teardown/mount"
+	"github.com/teardown/teardown/mount/kubemount"
 )
 
 type row struct {
@@ -57,6 +61,27 @@ func thenRemove(unmount func(string) error) func(string) error {
 	return func(root string) error { return errors.Join(unmount(root), os.RemoveAll(root)) }
 }
 
+// volumes is how many a driver unpublishes.
+const volumes = 100
+
+func inTurn(unpublish func(target string) error) func(string) error {
+	return func(root string) (err error) {
+		for i := range volumes {
+			err = errors.Join(err, unpublish(fmt.Sprint(root, "/", i, "/mount")))
+		}
+		return err
+	}
+}
+
+// driversMounter is made when it is first used, on the throwaway host, since that runs umount.
+var driversMounter = sync.OnceValue(func() mountutils.Interface { return mountutils.NewWithoutSystemd("") })
+
+var unpublishers = []contender{
+	{"kubemount", inTurn(func(target string) error { return kubemount.CleanupMountPoint(target, driversMounter(), true) })},
+	{"RemoveMountPoint", inTurn(func(target string) error { return cleanup.RemoveMountPoint(context.Background(), target) })},
+	{"mount-utils", inTurn(func(target string) error { return mountutils.CleanupMountPoint(target, driversMounter(), true) })},
+}
+
 // Ours comes first in each list.
 var (
 	teardowns  = []contender{{"Teardown", teardown}, {"moby", thenRemove(moby.RecursiveUnmount)}, {"containerd", thenRemove(containerdUnmount)}}
@@ -81,6 +106,10 @@ func rows() []row {
 		{"pods: teardown of 250, with 2,000 mounts", func() { compare(teardowns, pods(250), isGone) }},
 		{"pods: unmount alone", func() {
 			compareEach([]contender{unmounters[0], {"wrapped", unmountWrapped}}, unmounters[1:], pods(250), isUnmounted)
+		}},
+		{"volumes: 100 unpublished in turn, with 2,000 other mounts", func() {
+			defer crowd(2000)()
+			compareEach(unpublishers[:2], unpublishers[2:], each(volumes, published), targetsAreGone)
 		}},
 		{"throttled: 25,000 mounts, stopped 80 ms in each 100", throttled},
 		{"files: 40,000 in 2,000 directories", func() { compare(removers, files(2000, 20), isGone) }},

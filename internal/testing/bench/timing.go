@@ -78,7 +78,7 @@ func scale(c contender, small, large fixture, done func() bool) {
 }
 
 func show(name string, took time.Duration) {
-	fmt.Printf("  %-14s %10.2f ms\n", name, float64(took)/float64(time.Millisecond))
+	fmt.Printf("  %-16s %10.2f ms\n", name, float64(took)/float64(time.Millisecond))
 }
 
 // busy runs once, since its time is all waiting. moby is left out: it detaches.

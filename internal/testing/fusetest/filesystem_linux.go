@@ -20,9 +20,8 @@ func serve(args []string) error {
 	root.NewNode = func(root *fs.LoopbackRoot, _ *fs.Inode, _ string, _ *syscall.Stat_t) fs.InodeEmbedder {
 		return &node{fs.LoopbackNode{RootData: root}, quirks}
 	}
-	root.RootNode = root.NewNode(root, nil, "", nil)
 	options := fuse.MountOptions{DirectMountStrict: true, Name: "test", DisableReadDirPlus: true}
-	if _, err := fs.Mount(args[1], root.RootNode, &fs.Options{MountOptions: options}); err != nil {
+	if _, err := fs.Mount(args[1], root.NewNode(root, nil, "", nil), &fs.Options{MountOptions: options}); err != nil {
 		return err
 	}
 	fmt.Println("ready")
@@ -78,36 +77,20 @@ func (n *node) Rmdir(ctx context.Context, name string) syscall.Errno {
 	return n.LoopbackNode.Rmdir(ctx, name)
 }
 
-func (n *node) OpendirHandle(context.Context, uint32) (fs.FileHandle, uint32, syscall.Errno) {
+func (n *node) Readdir(context.Context) (fs.DirStream, syscall.Errno) {
 	entries, err := os.ReadDir(n.RootData.Path + "/" + n.Path(nil))
 	if n.quirks.has(Skipping) {
 		entries = entries[:min(len(entries), 7)]
 	}
-	return &listing{entries: entries, untyped: n.quirks.has(Untyped)}, 0, fs.ToErrno(err)
-}
-
-type listing struct {
-	entries []os.DirEntry
-	next    uint64
-	untyped bool
-}
-
-func (l *listing) Readdirent(context.Context) (*fuse.DirEntry, syscall.Errno) {
-	if l.next >= uint64(len(l.entries)) {
-		return nil, 0
+	var listing []fuse.DirEntry
+	for _, entry := range entries {
+		listed := fuse.DirEntry{Name: entry.Name(), Mode: unix.S_IFREG}
+		if n.quirks.has(Untyped) {
+			listed.Mode = 0
+		} else if entry.IsDir() {
+			listed.Mode = unix.S_IFDIR
+		}
+		listing = append(listing, listed)
 	}
-	entry := l.entries[l.next]
-	l.next++
-	listed := &fuse.DirEntry{Name: entry.Name(), Mode: unix.S_IFREG, Off: l.next}
-	if l.untyped {
-		listed.Mode = 0
-	} else if entry.IsDir() {
-		listed.Mode = unix.S_IFDIR
-	}
-	return listed, 0
-}
-
-func (l *listing) Seekdir(_ context.Context, offset uint64) syscall.Errno {
-	l.next = offset
-	return 0
+	return fs.NewListDirStream(listing), fs.ToErrno(err)
 }

@@ -168,3 +168,22 @@ func TestForceOnDeadNFS(t *testing.T) {
 		h.WantMounts(t, "/r")
 	})
 }
+
+func TestForceIfBlockedAsksTheNFSServer(t *testing.T) {
+	eachVersion(t, func(t *testing.T, s server) {
+		var events h.Events
+		force := []mount.Option{mount.RetryBusy(0), mount.Force(mount.IfBlocked), mount.StallTimeout(5 * time.Second), events.Option()}
+		s.mount("/r/v")
+		release := h.Hold(t, "/r/v")
+		h.WantError(t, mount.UnmountTree(t.Context(), "/r", force...), unix.EBUSY)
+		events.Want(t, mount.Forced)
+		release()
+
+		s.kill()
+		h.BlockIn(t, "/r/v/precious")
+		if err := mount.UnmountTree(t.Context(), "/r", force...); s.version == "3" || !errors.Is(err, mount.ErrInFlight) {
+			h.Must(t, err)
+		}
+		h.WantMounts(t, "/r")
+	})
+}

@@ -1,6 +1,7 @@
 package hosttest
 
 import (
+	"bufio"
 	"errors"
 	"fmt"
 	"os"
@@ -163,10 +164,21 @@ func WantBusy(t testing.TB, root, path string) (failure *mount.Error) {
 	return failure
 }
 
-// Table reads the calling thread's mounts without the code under test.
+// Table reads the calling thread's mounts without the code under test. Its parser takes no line
+// over 64 KiB, so a longer mount point loses its last elements.
 func Table(t testing.TB) []*mountinfo.Info {
 	t.Helper()
-	table, err := mountinfo.GetMounts(nil)
+	text, err := os.ReadFile("/proc/thread-self/mountinfo")
+	Must(t, err)
+	var shortened strings.Builder
+	for line := range strings.Lines(string(text)) {
+		if len(line) >= bufio.MaxScanTokenSize {
+			point := strings.Fields(line)[4]
+			line = strings.Replace(line, point, filepath.Dir(point[:bufio.MaxScanTokenSize/2]), 1)
+		}
+		shortened.WriteString(line)
+	}
+	table, err := mountinfo.GetMountsFromReader(strings.NewReader(shortened.String()), nil)
 	Must(t, err)
 	return table
 }

@@ -84,15 +84,6 @@ func InClone(t *testing.T, f func()) {
 	})
 }
 
-// InPrivateClone runs f as unshare --mount would.
-func InPrivateClone(t *testing.T, f func()) {
-	t.Helper()
-	InClone(t, func() {
-		hosttest.Must(t, unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""))
-		f()
-	})
-}
-
 // Close unmounts the arena.
 func (r *Real) Close() {
 	r.t.Helper()

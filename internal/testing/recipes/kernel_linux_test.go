@@ -105,6 +105,30 @@ func TestLifeOfAVolume(t *testing.T) {
 	})
 }
 
+// Two mounts of one NFS export share a superblock, as these two do, and are no peers.
+func TestTwoVolumesThatStageOneShare(t *testing.T) {
+	onEachNode(t, func(t *testing.T) {
+		const a, b, target = kubelet + "/plugins/a", kubelet + "/plugins/b", kubelet + "/pods/target"
+		h.Build(t, "tmpfs "+a, "bind "+a+" "+b, "private "+b, "shared "+b)
+		wantPublished := func(stage string, want bool) {
+			t.Helper()
+			if got, err := stillPublished(t.Context(), stage); got != want || err != nil {
+				t.Errorf("%s: got %v, %v, want %v", stage, got, err, want)
+			}
+		}
+		wantPublished(a, false)
+		h.Build(t, "bind "+b+" "+target)
+		wantPublished(a, false)
+		wantPublished(b, true)
+		h.Build(t, "slave "+target) // as a failed RemoveMountPoint can leave it
+		wantPublished(a, false)
+		wantPublished(b, true)
+		h.Must(t, nodeUnpublishVolume(t.Context(), target))
+		wantPublished(b, false)
+		h.Must(t, cleanup.Teardown(t.Context(), kubelet+"/plugins"))
+	})
+}
+
 func TestDeleteBundle(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "file /odd/rootfs/precious")

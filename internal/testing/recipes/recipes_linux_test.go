@@ -66,7 +66,20 @@ func stillPublished(ctx context.Context, stagingPath string) (bool, error) {
 	if errors.Is(err, fs.ErrNotExist) { // os.IsNotExist does not see through our errors
 		return false, nil
 	}
-	return len(refs) > 0, err
+	if err != nil {
+		return false, err
+	}
+	staged, err := mount.List(ctx, stagingPath)
+	if err != nil && !errors.Is(err, mount.ErrPropagation) { // that one comes with the whole list
+		return false, err
+	}
+	return slices.ContainsFunc(refs, func(ref mount.Mount) bool {
+		// A bind is a peer or slave of its source. Another volume's mount of the same share is neither.
+		isSource := func(m mount.Mount) bool {
+			return m.PeerGroup == ref.PeerGroup || m.PeerGroup != 0 && m.PeerGroup == ref.Master
+		}
+		return strings.Contains(ref.Path, "/pods/") && (len(staged) == 0 || slices.ContainsFunc(staged, isSource))
+	}), nil
 }
 
 func deleteBundle(ctx context.Context, bundle string) error {

@@ -1,0 +1,103 @@
+package remove
+
+import (
+	"cmp"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/teardown/teardown/internal/fault"
+	"github.com/teardown/teardown/internal/kernel"
+	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/rootpath"
+	"github.com/teardown/teardown/internal/sys"
+	"github.com/teardown/teardown/internal/worker"
+)
+
+var (
+	errNewMount = fault.New(fault.ErrMountBoundary, "a new mount has arrived on it during the call", stopMounting)
+	errLocked   = fault.New(fault.ErrPropagation, "it goes only from a copy of the mount namespace, and is still mounted there",
+		"in a user namespace, a mount that came from outside is locked: remove it out there")
+)
+
+// runOnLeftover works from a copy of the namespace, because rmdir and unlink refuse an entry
+// that is a mount point in the caller's own, by any path.
+func (r *removal) runOnLeftover(t *worker.Task, leftover mounttree.Leftover) error {
+	parentPath, name := mounttree.Split(leftover.Path)
+	mounts, err := kernel.Table(t, r.Root.Path)
+	if err != nil {
+		return err
+	}
+	table := mounttree.Link(mounts)
+	onEntry := table.MountsOn(leftover.Site)
+	if len(onEntry) == 0 {
+		return nil // they have gone with another leftover, or only a fake mounter lists them
+	}
+	// The removal checks nothing, and the scan for holders has taken its time.
+	if slices.ContainsFunc(onEntry, func(n *mounttree.Node) bool { return !leftover.Has(n.Mount) }) {
+		return errNewMount
+	}
+	parentID, err := r.identifyParent(t, parentPath)
+	if err != nil {
+		return unlessMissing(err) // another teardown has got there first
+	}
+	return t.View.InSlaveCopy(t, func() error {
+		parent, err := sys.PinDir(parentPath)
+		if err != nil {
+			return unlessMissing(err)
+		}
+		defer sys.Close(parent)
+		// The copy was made later, and the path may lead to another directory there.
+		if id, err := sys.FileAt(parent, ""); err != nil || id != parentID {
+			return cmp.Or(err, rootpath.ErrReplaced)
+		}
+		if err := uncover(t, table.PathsTo(onEntry)); err != nil {
+			return err
+		}
+		return r.repeat(t, func(this *round) error {
+			entry, err := t.View.PinInMount(parent, name)
+			if err == unix.EXDEV {
+				return errLocked
+			} else if err != nil {
+				return unlessMissing(err)
+			}
+			defer sys.Close(entry)
+			this.inCopy = true
+			return this.walkFrom(leftover.Path, parent, entry)
+		})
+	})
+}
+
+// identifyParent returns the directory that holds a mount point, after checking that the path
+// still leads through the root, and that deleting there is allowed.
+func (r *removal) identifyParent(t *worker.Task, path string) (sys.FileID, error) {
+	parent, err := sys.PinDir(path)
+	if err != nil {
+		return sys.FileID{}, err
+	}
+	defer sys.Close(parent)
+	mount, err := t.View.MountID(parent)
+	if err == nil && mount != r.Root.Mount() {
+		err = rootpath.ErrReplaced
+	}
+	if err := cmp.Or(err, r.Root.Confirm(t), r.refuseNetwork(t, parent)); err != nil {
+		return sys.FileID{}, err
+	}
+	return sys.FileAt(parent, "")
+}
+
+// uncover detaches every layer on the paths, in the copy. Outer mounts go too, since a copy of
+// the entry's mounts can be hidden beneath one. A pinned directory stays usable when its mount
+// is detached, and the mounts inside that come off it. What is locked stays, and fails the removal.
+func uncover(t *worker.Task, paths []string) error {
+	// From here on an unmount is in flight: the removal waits for a filesystem to shut down.
+	if err := t.BeginUnmount(); err != nil {
+		return err
+	}
+	for _, path := range paths {
+		for t.Err() == nil && unix.Unmount(path, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW) == nil {
+			t.Beat()
+		}
+	}
+	return t.Err()
+}

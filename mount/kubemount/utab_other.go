@@ -1,0 +1,7 @@
+//go:build !linux
+
+package kubemount
+
+import "github.com/teardown/teardown/internal/worker"
+
+func updateUtab(*worker.Pool, string) {}
