@@ -235,7 +235,7 @@ func TestCancellationIsNotLostBehindAnEarlierFailure(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()
 		stop := cleanup.WithUnmount(mount.OnEvent(func(mount.Event) { cancel() }))
-		err := cleanup.TeardownAll(ctx, []cleanup.Target{target("/a"), target("/b", stop)}, cleanup.WithUnmount(mount.RetryBusy(0)))
+		err := cleanup.TeardownAll(ctx, []cleanup.Target{target("/a", stop), target("/b")}, cleanup.WithUnmount(mount.RetryBusy(time.Hour)))
 		h.WantError(t, err, unix.EBUSY, context.Canceled)
 		h.WantFiles(t, "/b/f")
 	})

@@ -2,7 +2,7 @@ package cleanup
 
 import (
 	"context"
-	"errors"
+	"slices"
 	"time"
 
 	"github.com/teardown/teardown/internal/fault"
@@ -21,120 +21,207 @@ type entryPoint struct {
 	layersOnly    bool     // nothing is unmounted but the root and what is inside it
 }
 
-// A call is one of those functions at work.
+// A call is one of those functions at work, on any number of roots. Each of its steps is
+// tried on all of them, and adds what goes wrong to failures.
 type call struct {
-	*config
-	ctx   context.Context
-	pool  *worker.Pool
-	given string
-	kept  []string // the paths to keep, absolute but otherwise as given
-	// keptRoute is all that they have ever led through during the call.
-	keptRoute rootpath.Route
-	// spared are the roots of other targets, which are left to those.
-	spared []string
+	entry    entryPoint
+	ctx      context.Context
+	pool     *worker.Pool
+	common   *config // the call's own options
+	name     string  // for errors that are about no target in particular
+	failures fault.List
 
-	tree *mounttree.Tree // as the last look saw it
-	// leftovers are the mount points whose mounts the unmount has left to their removal.
-	leftovers []mounttree.Leftover
-	// retryUntil is when the budget for busy mounts has run out.
-	retryUntil time.Time
+	targets []*target          // outer roots first, without those that have nothing to do
+	byPath  map[string]*target // by the real path of the root, and as the caller spelled it
+	kept    []*rootpath.Trail
+	route   *rootpath.Route // all that the kept paths have ever led through during the call
+
+	jobs         []*unmount.Job // as the last unmount or look left them
+	leftovers    []mounttree.Leftover
+	unmountBegan time.Time
 }
 
-// do resolves the root, once for all steps, and runs work.
-func (e entryPoint) do(ctx context.Context, path string, opts []Option, work func(*call) error) error {
-	cfg, err := e.newConfig(opts)
-	if err != nil {
-		return newError(e.op, path, err)
+// do resolves the roots, once for all steps, and runs work.
+func (e entryPoint) do(ctx context.Context, targets []Target, opts []Option, work func(*call)) (err error) {
+	c := &call{entry: e, ctx: ctx, byPath: map[string]*target{}, route: rootpath.NewRoute()}
+	if len(targets) > 0 {
+		c.name = targets[0].Path
 	}
-	c := &call{config: cfg, ctx: ctx, given: path}
-	if c.pool, err = worker.Open(cfg.unmounting.StallTimeout); err != nil {
-		return newError(e.op, path, err)
+	if c.common, err = e.configure(config{unmounting: unmount.NewConfig()}, opts); err == nil {
+		c.pool, err = worker.Open(c.common.unmounting.StallTimeout)
+	}
+	if err != nil {
+		return newError(e.op, c.name, err)
 	}
 	defer c.pool.Close()
-	defer func() { c.Root.Close() }()
-	if err := c.resolve(e); err != nil {
-		return newError(e.op, path, err)
+	c.pool.MayBeFake = c.common.unmounting.Mounter != nil
+	for _, given := range targets {
+		t := &target{given: given, unmount: new(unmount.Target)}
+		defer func() { t.unmount.Root.Close() }()
+		if !c.check(e.op, given.Path, c.resolve(t)) && ctx.Err() != nil {
+			break
+		}
+		c.targets = append(c.targets, t)
 	}
-	if finally := cfg.unmounting.Finally; finally != nil {
-		defer finally(c.pool, c.Root.Path)
-	}
-	return work(c)
+	c.inTurn(c.relate, c.resolveKept, func() { work(c) })
+	return c.failures.Err(c.name, newError)
 }
 
-func (c *call) resolve(e entryPoint) (err error) {
-	rules := rootpath.Rules{
-		Follow: c.followRoot || c.emptyIfPlaced, KeepsMount: c.EmptyMountedRoot || c.emptyIfPlaced, Faked: c.hasMounter(),
-		LinkAlone: e.neverUnmounts && !c.KeepDir && len(c.keep) == 0, AnyLink: c.unmounting.AsMountUtils,
-		InMemory: c.unmounting.InMemory, Deletes: true,
+// check notes a failure, and reports whether there was none.
+func (c *call) check(op, path string, err error) bool {
+	if err != nil {
+		c.failures.Add(op, path, err)
 	}
-	if c.Root, err = rootpath.Resolve(c.ctx, c.pool, c.given, rules); err != nil {
-		return err
-	}
-	if c.Root.Link {
-		return c.errLink()
-	}
-	if c.emptyIfPlaced {
-		listed, err := unmount.IsMounted(c.ctx, c.pool, c.unmountRequest())
-		if err != nil {
-			return err
-		}
-		if listed || c.Root.Mounted || c.Root.Followed {
-			c.KeepDir, c.EmptyMountedRoot = true, true
+	return err == nil
+}
+
+// inTurn ends at the first step that has a failure.
+func (c *call) inTurn(steps ...func()) {
+	for _, step := range steps {
+		if c.failures.Len() == 0 {
+			step()
 		}
 	}
-	// This comes before the unmount, which would take /dev/pts from /dev.
-	if fstype := c.Root.FSType(); c.EmptyMountedRoot && mounttree.IsKernelInterface(fstype) {
-		return remove.ErrKernelInterface(fstype)
-	}
-	return c.resolveKept()
 }
 
-func (c *call) errLink() error {
-	if c.KeepDir || len(c.keep) > 0 {
-		return rootpath.ErrLink
+func (c *call) tearDown() {
+	if finally := c.common.unmounting.Finally; finally != nil {
+		defer finally(c.pool, c.name)
 	}
-	return fault.New(rootpath.ErrLink, rootpath.ErrLink.Error(),
-		"pass FollowRoot to unmount and remove its target, which others may share, or remove the link alone with SafeRemoveAll")
+	c.inTurn(c.admit, c.guard, c.unmount, c.traceKept, c.verify, c.guardAgain, c.refuseHolders, c.removeLeftovers, c.remove)
 }
 
-func (c *call) guard() error {
-	if err := ask(c.ctx, c.guards, c.Root.Path); err != nil || len(c.guards) == 0 {
-		return err
+// admit refuses what no unmount will mend, such as a root on a share. A root on a mount that is to
+// go with another root is judged when it is known whether that has gone.
+func (c *call) admit() {
+	for _, t := range c.targets {
+		if !t.covered {
+			c.check("remove", t.removal.Root.Path, c.refusal(t))
+		}
 	}
-	return c.traceKeptAgain()
 }
 
-func ask(ctx context.Context, guards []func(context.Context) error, path string) error {
-	for _, check := range guards {
-		err := ctx.Err()
+func (c *call) refusal(t *target) error {
+	return t.removal.Refusal(t.removal.Root.FSType, t.removal.Root.Mount == c.pool.View.ID.Root.Mount)
+}
+
+func (c *call) hasGuards() bool {
+	return len(c.common.guards) > 0 || slices.ContainsFunc(c.targets, func(t *target) bool { return len(t.guards) > 0 })
+}
+
+func (c *call) guard() {
+	c.ask(c.common.guards, c.name)
+	for _, t := range c.targets {
+		c.ask(t.guards, t.removal.Root.Path)
+	}
+	if c.hasGuards() {
+		c.inTurn(c.traceKept)
+	}
+}
+
+func (c *call) ask(guards []func(context.Context) error, path string) {
+	for i := 0; i < len(guards) && c.failures.Len() == 0; i++ {
+		err := c.ctx.Err()
 		if err == nil {
-			err = check(ctx)
+			err = guards[i](c.ctx)
 		}
 		switch {
 		case err == nil:
-		case ctx.Err() != nil: // a guard that was cut short has not refused
-			return newError("guard", path, fault.Wrap(fault.New(err, err.Error(), ""), ctx.Err()))
+		case c.ctx.Err() != nil: // a guard that was cut short has not refused
+			c.failures.Add("guard", path, fault.Wrap(fault.New(err, err.Error(), ""), c.ctx.Err()))
 		default:
-			return newError("guard", path, fault.Wrap(fault.New(err, "refused: "+err.Error(), ""), ErrGuardRefused))
+			c.failures.Add("guard", path, fault.Wrap(fault.New(err, "refused: "+err.Error(), ""), ErrGuardRefused))
 		}
 	}
-	return nil
 }
 
-func (c *call) removal() remove.Request {
-	request := c.Request
-	request.Describe = describeRemoval
-	if len(c.listeners) > 0 {
-		request.OnEvent = c.emit
+// guardAgain looks once more after the guards, which may have taken their time.
+func (c *call) guardAgain() {
+	if c.hasGuards() {
+		c.inTurn(c.guard, c.lookAgain, c.verify)
 	}
-	return request
 }
 
-func (c *call) remove() error { return remove.Run(c.ctx, c.pool, c.removal()) }
+// newJobs makes one job for each mounter, which is nearly always one for all.
+func (c *call) newJobs() []*unmount.Job {
+	var groups [][]*unmount.Target
+	for _, t := range c.targets {
+		i := slices.IndexFunc(groups, func(group []*unmount.Target) bool { return group[0].Mounter.Is(t.unmount.Mounter) })
+		if i < 0 {
+			i, groups = len(groups), append(groups, nil)
+		}
+		groups[i] = append(groups[i], t.unmount)
+		t.unmount.Mounter = groups[i][0].Mounter // which learns whether it is a fake
+	}
+	c.jobs = nil
+	for _, group := range groups {
+		c.jobs = append(c.jobs, unmount.NewJob(c.ctx, &c.failures, group...))
+	}
+	return c.jobs
+}
 
-func describeRemoval(path string, cause error) error { return newError("remove", path, cause) }
+func (c *call) unmount() {
+	c.unmountBegan = time.Now()
+	for _, job := range c.newJobs() {
+		job.Unmount()
+		if job.Tree != nil {
+			c.leftovers = append(c.leftovers, job.Tree.Leftovers()...)
+		}
+	}
+}
 
-// interrupted reports whether err says that a step did not get to its end.
-func (c *call) interrupted(err error) bool {
-	return err != nil && (c.ctx.Err() != nil || errors.Is(err, fault.ErrInFlight) || errors.Is(err, errors.ErrUnsupported))
+// refuseHolders fails if a mount is in use that will go with its mount point, and not by an unmount:
+// a leftover in this namespace, or a copy that a cut has left in another.
+func (c *call) refuseHolders() {
+	for _, job := range c.jobs {
+		var points []mounttree.MountPoint
+		for _, leftover := range c.leftovers {
+			if mounttree.Nearest(c.byPath, leftover.Path).unmount.Mounter == job.Mounter {
+				points = append(points, leftover.MountPoint)
+			}
+		}
+		// The cut may have been an earlier call's, so RemoveMountPoint always asks. The tree knows
+		// no mount point if its look has proved the root to be mounted nowhere.
+		if root, known := job.Tree.MountPoint(c.name); known && c.entry.layersOnly && !job.Mounter.InMemory() {
+			points = []mounttree.MountPoint{root}
+		}
+		job.RefuseHolders(points, c.unmountBegan)
+	}
+}
+
+// removeLeftovers comes before all other deletion, and ends with a look that finds no mount.
+func (c *call) removeLeftovers() {
+	if len(c.leftovers) == 0 {
+		return
+	}
+	for _, leftover := range c.leftovers {
+		t := mounttree.Nearest(c.byPath, leftover.Path)
+		for t.covered { // it may lie on the very mount that is to go
+			t = t.outer
+		}
+		remove.RunOnLeftover(c.ctx, t.unmount.Pool, t.removal, leftover, &c.failures)
+	}
+	for _, job := range c.jobs {
+		job.AnnounceDetached()
+	}
+	c.leftovers = nil
+	c.inTurn(c.lookAgain, c.verify)
+}
+
+// remove takes inner roots first, so that each goes by its own options.
+func (c *call) remove() {
+	before := c.failures.Len()
+	for _, job := range c.newJobs() {
+		job.AwaitUnmounts()
+	}
+	if c.failures.Len() > before {
+		return
+	}
+	for _, t := range slices.Backward(c.targets) {
+		ended := c.ctx.Err() != nil // then this removal only reports that
+		remove.Run(c.ctx, t.unmount.Pool, t.removal, &c.failures)
+		if ended {
+			return
+		}
+	}
 }

@@ -1,8 +1,8 @@
 package cleanup
 
 import (
+	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/fault"
-	"github.com/teardown/teardown/internal/holders"
 	"github.com/teardown/teardown/mount"
 )
 
@@ -17,5 +17,5 @@ var (
 )
 
 func newError(op, path string, cause error) error {
-	return &mount.Error{Op: op, Path: path, Err: fault.Wrap(cause), Holders: holders.Of[mount.Holder](cause), Hint: fault.Hint(cause)}
+	return &mount.Error{Op: op, Path: path, Err: fault.Wrap(cause), Holders: diagnose.HoldersIn[mount.Holder](cause), Hint: fault.Hint(cause)}
 }

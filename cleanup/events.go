@@ -31,12 +31,18 @@ func (e Event) LogValue() slog.Value {
 	return slog.GroupValue(slog.String("kind", string(e.Kind)), slog.String("path", e.Path))
 }
 
-func (c *config) emit(step remove.Event) {
-	event := Event{Removed, step.Path}
-	if step.Unlocked {
-		event.Kind = Unlocked
+// emitter returns nil if nobody listens, which spares the removal a path for each entry.
+func (c *config) emitter() func(remove.Event) {
+	if len(c.listeners) == 0 {
+		return nil
 	}
-	for _, listen := range c.listeners {
-		listen(event)
+	return func(step remove.Event) {
+		event := Event{Removed, step.Path}
+		if step.Unlocked {
+			event.Kind = Unlocked
+		}
+		for _, listen := range c.listeners {
+			listen(event)
+		}
 	}
 }

@@ -1,6 +1,7 @@
 package cleanup
 
 import (
+	"cmp"
 	"fmt"
 	"io/fs"
 	"slices"
@@ -8,79 +9,168 @@ import (
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/rootpath"
+	"github.com/teardown/teardown/internal/sys"
 )
 
-// resolveKept keeps a path as it is spelled, and all that it leads through.
-func (c *call) resolveKept() error {
-	for _, given := range c.keep {
-		paths, err := c.spellingsOf(given)
+// This file has what stays: the paths given to Keep, and the roots that are only to be emptied.
+// There is one route for the call, so what one target keeps, no other unmounts or deletes.
+
+// resolveKept follows the paths to keep for the first time, and refuses those that are astray.
+func (c *call) resolveKept() {
+	owners := map[*rootpath.Trail]*target{}
+	add := func(given string, need rootpath.Need, owner *target) {
+		absolute, err := rootpath.Absolute(given, rootpath.Rules{})
 		if err != nil {
-			return fault.New(err, fmt.Sprintf("the path to keep %q: %v", given, err), fault.Hint(err))
+			c.failures.Add(c.entry.op, c.name, fault.Prefix(fmt.Sprintf("the path to keep %q", given), err))
 		}
-		if len(paths) == 0 {
-			return fault.New(fs.ErrInvalid, fmt.Sprintf("the path to keep %q is not below the root", given),
-				"give its whole path, starting with the root's")
-		}
-		absolute, err := rootpath.Absolute(given)
-		if err != nil {
-			return err
-		}
-		c.keptRoute.Paths, c.kept = append(c.keptRoute.Paths, paths...), append(c.kept, absolute)
+		trail := &rootpath.Trail{Absolute: absolute, Need: need}
+		c.kept, owners[trail] = append(c.kept, trail), owner
 	}
-	return c.traceKept()
+	for _, given := range c.common.keep {
+		add(given, rootpath.Whole, nil)
+	}
+	for _, t := range c.targets {
+		for _, given := range t.keep {
+			add(given, rootpath.Whole, t)
+		}
+		if t.staysInPart() && len(c.targets) > 1 {
+			add(t.given.Path, rootpath.Skipped, t)
+			c.route.Add(rootpath.Skipped, t.removal.Root.Path)
+		}
+		if t.removal.EmptyMountedRoot && len(c.targets) > 1 { // its disk stays, and so does the source of that
+			c.route.Add(rootpath.Passage, t.removal.Root.Path)
+			c.route.Files[t.removal.Root.File] |= rootpath.Skipped
+		}
+	}
+	if len(c.kept) == 0 {
+		return
+	}
+	for _, t := range c.targets {
+		t.unmount.Keep = []func(mounttree.Mount) bool{func(m mounttree.Mount) bool { return c.keeps(m.Path) }}
+	}
+	c.inTurn(c.identifyDirs, c.follow, func() { c.refuseAstray(owners) }, c.dropKeptRoots)
 }
 
-// spellingsOf returns those names of a path that lie below the root.
-func (c *call) spellingsOf(given string) ([]string, error) {
-	if err := rootpath.Validate(given, rootpath.Rules{}); err != nil {
-		return nil, err
+// identifyDirs lets a root be known to lie in a kept directory that has another name.
+func (c *call) identifyDirs() {
+	if len(c.targets) == 1 {
+		return
 	}
-	kept, err := rootpath.Resolve(c.ctx, c.pool, given, rootpath.Rules{ReadOnly: true, LinkAlone: true, Faked: c.hasMounter()})
-	return slices.DeleteFunc([]string{kept.Path, c.respell(kept.Spelled)}, func(path string) bool {
-		return path == c.Root.Path || !mounttree.Within(path, c.Root.Path)
-	}), err
+	var trails []*rootpath.Trail
+	for _, t := range c.targets {
+		parent, _ := mounttree.Split(t.removal.Root.Path)
+		trails = append(trails, &rootpath.Trail{Absolute: parent})
+	}
+	if c.check(c.entry.op, c.name, rootpath.NewRoute().Trace(c.ctx, c.pool, nil, trails)) {
+		for i, t := range c.targets {
+			t.dirs = append(trails[i].Files, t.removal.Root.File)
+		}
+	}
 }
 
-func (c *call) traceKept() (err error) {
-	if len(c.kept) > 0 {
-		c.keptRoute, err = rootpath.Trace(c.ctx, c.pool, c.Root, c.kept, c.keptRoute)
-	}
-	// Of a spared root only the present counts: what was mounted on it was to go.
-	if c.Keep = c.keptRoute; err == nil && len(c.spared) > 0 {
-		c.Keep, err = rootpath.Trace(c.ctx, c.pool, c.Root, c.spared, c.keptRoute)
-	}
-	if err != nil {
-		return fault.New(err, "following the paths to keep: "+err.Error(), fault.Hint(err))
-	}
-	return nil
-}
-
-// traceKeptAgain is for after the caller's code, or a long wait: a kept symlink may lead
+// traceKept is for after the caller's code, or a long wait: a kept symlink may lead
 // elsewhere by then. What it led to before stays too.
-func (c *call) traceKeptAgain() error {
-	if err := c.traceKept(); err != nil {
-		return newError("verify", c.Root.Path, err)
+func (c *call) traceKept() {
+	if len(c.kept) > 0 {
+		c.inTurn(c.follow, c.dropKeptRoots)
 	}
-	return nil
 }
 
-// respell turns a path under the root as the caller spelled it into one under the real root.
+func (c *call) follow() {
+	var roots []rootpath.Root
+	for _, t := range c.targets {
+		roots = append(roots, t.removal.Root)
+	}
+	if err := c.route.Trace(c.ctx, c.pool, roots, c.kept); err != nil {
+		c.failures.Add("verify", c.name, fault.Prefix("following the paths to keep", err))
+		return
+	}
+	for _, trail := range c.kept {
+		if trail.Need != rootpath.Whole {
+			continue
+		}
+		names := c.namesOf(trail)
+		c.route.Add(rootpath.Whole, names...)
+		// A symlink that leads up to its own root, or above that, keeps itself alone.
+		if home := c.outermostAround(names); home == nil || !home.liesIn(trail) {
+			c.route.Add(rootpath.Whole, trail.Ends...)
+			c.route.Files[trail.End()] |= rootpath.Whole
+		}
+	}
+	delete(c.route.Files, sys.FileID{})
+}
+
+// namesOf returns a kept path with its parents resolved, and as it is spelled below the real root.
+func (c *call) namesOf(trail *rootpath.Trail) []string {
+	return slices.DeleteFunc([]string{trail.Named, c.respell(rootpath.Lexical(trail.Absolute))}, func(name string) bool { return name == "" })
+}
+
+// outermostAround returns the outermost root that one of the paths lies strictly below, or nil.
+func (c *call) outermostAround(paths []string) (outermost *target) {
+	for _, path := range paths {
+		parent, _ := mounttree.Split(path)
+		outermost = cmp.Or(outermost, mounttree.Nearest(c.byPath, parent))
+	}
+	for outermost != nil && outermost.outer != nil {
+		outermost = outermost.outer
+	}
+	return outermost
+}
+
+// liesIn reports whether the root is where a trail ends or below that, by any name.
+func (t *target) liesIn(trail *rootpath.Trail) bool {
+	holds := func(end string) bool { return mounttree.Within(t.removal.Root.Path, end) }
+	return slices.ContainsFunc(trail.Ends, holds) || trail.End() != (sys.FileID{}) && slices.Contains(t.dirs, trail.End())
+}
+
+// refuseAstray makes sure that a typing mistake deletes nothing. A path has to lie below its own
+// root. One of a call with several roots has to lead into one of them, or hold one.
+func (c *call) refuseAstray(owners map[*rootpath.Trail]*target) {
+	for _, trail := range c.kept {
+		names, owner := c.namesOf(trail), owners[trail]
+		if len(c.targets) == 1 {
+			owner = c.targets[0]
+		}
+		text := "is not below the root"
+		valid := slices.ContainsFunc(names, func(name string) bool {
+			return owner != nil && name != owner.removal.Root.Path && mounttree.Within(name, owner.removal.Root.Path)
+		})
+		if owner == nil {
+			text = "is outside every root"
+			valid = c.outermostAround(append(names, trail.Ends...)) != nil || slices.ContainsFunc(c.targets, func(t *target) bool {
+				return t.liesIn(trail) || mounttree.Within(t.removal.Root.Path, names[len(names)-1])
+			})
+		}
+		if !valid && trail.Need == rootpath.Whole {
+			text = fmt.Sprintf("the path to keep %q %s", trail.Absolute, text)
+			c.failures.Add(c.entry.op, cmp.Or(owner, &target{given: Target{Path: c.name}}).given.Path, fault.New(fs.ErrInvalid, text, "give its whole path, starting with the root's"))
+		}
+	}
+}
+
+// dropKeptRoots leaves a root alone that lies in something kept.
+func (c *call) dropKeptRoots() {
+	c.targets = slices.DeleteFunc(c.targets, func(t *target) bool {
+		return c.route.InKept(t.removal.Root.Path) || slices.ContainsFunc(t.dirs, func(dir sys.FileID) bool { return c.route.Files[dir]&rootpath.Whole != 0 })
+	})
+}
+
+// respell turns a path under a root as the caller spelled it into one under the real root.
 func (c *call) respell(path string) string {
-	if mounttree.Within(path, c.Root.Spelled) {
-		return mounttree.Rebase(path, c.Root.Spelled, c.Root.Path)
+	if t := mounttree.Nearest(c.byPath, path); t != nil && mounttree.Within(path, t.removal.Root.Spelled) {
+		return mounttree.Rebase(path, t.removal.Root.Spelled, t.removal.Root.Path)
 	}
 	return path
 }
 
-func (c *call) keepsMount(m mounttree.Mount) bool { return c.keeps(m.Path) }
-
 // keeps reports whether path is kept, lies in something kept, or holds something kept.
 func (c *call) keeps(path string) bool {
 	path = c.respell(path)
-	return slices.ContainsFunc(c.Keep.Paths, func(kept string) bool { return mounttree.Overlap(path, kept) })
+	return c.route.Paths[path]&rootpath.Passage != 0 || c.route.InKept(path)
 }
 
 // removes reports whether the entry at path is to go, with all that it holds.
 func (c *call) removes(path string) bool {
-	return !c.keeps(path) && (!c.KeepDir || c.respell(path) != c.Root.Path)
+	t := c.byPath[path]
+	return !c.keeps(path) && (t == nil || !t.removal.KeepDir)
 }

@@ -2,9 +2,12 @@ package cleanup
 
 import (
 	"context"
+	"io/fs"
 	"slices"
 
 	"github.com/teardown/teardown/internal/fault"
+	"github.com/teardown/teardown/internal/remove"
+	"github.com/teardown/teardown/internal/unmount"
 	"github.com/teardown/teardown/mount"
 )
 
@@ -15,10 +18,40 @@ type Option struct {
 	apply func(*config) error
 }
 
+// A config is what options add up to.
+type config struct {
+	removal       remove.Request
+	unmounting    unmount.Config
+	unmounts      bool
+	followRoot    bool
+	emptyIfPlaced bool
+	keep          []string // as the caller gave them
+	guards        []func(context.Context) error
+	listeners     []func(Event)
+}
+
+// configure applies options on top of those in c.
+func (e entryPoint) configure(c config, opts []Option) (*config, error) {
+	c.unmounts, c.listeners = !e.neverUnmounts, slices.Clip(c.listeners)
+	c.unmounting.Override()
+	for _, opt := range opts {
+		if opt.apply == nil {
+			return nil, fault.Invalid("an Option is the zero value")
+		}
+		if slices.Contains(e.refused, opt.name) {
+			return nil, fault.Invalid("the option " + opt.name + " does not apply to this function")
+		}
+		if err := opt.apply(&c); err != nil {
+			return nil, err
+		}
+	}
+	return &c, nil
+}
+
 // KeepDir leaves the root behind as an empty directory. A mount on it is treated
 // as ever: [Teardown] unmounts it, and [SafeRemoveAll] refuses.
 func KeepDir() Option {
-	return Option{"KeepDir", func(c *config) error { c.KeepDir = true; return nil }}
+	return Option{"KeepDir", func(c *config) error { c.removal.KeepDir = true; return nil }}
 }
 
 // EmptyMountedRoot is [KeepDir] for a root that may be the operator's own disk:
@@ -26,7 +59,7 @@ func KeepDir() Option {
 // If another mount covers or replaces it meanwhile, the call fails and leaves that alone.
 // A root on a kernel interface, such as cgroup, proc, sysfs or devtmpfs, gives [io/fs.ErrInvalid].
 func EmptyMountedRoot() Option {
-	return Option{"EmptyMountedRoot", func(c *config) error { c.KeepDir, c.EmptyMountedRoot = true, true; return nil }}
+	return Option{"EmptyMountedRoot", func(c *config) error { c.removal.KeepDir, c.removal.EmptyMountedRoot = true, true; return nil }}
 }
 
 // EmptyIfMountedOrLinked removes a root that is a plain directory or file. One that the operator
@@ -54,20 +87,20 @@ func Keep(paths ...string) Option {
 
 // EmptyDirsOnly deletes no file. Each one found is reported with [syscall.ENOTEMPTY].
 func EmptyDirsOnly() Option {
-	return Option{"EmptyDirsOnly", func(c *config) error { c.EmptyDirsOnly = true; return nil }}
+	return Option{"EmptyDirsOnly", func(c *config) error { c.removal.EmptyDirsOnly = true; return nil }}
 }
 
 // Unlock makes read-only directories and btrfs snapshots writable, and clears immutable and
 // append-only flags, where they stop a removal. It never changes another mount, anything above
 // the root, or a file with other hard links. What stays, stays unlocked.
 func Unlock() Option {
-	return Option{"Unlock", func(c *config) error { c.Unlock = true; return nil }}
+	return Option{"Unlock", func(c *config) error { c.removal.Unlock = true; return nil }}
 }
 
 // AllowNetwork allows a root that lies on a network or FUSE filesystem, for a
 // provisioner that means to delete on a share. Mounts below it still stop the walk.
 func AllowNetwork() Option {
-	return Option{"AllowNetwork", func(c *config) error { c.AllowNetwork = true; return nil }}
+	return Option{"AllowNetwork", func(c *config) error { c.removal.AllowNetwork = true; return nil }}
 }
 
 // Guard makes check a condition: it is asked before the unmount and again before
@@ -89,7 +122,26 @@ func Guard(check func(context.Context) error) Option {
 // and [mount.WithMounter].
 func WithUnmount(opts ...mount.Option) Option {
 	opts = slices.Clone(opts)
-	return Option{"WithUnmount", func(c *config) error { return c.addUnmountOptions(opts) }}
+	return Option{"WithUnmount", func(c *config) error {
+		for _, opt := range opts {
+			if err := c.unmounting.Apply(unmount.Option(opt), c.unmounts); err != nil {
+				return err
+			}
+		}
+		switch {
+		case c.unmounting.KeepRoot:
+			return forBothHalves("KeepRoot", "EmptyMountedRoot")
+		case c.unmounting.FollowRoot:
+			return forBothHalves("FollowRoot", "FollowRoot")
+		case len(c.unmounting.Keep) > 0:
+			return forBothHalves("Keep", "Keep")
+		}
+		return nil
+	}}
+}
+
+func forBothHalves(given, instead string) error {
+	return fault.New(fs.ErrInvalid, "mount."+given+" would apply to the unmount alone", "use cleanup."+instead)
 }
 
 // OnEvent reports the removal's progress to f, on the calling goroutine and so one

@@ -2,11 +2,13 @@ package cleanup
 
 import (
 	"context"
+	"errors"
 
 	"go.uber.org/multierr"
 
+	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
-	"github.com/teardown/teardown/internal/unmount"
+	"github.com/teardown/teardown/internal/remove"
 	"github.com/teardown/teardown/mount"
 )
 
@@ -28,48 +30,28 @@ type Plan struct {
 // there is no plan.
 func Preview(ctx context.Context, root string, opts ...Option) (Plan, error) {
 	var plan Plan
-	err := entryPoint{op: "preview"}.do(ctx, root, opts, func(c *call) (err error) {
-		if c.tree, err = unmount.List(c.ctx, c.pool, c.unmountRequest()); c.tree == nil {
-			return err
-		}
-		for _, n := range c.tree.Order {
-			plan.Unmount = append(plan.Unmount, mount.Mount(n.Mount))
-		}
-		if err == nil {
-			c.leftovers = c.tree.Leftovers()
-			err = c.previewRemoval(&plan)
-		}
-		if c.interrupted(err) {
-			return err
-		}
-		plan.Refused = multierr.Errors(err)
-		return nil
+	looked := false
+	err := entryPoint{op: "preview"}.do(ctx, []Target{{Path: root}}, opts, func(c *call) {
+		job, t := c.newJobs()[0], c.targets[0]
+		looked = job.Look()
+		t.removal.DryRun, t.removal.Unmounted, t.removal.OnEvent = true, map[string]bool{}, plan.add
+		c.inTurn(c.admit, func() {
+			for _, n := range job.Tree.Order {
+				plan.Unmount, t.removal.Unmounted[n.Path] = append(plan.Unmount, mount.Mount(n.Mount)), true
+			}
+			job.Foresee()
+			c.leftovers = job.Tree.Leftovers()
+		}, c.refuseStaying, func() { remove.Run(ctx, t.unmount.Pool, t.removal, &c.failures) })
 	})
-	if err != nil {
+	if err != nil && (!looked || ctx.Err() != nil || fault.IsAny(err, fault.ErrInFlight, errors.ErrUnsupported)) {
 		return Plan{}, err
 	}
+	plan.Refused = multierr.Errors(err)
 	return plan, nil
 }
 
-func (c *call) previewRemoval(plan *Plan) error {
-	if err := c.refuseObstacles(c.tree); err != nil {
-		return err
-	}
-	if c.hasMounter() {
-		if err := c.respectListed(); err != nil {
-			return err
-		}
-	}
-	c.DryRun, c.Unmounted = true, map[string]bool{}
-	for _, m := range plan.Unmount {
-		c.Unmounted[m.Path] = true
-	}
-	c.listeners = []func(Event){plan.add}
-	return c.remove()
-}
-
 // add relies on a directory coming right after all it holds.
-func (p *Plan) add(e Event) {
+func (p *Plan) add(e remove.Event) {
 	p.Entries++
 	for len(p.Delete) > 0 && mounttree.Within(p.Delete[len(p.Delete)-1], e.Path) {
 		p.Delete = p.Delete[:len(p.Delete)-1]

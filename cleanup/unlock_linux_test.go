@@ -53,7 +53,7 @@ func TestReadOnlyDirectories(t *testing.T) {
 		for path, mode := range modes {
 			h.Must(t, os.Chmod(path, mode))
 		}
-		if output := removeUnprivileged(t, 4, "/r"); !strings.Contains(output, "pass Unlock") {
+		if output := removeUnprivileged(t, 3, "/r"); !strings.Contains(output, "pass Unlock") {
 			t.Errorf("no hint in %s", output)
 		}
 		h.WantEntries(t, "/r", "closed", "listable", "ro", "v")
@@ -96,7 +96,9 @@ func TestImmutableEntriesAsRoot(t *testing.T) {
 			lockFlags(t, path, immutable)
 		}
 		lockFlags(t, "/d/r/log", appendOnly)
-		h.WantFailures(t, cleanup.SafeRemoveAll(t.Context(), "/d/r"), "/d/r/file", "/d/r/log", "/d/r/dir/f", "/d/r/linked", "/d/r/locked/bound")
+		locked := cleanup.SafeRemoveAll(t.Context(), "/d/r")
+		h.WantFailures(t, locked, "/d/r/file", "/d/r/dir/f", "/d/r/linked", "/d/r/locked/bound")
+		h.WantText(t, locked, "it is immutable or append-only (2 paths fail this way)")
 
 		var unlocked []string
 		err := cleanup.SafeRemoveAll(t.Context(), "/d/r", cleanup.Unlock(), cleanup.OnEvent(func(e cleanup.Event) {

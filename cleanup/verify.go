@@ -3,112 +3,132 @@ package cleanup
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"syscall"
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
-	"github.com/teardown/teardown/internal/remove"
+	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/unmount"
 	"github.com/teardown/teardown/mount"
 )
 
-// verify adds nothing to an unmount by the system's mounter, which has verified
-// itself. After any other, the kernel and that mounter must both allow the removal.
-func (c *call) verify() error {
-	if !c.hasMounter() {
-		return nil
-	}
-	return inTurn(c.respectListed, c.verifyWithKernel)
-}
-
-func (c *call) verifyWithKernel() error {
-	if c.Root.Mount() == 0 {
-		return nil // it was missing, or the removal will say that this system cannot do it
-	}
-	request := c.unmountRequest()
-	request.Mounter, request.Owner = nil, nil
-	_, err := c.requireNone(request)
-	return err
-}
-
-// guardAgain looks once more after the guards, which may have taken their time.
-func (c *call) guardAgain() error {
-	if len(c.guards) == 0 {
-		return nil
-	}
-	return inTurn(c.guard, c.lookAgain, c.verify)
-}
-
-func (c *call) lookAgain() (err error) {
-	c.tree, err = c.requireNone(c.unmountRequest())
-	return err
-}
-
 var errStillMounted = fault.New(mount.ErrMountsRemain, "it is mounted, so nothing was deleted",
 	"stop whatever mounts it, or check that the mounter unmounts in this namespace, and try again")
 
-func (c *call) requireNone(request unmount.Request) (*mounttree.Tree, error) {
-	tree, err := unmount.List(c.ctx, c.pool, request)
-	if tree == nil {
-		return nil, err
+// lookAgain fails if there is a mount to take.
+func (c *call) lookAgain() {
+	for _, job := range c.newJobs() {
+		c.requireNone(job)
 	}
-	failures := verifyFailures()
-	for i, n := range tree.Order {
-		if (i == 0 || n.Path != tree.Order[i-1].Path) && !c.isLeftover(n.Mount) {
-			failures.Add(n.Path, errStillMounted)
+}
+
+func (c *call) requireNone(job *unmount.Job) {
+	if !job.Look() {
+		return
+	}
+	for _, n := range job.Tree.Order {
+		if !slices.ContainsFunc(c.leftovers, func(l mounttree.Leftover) bool { return l.Has(n.Mount) }) {
+			c.failures.Add("verify", n.Path, errStillMounted)
 		}
 	}
-	return tree, cmp.Or(failures.Err(c.Root.Path), c.refuseObstacles(tree))
 }
 
-func verifyFailures() *fault.List {
-	return &fault.List{Describe: func(path string, cause error) error { return newError("verify", path, cause) }}
+// verify checks that the last look allows the removal of every root. After a caller's mounter,
+// the kernel has to allow it too.
+func (c *call) verify() {
+	c.refuseStaying()
+	for _, job := range c.jobs {
+		// Without a mount ID a root was missing, or the removal will say that this system cannot do it.
+		onDisk := slices.DeleteFunc(slices.Clone(job.Targets), func(t *unmount.Target) bool { return t.Root.Mount == 0 })
+		if job.Mounter == nil || len(onDisk) == 0 || c.failures.Len() > 0 {
+			continue
+		}
+		kernels := unmount.NewJob(c.ctx, &c.failures, onDisk...)
+		kernels.Mounter = nil
+		c.requireNone(kernels)
+		if kernels.Tree != nil {
+			c.refuseObstacles(kernels.Tree)
+		}
+	}
 }
 
-// refuseObstacles names the mounts of a look that have to stay, and on which the
-// removal would fail half way.
-func (c *call) refuseObstacles(tree *mounttree.Tree) error {
-	failures, named := verifyFailures(), map[string]bool{}
+// refuseStaying names the mounts of the last look that stay, and on which the removal would fail half way.
+func (c *call) refuseStaying() {
+	// The path of such a root now shows what lay beneath its mount, which is the outer root's to delete.
+	c.targets = slices.DeleteFunc(c.targets, func(t *target) bool { return t.covered && t.unmount.Replaced })
+	for _, job := range c.jobs {
+		c.refuseObstacles(job.Tree)
+		for _, t := range c.targets {
+			if t.unmount.Mounter == job.Mounter {
+				c.check("verify", t.removal.Root.Path, c.refusalAfter(t, job))
+			}
+		}
+		for _, n := range job.Tree.Staying() {
+			if job.Mounter != nil { // the walk cannot see a fake's mounts
+				c.route.Add(rootpath.Skipped, c.respell(n.Path))
+			}
+		}
+	}
+}
+
+// refusalAfter returns what a look has against one root.
+func (c *call) refusalAfter(t *target, job *unmount.Job) error {
+	holder := job.Tree.Table.At(t.unmount.Listed)
+	switch {
+	case t.unmount.Replaced:
+		return rootpath.ErrReplaced
+	case holder == nil || holder.Taken():
+	case holder.Path == t.unmount.Listed && !t.removal.EmptyMountedRoot:
+		return t.removal.ErrMountedRoot()
+	case job.Mounter != nil:
+		return cmp.Or(t.removal.Refusal(holder.FSType, holder.Path == "/"), c.refusal(t))
+	default:
+		return c.refusal(t)
+	}
+	return nil
+}
+
+// refuseObstacles never advises unmounting one, which can take the host's own mounts along.
+func (c *call) refuseObstacles(tree *mounttree.Tree) {
+	named := map[string]bool{}
 	for _, o := range tree.Obstacles {
 		name := c.respell(o.Name)
-		if named[name] || !c.removes(name) || c.liesInLeftover(name) {
+		inLeftover := slices.ContainsFunc(c.leftovers, func(l mounttree.Leftover) bool { return mounttree.Within(name, l.Path) })
+		if named[name] || inLeftover || !c.removes(name) {
 			continue
 		}
 		named[name] = true
-		failures.Add(name, c.explainObstacle(o))
-	}
-	return failures.Err(c.Root.Path)
-}
-
-// explainObstacle never advises unmounting it, which can take the host's own mounts along.
-func (c *call) explainObstacle(o mounttree.Obstacle) error {
-	hint := "pass Keep with this path to delete the rest"
-	switch {
-	case c.unmounting.LayersOnly && o.Name == o.Path:
-		return errStillMounted
-	case c.unmounting.LayersOnly:
-		hint = ""
-	case c.respell(o.Name) == c.Root.Path:
-		hint = "pass KeepDir to delete the rest"
-	}
-	text := fmt.Sprintf("it is also the mount point of %q, which is hidden or is not this tree's, so nothing was deleted", o.Path)
-	return fault.Wrap(fault.New(syscall.EBUSY, text, hint), mount.ErrMountsRemain, ErrMountBoundary)
-}
-
-// respectListed treats the mounts that a fake keeps as the walk would real ones.
-func (c *call) respectListed() error {
-	tree := c.tree
-	for _, n := range tree.Staying() {
-		if n.Path == tree.Root() {
-			return describeRemoval(c.Root.Path, c.ErrMountedRoot())
+		hint := "pass Keep with this path to delete the rest"
+		switch {
+		case c.entry.layersOnly && o.Name == o.Path:
+			c.failures.Add("verify", name, errStillMounted)
+			continue
+		case c.entry.layersOnly:
+			hint = ""
+		case c.byPath[name] != nil:
+			hint = "pass KeepDir to delete the rest"
 		}
-		c.Keep.Paths = append(c.Keep.Paths, c.respell(n.Path))
+		text := fmt.Sprintf("it is also the mount point of %q, which is hidden or is not this tree's, so nothing was deleted", o.Path)
+		c.failures.Add("verify", name, fault.Wrap(fault.New(syscall.EBUSY, text, hint), mount.ErrMountsRemain, ErrMountBoundary))
 	}
-	if base := tree.Base; base != nil && c.EmptyMountedRoot && mounttree.IsKernelInterface(base.FSType) {
-		return describeRemoval(c.Root.Path, remove.ErrKernelInterface(base.FSType))
+}
+
+// removeAroundListed stops at the mounts that a caller's mounter lists, as the walk does at real ones.
+func (c *call) removeAroundListed() {
+	t := c.targets[0]
+	if t.unmount.Mounter != nil {
+		t.unmount.Keep = []func(mounttree.Mount) bool{func(mounttree.Mount) bool { return true }}
+		job := c.newJobs()[0]
+		if !job.Look() || !c.check("remove", c.name, c.refusalAfter(t, job)) {
+			return
+		}
+		for _, n := range job.Tree.Staying() {
+			if n.HiddenBy == nil && !c.keeps(n.Path) {
+				c.failures.Add("remove", c.respell(n.Path), t.removal.ErrBoundary())
+			}
+			c.route.Add(rootpath.Skipped, c.respell(n.Path))
+		}
 	}
-	if base := tree.Base; base != nil && base.IsNetwork() && base.Path != "/" && !c.AllowNetwork && !c.Root.Missing {
-		return describeRemoval(c.Root.Path, remove.ErrOnNetwork(base.FSType))
-	}
-	return nil
+	c.remove()
 }

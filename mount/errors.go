@@ -7,8 +7,8 @@ import (
 
 	"go.uber.org/multierr"
 
+	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/fault"
-	"github.com/teardown/teardown/internal/holders"
 )
 
 // Sentinels for [errors.Is].
@@ -83,8 +83,8 @@ func WithoutHints(err error) error {
 // A Holder is something that keeps a mount busy.
 type Holder struct {
 	// How is "open file", "working directory", "root directory", "mapping" or "bound socket"
-	// for a process, and otherwise "loop device", "swap file" or "NFS export". Later versions
-	// may add others.
+	// for a process, and otherwise "loop device", "swap file", "NFS export" or "file-backed mount".
+	// Later versions may add others.
 	How string
 	// PID and Command name the process, whichever of its threads it is.
 	PID     int
@@ -93,7 +93,7 @@ type Holder struct {
 	// of the mount in another mount namespace.
 	Namespace string
 	// Device is the path of a holder that is no process: the loop device, as in "/dev/loop3",
-	// the swap file, or the exported directory.
+	// the swap file, the exported directory, or the mount point.
 	Device string
 }
 
@@ -109,5 +109,5 @@ func (h Holder) String() string {
 }
 
 func newError(op, path string, cause error) error {
-	return &Error{Op: op, Path: path, Err: fault.Wrap(cause), Holders: holders.Of[Holder](cause), Hint: fault.Hint(cause)}
+	return &Error{Op: op, Path: path, Err: fault.Wrap(cause), Holders: diagnose.HoldersIn[Holder](cause), Hint: fault.Hint(cause)}
 }

@@ -2,8 +2,13 @@ package mount
 
 import (
 	"context"
+	"strings"
 
+	"github.com/teardown/teardown/internal/fault"
+	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/unmount"
+	"github.com/teardown/teardown/internal/worker"
 )
 
 // A Mount is one entry of the mount table. It leaves out the mount options,
@@ -38,7 +43,7 @@ func (m Mount) IsNetwork() bool { return mounttree.IsNetwork(m.FSType) }
 //
 // Methods are called on goroutines in the caller's mount namespace, one at a time
 // unless one blocks. One that ignores its context is left behind when that ends,
-// and counts as in flight for later calls that are given the same Mounter. A panic
+// and counts as in flight for later calls. A panic
 // in a method is passed on to the calling goroutine, unless that has returned by then.
 type Mounter interface {
 	// List returns the mounts that bear on the root, oldest first, with distinct
@@ -56,7 +61,7 @@ type Mounter interface {
 // A Query tells [Mounter.List] what the caller is about to do.
 type Query struct {
 	// Root is absolute, and has no symlinks in its parents. For mounttest's fake, which
-	// has none, it may be as the caller spelled it.
+	// has none, it may be as the caller spelled it. With several roots it is a directory above them all.
 	Root string
 	// Mode holds every way of unmounting that the caller may use. A Mounter that
 	// lacks one returns an error matching [io/fs.ErrInvalid], before anything is touched.
@@ -99,4 +104,43 @@ func exportMounts(nodes []*mounttree.Node) []Mount {
 		mounts = append(mounts, Mount(n.Mount))
 	}
 	return mounts
+}
+
+// System returns the kernel's own [Mounter], which is the default. Its Unmount and
+// MakeSlave check that the path leads to the very mount they were given, through
+// no symlink, and otherwise fail with EINVAL. A lazy Unmount first makes the mount
+// a recursive slave, so that the mounts inside it take no twin along. The mount's own
+// twins go with it: sparing those is for [UnmountTree].
+func System() Mounter { return system{} }
+
+type system struct{}
+
+func (system) List(ctx context.Context, q Query) ([]Mount, error) {
+	unmount.Declare(ctx, unmount.Simulation{})
+	var mounts []mounttree.Mount
+	err := worker.DoAlone(ctx, worker.Work{Name: "table for " + q.Root}, func(t *worker.Task) (err error) {
+		mounts, _, err = kernel.Look(t, kernel.Scope{Roots: []*mounttree.Root{{Path: q.Root}}, Depth: kernel.Everything})
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return convert[Mount](mounts), nil
+}
+
+func (system) Unmount(ctx context.Context, m Mount, mode Mode) error {
+	work := worker.Work{Name: "unmount", Mount: mounttree.Mount(m), Mode: mounttree.Mode(mode)}
+	return runOnMount(ctx, work, func(t *worker.Task) error { return kernel.Unmount(t, work.Mount, work.Mode) })
+}
+
+func (system) MakeSlave(ctx context.Context, m Mount) error {
+	work := worker.Work{Name: "cut", Mount: mounttree.Mount(m)}
+	return runOnMount(ctx, work, func(t *worker.Task) error { return kernel.MakeSlave(t, work.Mount) })
+}
+
+func runOnMount(ctx context.Context, work worker.Work, run func(*worker.Task) error) error {
+	if p := work.Mount.Path; !mounttree.IsClean(p) || strings.ContainsRune(p, 0) {
+		return fault.Invalid("the mount's path is not absolute and clean")
+	}
+	return worker.DoAlone(ctx, work, run)
 }

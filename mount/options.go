@@ -1,12 +1,12 @@
 package mount
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/unmount"
-	"github.com/teardown/teardown/internal/worker"
 )
 
 // An Option changes what a call does. One that the function or mounter cannot
@@ -38,21 +38,18 @@ func Keep(keep func(Mount) bool) Option {
 // WithMounter uses m in place of [System].
 //
 // With mounttest's fake, a path outside the temporary directory is taken as it is spelled,
-// whatever symlinks this machine has in its parents. That also holds for a struct that embeds
-// the fake or has it in a field, unless it has another Mounter too. For any other m, symlinks
-// are resolved.
+// whatever symlinks this machine has in its parents. That also holds for a wrapper that passes
+// the context of List on to the fake, and not to System. Any other m counts as the machine's:
+// symlinks are resolved, and its unmounts are in flight for every call in this process.
 func WithMounter(m Mounter) Option {
+	given := new(int)
 	return commonOption("WithMounter", func(c *unmount.Config) error {
-		if m == nil {
-			return fault.Invalid("WithMounter was given nil")
+		earlier := c.Mounter
+		c.Mounter = nil // the engine is in the right namespace already, and calls the kernel itself
+		if m != System() {
+			c.Mounter = &unmount.Mounter{Calls: callersMounter{m}, Option: given}
 		}
-		earlier := c.Owner
-		// The engine is in the right namespace already, and calls the kernel itself.
-		if c.Mounter, c.Owner = nil, nil; m != System() {
-			c.Mounter, c.Owner = callersMounter{m}, worker.NewOwner(&m)
-		}
-		c.InMemory = unmount.IsInMemory(m)
-		return c.Once("WithMounter", earlier.Is(c.Owner))
+		return cmp.Or(require(m != nil, "WithMounter was given nil"), c.Once("WithMounter", earlier.Is(c.Mounter)))
 	})
 }
 
@@ -122,17 +119,17 @@ func StrictIsolation() Option {
 // time and none after the call returns. It may be given more than once.
 func OnEvent(f func(Event)) Option {
 	return treeOption("OnEvent", func(c *unmount.Config) error {
-		c.Listeners = append(c.Listeners, func(e unmount.Event) { f(Event{EventKind(e.Kind), Mount(e.Mount), e.Err}) })
+		c.Listeners = append(c.Listeners, func(kind string, m mounttree.Mount, err error) { f(Event{EventKind(kind), Mount(m), err}) })
 		return require(f != nil, "OnEvent was given a nil function")
 	})
 }
 
 func treeOption(name string, apply func(*unmount.Config) error) Option {
-	return Option(unmount.NewOption(name, unmount.ForTrees, apply))
+	return Option(unmount.NewOption(name, true, apply))
 }
 
 func commonOption(name string, apply func(*unmount.Config) error) Option {
-	return Option(unmount.NewOption(name, unmount.ForAll, apply))
+	return Option(unmount.NewOption(name, false, apply))
 }
 
 func set[T comparable](c *unmount.Config, name string, field *T, value T) error {

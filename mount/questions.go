@@ -2,10 +2,11 @@ package mount
 
 import (
 	"context"
+	"errors"
 	"syscall"
 
 	"github.com/teardown/teardown/internal/fault"
-	"github.com/teardown/teardown/internal/rootpath"
+	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/unmount"
 )
 
@@ -15,29 +16,19 @@ import (
 // asks about its target. A missing path gives an error matching [io/fs.ErrNotExist].
 //
 // It takes the options FollowRoot, [WithMounter] and [StallTimeout].
-func IsMountPoint(ctx context.Context, path string, opts ...Option) (bool, error) {
-	const op = "check mount point"
-	c, err := begin(ctx, path, opts, unmount.ForAll, rootpath.Rules{ReadOnly: true, LinkAlone: true})
-	if err != nil {
-		return false, newError(op, path, err)
-	}
-	defer c.end()
-	mounted, err := unmount.IsMounted(ctx, c.pool, c.request)
-	if err != nil {
-		return false, newError(op, path, err)
-	}
-	if mounted || !c.request.Root.Missing {
-		return mounted, nil
-	}
-	if c.request.Root.Literal {
-		switch table, spelled, err := unmount.Table(ctx, c.pool, c.request); {
-		case err != nil:
-			return false, newError(op, path, err)
-		case table.HasMountWithin(spelled):
-			return false, nil
+func IsMountPoint(ctx context.Context, path string, opts ...Option) (mounted bool, err error) {
+	err = entryPoint{ReadOnly: true, LinkAlone: true}.do(ctx, "check mount point", path, opts, func(job *unmount.Job) error {
+		t, table := job.Targets[0], new(mounttree.Table)
+		if job.Mounter == nil {
+			mounted = t.Root.Mounted
+		} else if table, err = job.Table(); err != nil {
+			return err
+		} else {
+			mounted = t.Listed == "/" || table.IsMountPoint(t.Listed)
 		}
-	}
-	return false, notExist(op, path)
+		return requireExists(t, table, mounted)
+	})
+	return mounted, err
 }
 
 // Refs returns the other mounts of the data at path, oldest first: those of the
@@ -50,33 +41,37 @@ func IsMountPoint(ctx context.Context, path string, opts ...Option) (bool, error
 //
 // It takes the options [FollowRoot], without which a symlink is refused,
 // [WithMounter] and [StallTimeout].
-func Refs(ctx context.Context, path string, opts ...Option) ([]Mount, error) {
-	const op = "find references"
-	c, err := begin(ctx, path, opts, unmount.ForAll, rootpath.Rules{ReadOnly: true})
-	if err != nil {
-		return nil, newError(op, path, err)
-	}
-	defer c.end()
-	if c.request.Root.Link {
-		return nil, newError(op, path, rootpath.ErrLink)
-	}
-	table, spelled, err := unmount.Table(ctx, c.pool, c.request)
-	if err != nil {
-		return nil, newError(op, path, err)
-	}
-	refs, listed := table.Refs(spelled)
-	top := table.At(spelled)
-	switch {
-	case c.request.Root.Literal && (spelled == "/" || table.HasMountWithin(spelled)):
-	case c.request.Root.Missing && (c.request.Mounter == nil || len(refs) == 0 && (top == nil || top.Path != spelled)):
-		return nil, notExist(op, path)
-	case !listed && c.request.Mounter == nil:
-		return nil, newError(op, path, errUnlistedMount)
-	}
-	return exportMounts(refs), nil
+func Refs(ctx context.Context, path string, opts ...Option) (mounts []Mount, err error) {
+	err = entryPoint{ReadOnly: true}.do(ctx, "find references", path, opts, func(job *unmount.Job) error {
+		t := job.Targets[0]
+		table, err := job.Table()
+		if err != nil {
+			return err
+		}
+		refs, listed := table.Refs(t.Listed)
+		if !listed && job.Mounter == nil && !t.Root.Missing {
+			return errUnlistedMount
+		}
+		err = requireExists(t, table, job.Mounter != nil && (len(refs) > 0 || table.IsMountPoint(t.Listed)))
+		if err == nil {
+			mounts = exportMounts(refs)
+		}
+		return err
+	})
+	return mounts, err
 }
 
-var errUnlistedMount = fault.New(syscall.EINVAL, "it lies on the mount of a chroot, which the table does not list",
-	"bind the chroot's directory on itself before entering it")
+var (
+	errMissing       = errors.New("missing")
+	errUnlistedMount = fault.New(syscall.EINVAL, "it lies on the mount of a chroot, which the table does not list",
+		"bind the chroot's directory on itself before entering it")
+)
 
-func notExist(op, path string) error { return &Error{Op: op, Path: path, Err: syscall.ENOENT} }
+// requireExists takes the mounter's word for a path that is not on disk. In mounttest's fake, a
+// path also exists if a mount is below it.
+func requireExists(t *unmount.Target, table *mounttree.Table, listed bool) error {
+	if !t.Root.Missing || listed || t.Mounter.InMemory() && table.HasMountWithin(t.Listed) {
+		return nil
+	}
+	return errMissing
+}

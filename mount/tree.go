@@ -2,8 +2,12 @@ package mount
 
 import (
 	"context"
+	"syscall"
 
+	"github.com/teardown/teardown/internal/fault"
+	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/unmount"
+	"github.com/teardown/teardown/internal/worker"
 )
 
 // UnmountTree unmounts everything at or below root: all layers, children before
@@ -20,13 +24,10 @@ import (
 // nil speaks for this namespace only. An original that only another namespace can see
 // is spared only with [StrictIsolation].
 func UnmountTree(ctx context.Context, root string, opts ...Option) error {
-	c, err := beginOnTree(ctx, root, opts)
-	if err != nil {
-		return newError("unmount", root, err)
-	}
-	defer c.end()
-	_, err = unmount.Run(ctx, c.pool, c.request)
-	return err
+	return onTree.do(ctx, "unmount", root, opts, func(job *unmount.Job) error {
+		job.Unmount()
+		return nil
+	})
 }
 
 // List returns the mounts that [UnmountTree] would set out to take with the same
@@ -35,15 +36,49 @@ func UnmountTree(ctx context.Context, root string, opts ...Option) error {
 //
 // If UnmountTree would refuse some of them with [ErrPropagation], List returns
 // those errors along with the whole list.
-func List(ctx context.Context, root string, opts ...Option) ([]Mount, error) {
-	c, err := beginOnTree(ctx, root, opts)
+func List(ctx context.Context, root string, opts ...Option) (mounts []Mount, err error) {
+	err = onTree.do(ctx, "list mounts", root, opts, func(job *unmount.Job) error {
+		if job.Look() {
+			mounts = exportMounts(job.Tree.Order)
+			job.Foresee()
+		}
+		return nil
+	})
+	return mounts, err
+}
+
+// An entryPoint is what differs between the functions before their work starts.
+type entryPoint rootpath.Rules
+
+var onTree entryPoint
+
+// do resolves the path, and runs work on a job for that root.
+func (e entryPoint) do(ctx context.Context, op, given string, opts []Option, work func(*unmount.Job) error) error {
+	var failures fault.List
+	target := &unmount.Target{Config: unmount.NewConfig()}
+	for _, opt := range opts {
+		if err := target.Apply(unmount.Option(opt), e == onTree); err != nil {
+			return newError(op, given, err)
+		}
+	}
+	pool, err := worker.Open(target.StallTimeout)
 	if err != nil {
-		return nil, newError("list mounts", root, err)
+		return newError(op, given, err)
 	}
-	defer c.end()
-	tree, err := unmount.List(ctx, c.pool, c.request)
-	if tree == nil {
-		return nil, err
+	defer pool.Close()
+	e.Follow, e.KeepsMount = target.FollowRoot, target.KeepRoot
+	err = target.Resolve(ctx, pool, given, rootpath.Rules(e))
+	defer target.Root.Close()
+	if err == nil && target.Root.Link {
+		err = rootpath.ErrLink
+	} else if err == nil {
+		err = work(unmount.NewJob(ctx, &failures, target))
 	}
-	return exportMounts(tree.Order), err
+	switch {
+	case err == errMissing: //nolint:errorlint // never wrapped
+		return &Error{Op: op, Path: given, Err: syscall.ENOENT}
+	case err != nil:
+		return newError(op, given, err)
+	}
+	return failures.Err(target.Root.Path, newError)
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 )
 
 // The sentinels. The public packages export and document them.
@@ -54,6 +55,17 @@ func New(err error, text, hint string) error {
 	return &cause{text: text, hint: hint, err: err}
 }
 
+// Prefix returns err with a phrase before its text, which says what was being done.
+func Prefix(phrase string, err error) error { return New(err, phrase+": "+err.Error(), Hint(err)) }
+
+// Because returns err with a reason after its text, and a hint.
+func Because(err error, reason, hint string) error { return New(err, err.Error()+": "+reason, hint) }
+
+// IsAny reports whether err matches one of the kinds.
+func IsAny(err error, kinds ...error) bool {
+	return slices.ContainsFunc(kinds, func(kind error) bool { return errors.Is(err, kind) })
+}
+
 // Invalid returns an error that says text and matches fs.ErrInvalid.
 func Invalid(text string) error { return New(fs.ErrInvalid, text, "") }
 
@@ -67,7 +79,7 @@ func Hint(err error) string {
 	if c := new(cause); errors.As(err, &c) {
 		return c.hint
 	}
-	return errnoHint(err)
+	return errnoHints[Errno(err)]
 }
 
 // Quote quotes text that came from outside, unless it is a plain word.
@@ -76,4 +88,36 @@ func Quote(text string) string {
 		return quoted
 	}
 	return text
+}
+
+// errnoHints are for the errnos that mean the same whichever system call gives them. Those
+// that do not, such as EBUSY and EPERM, are explained where the call is made.
+var errnoHints = map[syscall.Errno]string{
+	syscall.EACCES:       "check this user's rights to the directories on the way, the security module's log, and a share's export",
+	syscall.EIO:          "a disk, filesystem or server on the way has failed: see the kernel log (dmesg)",
+	syscall.ESTALE:       "a share on the way is no longer exported, or was changed on its server: try again, or unmount that share",
+	syscall.ENOTCONN:     lostServer,
+	syscall.ECONNABORTED: lostServer,
+	syscall.ETIMEDOUT:    lostServer,
+	syscall.EHOSTDOWN:    lostServer,
+	syscall.EHOSTUNREACH: lostServer,
+	syscall.ENOSPC:       noRoom,
+	syscall.EDQUOT:       noRoom,
+	syscall.EMFILE:       "raise this process's limit on open files (ulimit -n)",
+	syscall.ENFILE:       "raise the machine's limit on open files (fs.file-max)",
+	syscall.ENOMEM:       "free some memory, or raise this process's limit, and try again",
+	syscall.ELOOP:        "the symlinks on the way form a loop, or are too many: give a path without them",
+	syscall.ENAMETOOLONG: "check the path: most filesystems allow 255 bytes for each name in it",
+	syscall.ENOSYS:       "the kernel, a seccomp filter or the filesystem withholds a system call that this needs",
+}
+
+const (
+	lostServer = "a network or FUSE mount on the way has lost its server: bring that back, or unmount that mount"
+	noRoom     = "an overlay or a copy-on-write filesystem needs room even to delete: free some, or raise the quota"
+)
+
+// Errno returns the errno that err matches, or 0.
+func Errno(err error) (errno syscall.Errno) {
+	errors.As(err, &errno)
+	return errno
 }

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"syscall"
+	"slices"
+	"strings"
+	"unicode"
 
 	"go.uber.org/multierr"
 )
@@ -17,76 +19,94 @@ var sentinels = []error{
 	ErrGuardRefused, context.Canceled, context.DeadlineExceeded,
 }
 
-// A List collects failures in bounded memory.
+// A List collects the failures of one call, in bounded memory.
 type List struct {
-	// Describe makes the typed error for one failure.
-	Describe func(path string, cause error) error
-
 	listed   []*failure
-	alike    map[likeness]*failure
-	unlisted int
-	kinds    map[error]bool
+	byCause  map[likeness]*failure
+	unlisted failure // stands for those past the limit, and matches their sentinels and errnos
 }
 
 type failure struct {
-	path  string
-	cause error
-	more  int // failures like it
+	likeness likeness
+	path     string
+	cause    error
+	paths    int // how many fail this way
 }
 
-type likeness struct{ place, text, hint string }
+// Failures with the same likeness have one cause.
+type likeness struct{ op, place, what string }
 
-// AddAlike is Add for a cause that lies in one place and can fail many paths. It is
-// reported once, with a count, for the path that sorts first.
-func (l *List) AddAlike(place, path string, cause error) {
-	key := likeness{place, cause.Error(), Hint(cause)}
-	if first := l.alike[key]; first != nil {
-		first.path, first.more = min(first.path, path), first.more+1
-		return
-	}
-	if l.alike == nil {
-		l.alike = map[likeness]*failure{}
-	}
-	if l.Add(path, cause); l.unlisted == 0 {
-		l.alike[key] = l.listed[len(l.listed)-1]
+// Add records a failure, unless the very same one is recorded already.
+func (l *List) Add(op, path string, cause error) {
+	if key := (likeness{op, path, cause.Error()}); l.byCause[key] == nil {
+		l.add(failure{key, path, cause, 1})
 	}
 }
 
-// Add records a failure.
-func (l *List) Add(path string, cause error) {
-	if len(l.listed) < Listed {
-		l.listed = append(l.listed, &failure{path: path, cause: cause})
-		return
-	}
-	if l.unlisted++; l.kinds == nil {
-		l.kinds = map[error]bool{}
-	}
-	for _, sentinel := range sentinels {
-		if errors.Is(cause, sentinel) {
-			l.kinds[sentinel] = true
+// AddAlike is Add for a cause that can fail many paths. Failures in one place that read the same
+// but for numbers, such as a user's, are reported once, with a count, for the path that sorts first.
+func (l *List) AddAlike(op, place, path string, cause error) {
+	words := strings.FieldsFunc(cause.Error()+Hint(cause), unicode.IsDigit)
+	l.add(failure{likeness{op, place, strings.Join(words, "")}, path, cause, 1})
+}
+
+// Merge adds the failures of another list. One that this list has for the same path is not
+// counted again: the removal of a root meets all that has failed in a root inside it.
+func (l *List) Merge(other *List) {
+	for _, f := range other.listed {
+		if known := l.byCause[f.likeness]; known == nil || known.path != f.path {
+			l.add(*f)
 		}
 	}
-	if errno := syscall.Errno(0); errors.As(cause, &errno) {
-		l.kinds[errno] = true
+	if other.unlisted.paths > 0 {
+		l.count(other.unlisted)
 	}
 }
 
-// Err combines the failures. Those past the limit become one error about root.
-func (l *List) Err(root string) (err error) {
+func (l *List) add(f failure) {
+	switch first := l.byCause[f.likeness]; {
+	case first != nil:
+		first.paths += f.paths
+		if f.path < first.path {
+			first.path, first.cause = f.path, f.cause
+		}
+	case len(l.listed) < Listed:
+		if l.byCause == nil {
+			l.byCause = map[likeness]*failure{}
+		}
+		l.listed = append(l.listed, &f)
+		l.byCause[f.likeness] = &f
+	default:
+		l.count(f)
+	}
+}
+
+func (l *List) count(f failure) {
+	l.unlisted.likeness = f.likeness
+	l.unlisted.paths += f.paths
+	for _, kind := range append(slices.Clip(sentinels), Errno(f.cause)) {
+		if errors.Is(f.cause, kind) && !errors.Is(l.unlisted.cause, kind) {
+			l.unlisted.cause = errors.Join(l.unlisted.cause, kind)
+		}
+	}
+}
+
+// Len returns how many errors there are, counting those that are not listed.
+func (l *List) Len() int { return len(l.listed) + l.unlisted.paths }
+
+// Err combines the failures, each in the type that describe gives it. Those past the limit
+// become one error about root.
+func (l *List) Err(root string, describe func(op, path string, cause error) error) (err error) {
 	for _, f := range l.listed {
 		cause := f.cause
-		if f.more > 0 {
-			cause = New(cause, fmt.Sprintf("%v (%d paths fail this way)", cause, f.more+1), Hint(cause))
+		if f.paths > 1 {
+			cause = New(cause, fmt.Sprintf("%v (%d paths fail this way)", cause, f.paths), Hint(cause))
 		}
-		err = multierr.Append(err, l.Describe(f.path, cause))
+		err = multierr.Append(err, describe(f.likeness.op, f.path, cause))
 	}
-	if l.unlisted == 0 {
-		return err
+	if rest := l.unlisted; rest.paths > 0 {
+		cause := New(rest.cause, fmt.Sprintf("%d more failures are not listed", rest.paths), "")
+		err = multierr.Append(err, describe(rest.likeness.op, root, cause))
 	}
-	var kinds error
-	for kind := range l.kinds {
-		kinds = errors.Join(kinds, kind)
-	}
-	rest := l.Describe(root, New(kinds, fmt.Sprintf("%d more failures are not listed", l.unlisted), ""))
-	return multierr.Append(err, rest)
+	return err
 }

@@ -2,11 +2,14 @@
 // as worker tasks.
 package kernel
 
+import (
+	"github.com/teardown/teardown/internal/mounttree"
+)
+
 // A Scope says what a look has to show. How that is found is this package's business.
 type Scope struct {
-	Root     string
-	KeepRoot bool
-	Depth    Depth
+	Roots []*mounttree.Root
+	Depth Depth
 	// Sources is set if the caller's code gets to see the mounts, so Source must be right.
 	Sources bool
 }

@@ -13,8 +13,8 @@ import (
 const Supported = false
 
 // Look is not supported.
-func Look(*worker.Task, Scope) ([]mounttree.Mount, Depth, error) {
-	return nil, Everything, errors.ErrUnsupported
+func Look(*worker.Task, Scope) ([]mounttree.Mount, bool, error) {
+	return nil, false, errors.ErrUnsupported
 }
 
 // Check is not supported.
@@ -28,3 +28,6 @@ func Unmount(*worker.Task, mounttree.Mount, mounttree.Mode) error { return error
 
 // MakeSlave is not supported.
 func MakeSlave(*worker.Task, mounttree.Mount) error { return errors.ErrUnsupported }
+
+// MayBeMountedOn is false, since only a fake has mounts here.
+func MayBeMountedOn(string) bool { return false }

@@ -3,22 +3,29 @@ package kernel
 import (
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// Look returns at least what the scope asks for, by the cheapest way that is sure to show
-// it, and says how much that is. Only the table's cost grows much with the rest of the host.
-func Look(t *worker.Task, s Scope) ([]mounttree.Mount, Depth, error) {
-	if s.Depth < Everything {
-		if mounts, sure := probeRoot(t, s.Root, s.KeepRoot); sure && len(mounts) == 0 {
-			return nil, Surroundings, nil
-		} else if sure && suffice(t, s, mounts[:len(mounts)-1]) {
-			return mounts, s.Depth, nil
+// Look returns at least what the scope asks for, by the cheapest way that is sure to show it.
+// It reports whether that is only what is in sight. Only the table's cost grows much with the
+// rest of the host, and one read of it serves any number of roots.
+func Look(t *worker.Task, s Scope) (mounts []mounttree.Mount, partial bool, err error) {
+	if s.Depth < Everything && len(s.Roots) == 1 {
+		mounts, sure := probeRoot(t, s.Roots[0].Path, s.Roots[0].KeepRoot)
+		if sure && (len(mounts) == 0 || suffice(t, s, mounts[:len(mounts)-1])) {
+			return mounts, len(mounts) > 0 && s.Depth < Subtree, nil
 		}
 	}
-	mounts, err := identifiedTable(t, s.Root)
-	return mounts, Everything, err
+	roots := map[string]bool{}
+	for _, root := range s.Roots {
+		roots[root.Path] = true
+	}
+	mounts, err = identifiedTable(t, roots)
+	return mounts, false, err
 }
 
 // suffice reports whether the mounts that a probe met are all that the scope asks for.
@@ -33,4 +40,152 @@ func suffice(t *worker.Task, s Scope, inSight []mounttree.Mount) bool {
 			s.Depth > InSight && !coversNothing(m) ||
 			childrenMatter && !t.View.IsChildless(m.UniqueID)
 	})
+}
+
+// A file costs about as much as one line of the table, and a directory or a mount
+// five, so a probe that gives up has cost no more than a table of 300 mounts.
+const (
+	probeEntries = 128
+	probeDirs    = 24
+	probeMounts  = 8
+)
+
+// probeRoot finds the mounts under a small root by walking it, at a cost that does not grow
+// with the host's table. The result is false if it cannot be sure.
+//
+// An empty result proves that nothing is mounted there, by this path or any other.
+// Otherwise it is those that are in sight and are not stacked, and last the mount that
+// holds root. They may have children, and may hide others.
+func probeRoot(t *worker.Task, root string, keepRoot bool) ([]mounttree.Mount, bool) {
+	parent, name := mounttree.Split(root)
+	if keepRoot {
+		parent, name = root, "."
+	}
+	dir, err := sys.PinPath(parent)
+	if err != nil {
+		return nil, false
+	}
+	defer sys.Close(dir)
+	base, described := t.View.StatMount(dir)
+	if !described {
+		base.FSType, err = FSType(t, dir)
+	}
+	if err != nil || !mounttree.IsPlainLocal(base.FSType) {
+		return nil, false
+	}
+	var start unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_REALTIME_COARSE, &start)
+	p := probe{view: t.View}
+	defer p.close()
+	switch {
+	case !p.visit(dir, name, true):
+		return nil, false
+	case len(p.mounts) == 0:
+		// A directory that is renamed during a walk can carry a mount past it.
+		return nil, !slices.ContainsFunc(p.dirs, func(d listedDir) bool { return d.mayHaveChanged(start) })
+	}
+	stacked := slices.ContainsFunc(p.mounts, func(m mounttree.Mount) bool { return m.ParentID != base.ID })
+	return append(p.mounts, base), described && !stacked
+}
+
+// MayBeMountedOn reports whether the entry at path may be a mount point, by any path and in any
+// namespace. Before Linux 5.12 that cannot be ruled out.
+func MayBeMountedOn(path string) bool {
+	dir, name, err := sys.PinParent(path)
+	if err != nil {
+		return err != unix.ENOENT
+	}
+	defer sys.Close(dir)
+	pin, err := sys.PinIfNeverMounted(dir, name)
+	if err != nil {
+		return err != unix.ENOENT
+	}
+	sys.Close(pin)
+	return false
+}
+
+// coversNothing reports whether it is sure that m hides no other mount.
+func coversNothing(m mounttree.Mount) bool {
+	dir, name, err := sys.PinParent(m.Path)
+	if err != nil {
+		return false
+	}
+	defer sys.Close(dir)
+	return sys.CoversNothing(dir, name)
+}
+
+// A listedDir is an open directory, and the time of its last change before it was listed.
+type listedDir struct {
+	fd      int
+	changed unix.Timespec
+}
+
+// mayHaveChanged speaks of the time since the probe's start.
+func (d listedDir) mayHaveChanged(start unix.Timespec) bool {
+	switch st, err := sys.Stat(d.fd); {
+	case err != nil || st.Ctim != d.changed:
+		return true
+	case d.changed.Nsec == 0: // ext4 with small inodes keeps whole seconds
+		return d.changed.Sec >= start.Sec
+	}
+	// Before Linux 6.13 changes within one clock tick share their time.
+	return d.changed.Nano() >= start.Nano() && !sys.KernelAtLeast(6, 13)
+}
+
+type probe struct {
+	view    *sys.View
+	entries int
+	mounts  []mounttree.Mount
+	dirs    []listedDir
+	buffer  [1024]byte
+}
+
+func (p *probe) close() {
+	for _, d := range p.dirs {
+		sys.Close(d.fd)
+	}
+}
+
+func (p *probe) visit(dir int, name string, mayBeDir bool) bool {
+	pin, err := sys.PinIfNeverMounted(dir, name)
+	switch {
+	case err == unix.EXDEV:
+		return len(p.mounts) < probeMounts && p.addMount(dir, name)
+	case err != nil:
+		return err == unix.ENOENT && p.entries == 0 // the root itself
+	}
+	defer sys.Close(pin)
+	if !mayBeDir {
+		return true
+	}
+	listing, err := sys.OpenPinnedDir(pin)
+	if err != nil {
+		return err == unix.ENOTDIR
+	}
+	st, err := sys.Stat(listing)
+	p.dirs = append(p.dirs, listedDir{listing, st.Ctim})
+	return err == nil && len(p.dirs) <= probeDirs && p.list(listing)
+}
+
+func (p *probe) addMount(dir int, name string) bool {
+	pin, err := sys.Pin(dir, name)
+	if err != nil {
+		return false
+	}
+	defer sys.Close(pin)
+	m, ok := p.view.StatMount(pin)
+	p.mounts = append(p.mounts, m)
+	return ok && !m.IsNetwork() // which may block, and is rescued by the table
+}
+
+// list reads all entries before any visit, so that a wide directory ends the probe at once.
+func (p *probe) list(dir int) bool {
+	var entries []sys.Entry
+	err := sys.List(dir, p.buffer[:], func(entry sys.Entry) bool {
+		entries = append(entries, entry)
+		p.entries++
+		return p.entries <= probeEntries
+	})
+	fails := func(e sys.Entry) bool { return !p.visit(dir, e.Name, e.MayBeDir()) }
+	return err == nil && p.entries <= probeEntries && !slices.ContainsFunc(entries, fails)
 }

@@ -19,17 +19,19 @@ import (
 func TestMain(m *testing.M) { h.Main(m) }
 
 // look returns the tree by both ways. The probed one is nil if the table was read for it.
-func look(t *testing.T, s mounttree.Selection) (probed, listed *mounttree.Tree) {
+func look(t *testing.T, s mounttree.Root) (probed, listed *mounttree.Tree) {
 	t.Helper()
 	return lookAt(t, s, kernel.InSight), lookAt(t, s, kernel.Everything)
 }
 
-func lookAt(t *testing.T, s mounttree.Selection, depth kernel.Depth) (tree *mounttree.Tree) {
+func lookAt(t *testing.T, s mounttree.Root, depth kernel.Depth) (tree *mounttree.Tree) {
 	t.Helper()
 	h.Must(t, worker.DoAlone(t.Context(), worker.Work{Name: "look"}, func(task *worker.Task) error {
-		mounts, shown, err := kernel.Look(task, kernel.Scope{Root: s.Root, KeepRoot: s.KeepRoot, Depth: depth})
-		if shown < kernel.Everything || depth == kernel.Everything {
-			tree = mounttree.Link(mounts).Select(s)
+		roots := []*mounttree.Root{&s}
+		mounts, _, err := kernel.Look(task, kernel.Scope{Roots: roots, Depth: depth})
+		wholeTable := slices.ContainsFunc(mounts, func(m mounttree.Mount) bool { return m.Path == "/proc" })
+		if !wholeTable || depth == kernel.Everything {
+			tree = mounttree.Link(mounts).Select(mounttree.Selection{Roots: roots}, nil)
 		}
 		return err
 	}))
@@ -51,7 +53,7 @@ func TestSubtreeShowsEveryMountUnderThePath(t *testing.T) {
 			arena := layouts.NewReal(t)
 			for _, step := range layouts.Tangled(seed) {
 				arena.Apply(step)
-				s := mounttree.Selection{Root: layouts.Root, KeepRoot: seed%2 == 0}
+				s := mounttree.Root{Path: layouts.Root, KeepRoot: seed%2 == 0}
 				subtree, listed := lookAt(t, s, kernel.Subtree), lookAt(t, s, kernel.Everything)
 				if subtree != nil && (!agree(subtree, listed) || !slices.Equal(under(subtree), under(listed))) {
 					t.Fatalf("seed %d, after %q: got %v, listed %v", seed, step, subtree.Order, listed.Order)
@@ -73,7 +75,7 @@ func TestProbeAgreesWithTheTable(t *testing.T) {
 			arena := layouts.NewReal(t)
 			for _, step := range layouts.Tangled(seed) {
 				arena.Apply(step)
-				probed, listed := look(t, mounttree.Selection{Root: layouts.Root, KeepRoot: seed%2 == 0})
+				probed, listed := look(t, mounttree.Root{Path: layouts.Root, KeepRoot: seed%2 == 0})
 				if probed != nil && !agree(probed, listed) {
 					t.Fatalf("seed %d, after %q: probed %v, listed %v", seed, step, probed.Order, listed.Order)
 				}
@@ -106,7 +108,7 @@ func TestProbeAnswersForASmallTreeOnly(t *testing.T) {
 		}
 		time.Sleep(20 * time.Millisecond) // a clock tick, for kernels with coarse timestamps
 		for root, want := range map[string]bool{"/empty": true, "/missing": true, "/bundle": sys.KernelAtLeast(6, 8), "/stack": false, "/wide": false, "/aliased": false} {
-			if probed, _ := look(t, mounttree.Selection{Root: root}); (probed != nil) != want {
+			if probed, _ := look(t, mounttree.Root{Path: root}); (probed != nil) != want {
 				t.Errorf("%s: the probe is sure: %v", root, !want)
 			}
 		}
@@ -125,7 +127,7 @@ func TestRenameCannotCarryAMountPastTheProbe(t *testing.T) {
 			}
 		}()
 		for range layouts.Count(3000) {
-			if probed, _ := look(t, mounttree.Selection{Root: "/r"}); probed != nil && len(probed.Order) == 0 {
+			if probed, _ := look(t, mounttree.Root{Path: "/r"}); probed != nil && len(probed.Order) == 0 {
 				t.Error("the probe is sure that nothing is mounted")
 				break
 			}

@@ -47,12 +47,11 @@ func AskServer(t *worker.Task, m mounttree.Mount) error {
 // pinParent exists because UMOUNT_NOFOLLOW guards only the last element: a cover
 // may hold a symlink where the path of a hidden mount ran.
 func (g target) pinParent() (dir int, name string, err error) {
-	parent, name := mounttree.Split(g.mount.Path)
-	if name == "" {
+	if g.mount.Path == "/" {
 		// umount2 on the caller's root remounts it read-only and reports success.
 		return -1, "", fault.Invalid("the root directory is never touched")
 	}
-	dir, err = sys.PinDir(parent)
+	dir, name, err = sys.PinParent(g.mount.Path)
 	g.task.Beat()
 	return dir, name, orElsewhere(err)
 }
@@ -151,7 +150,7 @@ func (g target) showsItsDevice() bool {
 // checkByTable does not touch the mount, so it cannot block on it or clear its expiry mark.
 func (g target) checkByTable(dir int) error {
 	m := g.mount
-	mounts, err := Table(g.task, m.Path)
+	mounts, err := Table(g.task, map[string]bool{m.Path: true})
 	if err != nil {
 		return err
 	}

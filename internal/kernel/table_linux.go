@@ -17,27 +17,27 @@ import (
 // Supported reports whether this system has real mounts to work on.
 const Supported = true
 
-// Table returns the whole mount table. No mount under root that was there
+// Table returns the whole mount table. No mount under the roots that was there
 // throughout the read is missing from it.
-func Table(t *worker.Task, root string) ([]mounttree.Mount, error) {
+func Table(t *worker.Task, roots map[string]bool) ([]mounttree.Mount, error) {
 	read := func() ([]mounttree.Mount, bool, error) { return readOwn(t, nil) }
 	if sys.KernelAtLeast(5, 8) {
 		mounts, _, err := read()
 		return mounts, err
 	}
-	return readUntilAgreed(read, root)
+	return readUntilAgreed(read, roots)
 }
 
 var errUnsettled = errors.New("the mount table keeps changing while it is read")
 
 // readUntilAgreed is for kernels before 5.8, which skip lines when mounts go
-// during a read. A busy host never stands still, so only root's entries must agree.
-func readUntilAgreed(read func() ([]mounttree.Mount, bool, error), root string) ([]mounttree.Mount, error) {
+// during a read. A busy host never stands still, so only the roots' entries must agree.
+func readUntilAgreed(read func() ([]mounttree.Mount, bool, error), roots map[string]bool) ([]mounttree.Mount, error) {
 	const reads = 10
 	var previous []mounttree.Mount
 	for n := 1; ; n++ {
 		mounts, changed, err := read()
-		under := slices.DeleteFunc(slices.Clone(mounts), func(m mounttree.Mount) bool { return !mounttree.Within(m.Path, root) })
+		under := slices.DeleteFunc(slices.Clone(mounts), func(m mounttree.Mount) bool { return !mounttree.Nearest(roots, m.Path) })
 		switch {
 		case err != nil, !changed, n > 1 && slices.Equal(under, previous):
 			return mounts, err
@@ -140,10 +140,7 @@ func (r *taskReader) Read(buffer []byte) (n int, err error) {
 	if err := r.task.Err(); err != nil {
 		return 0, err
 	}
-	err = sys.Retry(func() error {
-		n, err = unix.Read(r.fd, buffer)
-		return err
-	})
+	n, err = sys.RetryCount(func() (int, error) { return unix.Read(r.fd, buffer) })
 	r.task.Beat()
 	if err == nil && n == 0 {
 		return 0, io.EOF

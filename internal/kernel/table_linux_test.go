@@ -30,7 +30,7 @@ func TestReadsMustAgreeAboutTheRootAlone(t *testing.T) {
 				table = table[:1]
 			}
 			return table, true, nil
-		}, "/r")
+		}, map[string]bool{"/r": true})
 		if reads != c.wantReads || !errors.Is(err, c.wantErr) || err == nil && !slices.Contains(mounts, volume) {
 			t.Errorf("%s: %d reads gave %v, %v", name, reads, mounts, err)
 		}
@@ -49,7 +49,7 @@ func TestTableReadStopsWithItsContext(t *testing.T) {
 	read := make(chan error, 1)
 	_ = worker.DoAlone(ctx, worker.Work{Name: "read"}, func(task *worker.Task) error {
 		cancel()
-		_, err := Table(task, "/")
+		_, err := Table(task, nil)
 		read <- err
 		return err
 	})

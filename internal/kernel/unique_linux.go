@@ -24,19 +24,19 @@ const (
 // mountinfo does not show them, and its own IDs are reused at once. So a unique ID
 // is paired with a line only if nothing changed in between, or if it was learnt before
 // the line was read. If that mount is still there later, it had the line's ID all along.
-func identifiedTable(t *worker.Task, root string) ([]mounttree.Mount, error) {
+func identifiedTable(t *worker.Task, roots map[string]bool) ([]mounttree.Mount, error) {
 	w, err := t.View.Watch()
 	if err != nil {
 		return nil, err
 	}
 	defer t.View.Unwatch(w)
 	unique, listErr := listAll(t)
-	mounts, err := Table(t, root)
+	mounts, err := Table(t, roots)
 	switch {
 	case err != nil:
 		return nil, err
 	case listErr != nil:
-		return identifyByPath(t, w, root, mounts)
+		return identifyByPath(t, w, roots, mounts)
 	case w.Changed() || len(unique) != len(mounts): // mountinfo omits a mount that was renamed out of its parent
 		return mounts, identifyByStatmount(t, unique, mounts)
 	}
@@ -83,9 +83,9 @@ func pair(mounts []mounttree.Mount, byID map[uint64]uint64) {
 }
 
 // identifyByPath is for a seccomp filter, under which only statx may be used. It
-// serves the mounts in root that a lookup reaches without asking a server.
-func identifyByPath(t *worker.Task, w sys.Watch, root string, mounts []mounttree.Mount) ([]mounttree.Mount, error) {
-	paths := localPaths(mounts, root)
+// serves the mounts in the roots that a lookup reaches without asking a server.
+func identifyByPath(t *worker.Task, w sys.Watch, roots map[string]bool, mounts []mounttree.Mount) ([]mounttree.Mount, error) {
+	paths := localPaths(mounts, roots)
 	if len(paths) == 0 {
 		return mounts, nil
 	}
@@ -108,28 +108,19 @@ func identifyByPath(t *worker.Task, w sys.Watch, root string, mounts []mounttree
 	}
 	var err error
 	if w.Changed() {
-		mounts, err = Table(t, root)
+		mounts, err = Table(t, roots)
 	}
 	pair(mounts, byID)
 	return mounts, err
 }
 
-func localPaths(mounts []mounttree.Mount, root string) map[string]bool {
+func localPaths(mounts []mounttree.Mount, roots map[string]bool) map[string]bool {
 	network, paths := map[string]bool{}, map[string]bool{}
 	for _, m := range mounts {
-		if m.IsNetwork() {
-			network[m.Path] = true
-		}
+		network[m.Path] = network[m.Path] || m.IsNetwork() && m.Path != "/"
 	}
 	for _, m := range mounts {
-		if !mounttree.Within(m.Path, root) {
-			continue
-		}
-		dir := m.Path
-		for dir != "/" && !network[dir] {
-			dir, _ = mounttree.Split(dir)
-		}
-		if dir == "/" {
+		if mounttree.Nearest(roots, m.Path) && !mounttree.Nearest(network, m.Path) {
 			paths[m.Path] = true
 		}
 	}

@@ -143,7 +143,8 @@ func (u unmount) checkAndMark(dir int, name, path string) (flags int, gone bool,
 		if flags, gone, err = u.mark(path); gone || err != nil || !w.Changed() {
 			return flags, gone, err
 		}
-		if tries == quickChecks {
+		// Any change in the namespace gets here, so a lookup that may ask a server is not repeated.
+		if tries == quickChecks || !u.task.Work.Local {
 			return flags, false, u.checkByTable(dir)
 		}
 	}

@@ -1,7 +1,6 @@
 package mounttree
 
 import (
-	"iter"
 	"slices"
 )
 
@@ -11,6 +10,7 @@ import (
 type alias struct {
 	*Node
 	name string // the same place by the root's path
+	root *Root
 }
 
 // An Obstacle is a mount that stays, on an entry that a removal would have to delete.
@@ -19,33 +19,27 @@ type Obstacle struct {
 	Path string // where the mount shows
 }
 
-// sittingWithin yields each mount that sits on the entry at site or on one below it, with the
-// location of that entry in its filesystem.
-func (t *Table) sittingWithin(site Site) iter.Seq2[*Node, string] {
-	return func(yield func(*Node, string) bool) {
-		for i := range t.nodes {
-			view := &t.nodes[i]
-			if view.device() != site.device || !Overlap(site.location, view.FSRoot) {
-				continue
-			}
-			for _, n := range view.Children {
-				if at := view.locate(n.Path); Within(at, site.location) && !yield(n, at) {
-					return
-				}
-			}
+func (tree *Tree) findAliases() (aliases []alias) {
+	rootsIn := map[device]map[string]*Root{}
+	for _, root := range tree.selection.Roots {
+		point, known := tree.MountPoint(root.Path)
+		if known && rootsIn[point.Site.device] == nil {
+			rootsIn[point.Site.device] = map[string]*Root{}
+		}
+		if known {
+			rootsIn[point.Site.device][point.Site.location] = root
 		}
 	}
-}
-
-func (tree *Tree) findAliases() (aliases []alias) {
-	s := tree.selection
-	root, known := tree.MountPoint(s.Root)
-	if !known {
-		return nil
-	}
-	for n, at := range tree.Table.sittingWithin(root.Site) {
-		if n.Parent != tree.Base && !n.Parent.Taken() && !n.Taken() && (at != root.Site.location || !s.KeepRoot) {
-			aliases = append(aliases, alias{n, Rebase(at, root.Site.location, s.Root)})
+	for i := range tree.Table.nodes {
+		n := &tree.Table.nodes[i]
+		if n.Parent == nil || n.Parent.Taken() || n.Taken() || rootsIn[n.Parent.device()] == nil {
+			continue
+		}
+		at := n.site().location
+		if root := Nearest(rootsIn[n.Parent.device()], at); root != nil && n.Parent != root.Base {
+			if name := Rebase(at, root.Base.locate(root.Path), root.Path); name != root.Path || !root.KeepRoot {
+				aliases = append(aliases, alias{n, name, root})
+			}
 		}
 	}
 	return aliases
@@ -54,9 +48,6 @@ func (tree *Tree) findAliases() (aliases []alias) {
 // markOwn marks the aliases that are the tree's, with all that is inside them.
 // One that was so at the earlier look still is, though the twin that showed it has been unmounted.
 func (tree *Tree) markOwn(aliases []alias, earlier *Tree) {
-	if len(aliases) == 0 {
-		return
-	}
 	twinned := map[string]bool{}
 	for _, n := range tree.tops {
 		twinned[n.Path] = true
@@ -64,7 +55,7 @@ func (tree *Tree) markOwn(aliases []alias, earlier *Tree) {
 	for _, a := range aliases {
 		wasOwn := earlier != nil && earlier.Table.Lists(a.Mount) && earlier.Table.Node(a.ID).own
 		if !a.own && !a.inTree && tree.owns(a, twinned[a.name] || wasOwn) {
-			a.Walk(func(n *Node) { n.own = true })
+			a.Walk(func(n *Node) { n.own, n.Root = true, a.root })
 		}
 	}
 }
@@ -72,14 +63,14 @@ func (tree *Tree) markOwn(aliases []alias, earlier *Tree) {
 // owns reports whether an alias is the tree's. It is not if the root itself lies in a
 // view of somebody else's directory: /jail/dev/pts has no claim on the host's /dev/pts.
 func (tree *Tree) owns(a alias, twinned bool) bool {
-	base, view := tree.Base, a.Parent
+	base, view := a.root.Base, a.Parent
 	switch {
-	case a.holds(base), tree.selection.LayersOnly && a.name != tree.selection.Root:
+	case a.holds(base), tree.selection.LayersOnly && a.name != a.root.Path:
 		return false
 	case view.age > base.age:
 		return base.Master == 0 || base.Master != view.PeerGroup
 	}
-	if base.PeerGroup == 0 || !tree.twinIndex().receives(view, base.PeerGroup) {
+	if base.PeerGroup == 0 || !tree.Table.twinIndex().receives(view, base.PeerGroup) {
 		return false
 	}
 	// A copy may have lost its twin to an earlier call that failed. It is still known for a copy
@@ -88,22 +79,15 @@ func (tree *Tree) owns(a alias, twinned bool) bool {
 	return twinned || a.age > base.age || isSlave || tree.selection.LayersOnly && !tree.Table.passesThrough(a.Node)
 }
 
-func (n *Node) holds(inner *Node) bool {
-	for inner != nil && inner != n {
-		inner = inner.Parent
-	}
-	return inner == n
-}
-
 // adopt adds to the tree what is its own outside the root's path, and would not go by
 // propagation: a cut strands the copies below it, and a private view has no twins. It
 // reports whether there was any, and notes the aliases that have to stay.
 func (tree *Tree) adopt(aliases []alias) bool {
-	staying := map[string]bool{}
+	staying := map[string]*Root{}
 	for _, n := range tree.Staying() {
-		staying[n.Path] = true
+		staying[n.Path] = n.Root
 	}
-	aliases = slices.DeleteFunc(aliases, func(a alias) bool { return a.vanishes() || withinAny(a.name, staying) })
+	aliases = slices.DeleteFunc(aliases, func(a alias) bool { return a.vanishes() || Nearest(staying, a.name) == a.root })
 	stranded := tree.strandedCopies()
 	for _, a := range aliases {
 		if a.own && !a.Parent.own && !tree.keepsAny(a) {
@@ -112,11 +96,11 @@ func (tree *Tree) adopt(aliases []alias) bool {
 	}
 	stranded = tree.Table.inReach(stranded)
 	for _, top := range stranded {
-		top.Walk(func(n *Node) { n.inTree, n.adopted = true, true })
+		top.Walk(func(n *Node) { n.inTree, n.adopted, n.Root = true, true, top.Root })
 		top.Walk(func(n *Node) { sortSiblings(n.Children) })
 	}
 	stranded = slices.DeleteFunc(stranded, func(n *Node) bool { return n.Parent.adopted })
-	tree.tops = append(tree.tops, stranded...)
+	tree.outermost = append(tree.outermost, stranded...)
 	tree.list(stranded)
 	for _, a := range aliases {
 		if !a.adopted {
@@ -129,13 +113,6 @@ func (tree *Tree) adopt(aliases []alias) bool {
 		}
 	}
 	return len(stranded) > 0
-}
-
-func withinAny(path string, dirs map[string]bool) bool {
-	for path != "/" && !dirs[path] {
-		path, _ = Split(path)
-	}
-	return path != "/"
 }
 
 // vanishes reports whether n goes along with the tree as it stands.
@@ -158,12 +135,9 @@ func (tree *Tree) keepsAny(a alias) (kept bool) {
 // strandedCopies returns the copies elsewhere, as in the directory that is bound on the
 // root, that hold nothing but copies and are left only because of a cut inside them.
 func (tree *Tree) strandedCopies() (stranded []*Node) {
-	if tree.selection.Strict {
-		return nil
-	}
 	for i := range tree.Table.nodes {
 		n := &tree.Table.nodes[i]
-		if n.goes && !n.own && !n.inTree && n.Parent != nil && !n.Parent.goes && !n.vanishes() && n.spreadsFreely() {
+		if n.goes && !n.Root.Strict && !n.own && !n.inTree && n.Parent != nil && !n.Parent.goes && !n.vanishes() && n.spreadsFreely() {
 			onlyCopies := true
 			n.Walk(func(inner *Node) { onlyCopies = onlyCopies && inner.goes })
 			if onlyCopies {
@@ -212,15 +186,4 @@ func (t *Table) inReach(mounts []*Node) (reachable []*Node) {
 		}
 	}
 	return reachable
-}
-
-// passesThrough reports whether a lookup of n's path enters n.
-func (t *Table) passesThrough(n *Node) bool {
-	at := t.slash()
-	for at != n {
-		if at = step(t.childrenOf(at), n.Path); at == nil {
-			return false
-		}
-	}
-	return true
 }

@@ -1,6 +1,7 @@
 package mounttree
 
 import (
+	"cmp"
 	"maps"
 	"path"
 	"slices"
@@ -41,7 +42,7 @@ func (l Leftover) Has(m Mount) bool {
 // MountPoint describes an entry at or below the root. The result is false if the table
 // does not say where the root's directory lies, as a chroot's or a fake's does not.
 func (tree *Tree) MountPoint(entry string) (MountPoint, bool) {
-	base := tree.Base
+	base := cmp.Or(Nearest(tree.roots, entry), new(Root)).Base
 	if base == nil || base.device() == (device{}) || !path.IsAbs(base.FSRoot) {
 		return MountPoint{}, false
 	}
@@ -51,28 +52,25 @@ func (tree *Tree) MountPoint(entry string) (MountPoint, bool) {
 // MountsOn returns the mounts that removing the entry at site would detach: those on it or
 // on an entry below it, and all that is mounted inside them.
 func (t *Table) MountsOn(site Site) (mounts []*Node) {
-	for n := range t.sittingWithin(site) {
-		n.Walk(func(inner *Node) { mounts = append(mounts, inner) })
+	for i := range t.nodes {
+		if n := &t.nodes[i]; n.Parent != nil && n.Parent.device() == site.device && Within(n.site().location, site.location) {
+			n.Walk(func(inner *Node) { mounts = append(mounts, inner) })
+		}
 	}
 	return mounts
 }
 
 // PathsTo returns the path of each mount that a lookup of one of the mounts may pass through or
 // end in, other than "/". An outer one comes before those below it.
-func (t *Table) PathsTo(mounts []*Node) []string {
-	onTheWay := map[string]bool{}
-	for _, n := range mounts {
-		for dir := n.Path; dir != "/"; dir, _ = Split(dir) {
-			onTheWay[dir] = true
-		}
-	}
-	paths := map[string]bool{}
+func (t *Table) PathsTo(mounts []*Node) (paths []string) {
 	for i := range t.nodes {
-		if path := t.nodes[i].Path; onTheWay[path] {
-			paths[path] = true
+		dir := t.nodes[i].Path
+		if dir != "/" && slices.ContainsFunc(mounts, func(n *Node) bool { return Within(n.Path, dir) }) {
+			paths = append(paths, dir)
 		}
 	}
-	return slices.Sorted(maps.Keys(paths))
+	slices.Sort(paths)
+	return slices.Compact(paths)
 }
 
 // LeaveToRemoval reports whether n is a layer of a stack that the caller can take by removing

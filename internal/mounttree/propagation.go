@@ -1,6 +1,9 @@
 package mounttree
 
-import "slices"
+import (
+	"cmp"
+	"slices"
+)
 
 // judge decides which unmounts would take a foreign mount along.
 //
@@ -11,11 +14,11 @@ func (tree *Tree) judge() {
 	if len(tree.Order) == 0 {
 		return
 	}
-	index := tree.twinIndex()
+	index := tree.Table.twinIndex()
 	clear(index.sets) // the tree may have grown
 	for _, n := range slices.Backward(tree.Order) {
 		n.twins, n.Enclosure = index.of(n), tree.enclosure(n)
-		if n.covers() && n.Parent.inTree {
+		if n.covers() && n.isNested() {
 			n.removedAs = n.Parent.removedAs
 		}
 	}
@@ -48,7 +51,7 @@ func (tree *Tree) markReached() {
 	}
 	for _, n := range tree.Order {
 		// Any other mount with nothing to cut is refused, and that error speaks for its twins.
-		if n.twins == nil || n.twins.spreads || n.NeedsCut && n.Enclosure != nil || len(left) > 0 && withinAny(n.Path, left) {
+		if n.twins == nil || n.twins.spreads || n.NeedsCut && n.Enclosure != nil || Nearest(left, n.Path) {
 			continue
 		}
 		n.twins.spreads = true
@@ -60,13 +63,13 @@ func (tree *Tree) markReached() {
 
 // wantsCutAnyway reports whether n's unmount must not spread, though the table shows no loss.
 func (tree *Tree) wantsCutAnyway(n *Node) bool {
-	switch s := tree.selection; {
-	case s.Strict && n.Parent.inTree:
+	switch {
+	case n.Root.Strict && n.isNested():
 		return true
 	case n.Enclosure != nil:
 		// An anchored or redundant twin is worth a cut, though not a refusal. And a driver's
 		// container does not show the source of a volume, so there every inner mount gets one.
-		return len(n.twins.foreign) > 0 || s.LayersOnly || n.twinsItsEnclosure()
+		return len(n.twins.foreign) > 0 || tree.selection.LayersOnly || n.twinsItsEnclosure()
 	}
 	return n.covers() && n.removedAs != "" && tree.Table.mayHaveUnseenTwin(n)
 }
@@ -90,10 +93,11 @@ func (tree *Tree) claimCopies() (found bool) {
 		if n.twins == nil || len(n.twins.foreign) == 0 {
 			continue
 		}
-		firstCover := n.cameFirst() && n.stackedInRoot(tree.selection.Root)
+		firstCover := n.cameFirst() && n.stackedInRoot()
 		n.twins.foreign = slices.DeleteFunc(n.twins.foreign, func(twin *Node) bool {
-			twin.goes = twin.goes || tree.isCopy(twin, n, firstCover)
-			found = found || twin.goes
+			if twin.goes || tree.isCopy(twin, n, firstCover) {
+				twin.goes, twin.Root, found = true, cmp.Or(twin.Root, n.Root), true
+			}
 			return twin.goes
 		})
 	}
@@ -104,7 +108,7 @@ func (tree *Tree) isCopy(twin, n *Node, firstCover bool) bool {
 	switch {
 	case twin.kept:
 		return false
-	case twin.own, !n.Parent.inTree && !n.adopted:
+	case twin.own, !n.isNested() && !n.adopted:
 		return true // it is on the root's own directory, seen by another path
 	case twin.Parent == nil, !twin.SameData(&n.Mount), n.isUncuttableLayer() && tree.mayBeInService(twin):
 		return false
@@ -113,7 +117,7 @@ func (tree *Tree) isCopy(twin, n *Node, firstCover bool) bool {
 	// is, also if that is on a copy of the tree.
 	original := twin.age == n.twins.firstOutside && twin.age < n.age
 	// A bind on one mount point is a volume or a subPath, never a data disk.
-	onDisk := n.Parent.Path == tree.selection.Root && !tree.selection.LayersOnly
+	onDisk := n.Parent.Path == n.Root.Path && !tree.selection.LayersOnly
 	return twin.Parent.goes && twin.age > twin.Parent.age && !original ||
 		twin.tucked() && twin.age > n.age ||
 		onDisk && n.cameFirst() && twin.madeInRootSince(n.Parent) ||
@@ -148,15 +152,15 @@ func (n *Node) copiedBackFrom(cover *Node) bool {
 // stackedInRoot reports whether n covers a stack that was begun in the root's own
 // directory. A deeper one may have been brought in by a recursive bind, where the
 // order says nothing about who made a cover.
-func (n *Node) stackedInRoot(root string) bool {
+func (n *Node) stackedInRoot() bool {
 	bottom := n
 	if n.bottom.inTree {
 		bottom = n.bottom
 	}
-	for bottom.covers() && bottom.Parent.inTree {
+	for bottom.covers() && bottom.isNested() {
 		bottom = bottom.Parent
 	}
-	nested := bottom.Parent != nil && bottom.Parent.inTree && bottom.Parent.Path != root
+	nested := bottom.isNested() && bottom.Parent.Path != n.Root.Path
 	return bottom != n && !nested && (bottom.twins == nil || len(bottom.twins.foreign) == 0)
 }
 
@@ -178,39 +182,35 @@ func (n *Node) twinsItsEnclosure() bool {
 // enclosure returns a mount of the tree above n that a path leads to whenever
 // one leads to n: the nearest, or in strict mode the outermost.
 func (tree *Tree) enclosure(n *Node) *Node {
-	if n.Parent == nil || !n.Parent.inTree {
+	if !n.isNested() {
 		return nil
 	}
 	above := n.Parent.Enclosure
 	if n.Parent.Stays {
 		above = tree.enclosure(n.Parent)
 	}
-	if n.covers() || tree.selection.Strict && above != nil {
+	if n.covers() || n.Root.Strict && above != nil {
 		return above
 	}
 	return n.Parent
 }
 
-// CutFor returns the mount, if any, to make a recursive slave before n is
-// unmounted. The result is false if n must be left.
-func (n *Node) CutFor() (target *Node, ok bool) {
+// CutFor returns the mount, if any, to make a recursive slave before n is unmounted in that
+// mode. The result is false if n must be left.
+//
+// A lazy unmount takes all descendants along, and so their twins. A forced one takes those
+// that were automounted.
+func (n *Node) CutFor(mode Mode) (target *Node, ok bool) {
 	if n.NeedsCut {
 		return n.Enclosure, n.Enclosure != nil
 	}
-	return nil, true
-}
-
-// CutForSubtree is CutFor for an unmount that takes descendants along, and so their
-// twins. A lazy one takes them all, and a forced one those that were automounted.
-func (n *Node) CutForSubtree() (target *Node, ok bool) {
-	if n.NeedsCut {
-		return n.CutFor()
+	if mode != (Mode{}) {
+		n.Walk(func(descendant *Node) {
+			if descendant.NeedsCut {
+				target = n
+			}
+		})
 	}
-	n.Walk(func(descendant *Node) {
-		if descendant.NeedsCut {
-			target = n
-		}
-	})
 	return target, true
 }
 

@@ -1,5 +1,7 @@
 package mounttree
 
+import "slices"
+
 // A Node is a mount with its relations.
 type Node struct {
 	Mount
@@ -9,6 +11,8 @@ type Node struct {
 
 	// The rest is filled in for the mounts of a Tree.
 
+	// Root is the one that the mount is taken for.
+	Root *Root
 	// HiddenBy is the sibling that has to go before this mount can be reached.
 	HiddenBy *Node
 	// Stays is set on a mount that is kept, holds a kept one, or is hidden by one.
@@ -37,13 +41,22 @@ type Node struct {
 type Table struct {
 	nodes   []Node
 	byID    map[uint64]*Node
+	byPlace map[place]*Node
 	orphans []*Node // mounts whose parents are not listed
+	slash   *Node   // the mount that lookups start from
+	twins   *twinIndex
+}
+
+// A place is a mount point in one mount, or in one that is not listed.
+type place struct {
+	parent *Node
+	path   string
 }
 
 // Link links mounts, which are in the kernel's order and have distinct IDs. It
 // accepts any such list: a table read while mounts change need not be a tree.
 func Link(mounts []Mount) *Table {
-	t := &Table{nodes: make([]Node, len(mounts)), byID: make(map[uint64]*Node, len(mounts))}
+	t := &Table{nodes: make([]Node, len(mounts)), byID: make(map[uint64]*Node, len(mounts)), byPlace: make(map[place]*Node, len(mounts))}
 	for i, m := range mounts {
 		t.nodes[i] = Node{Mount: m, age: i}
 		t.byID[m.ID] = &t.nodes[i]
@@ -56,14 +69,24 @@ func Link(mounts []Mount) *Table {
 	}
 	t.breakCycles()
 	for i := range t.nodes {
-		if n := &t.nodes[i]; n.Parent != nil {
+		n := &t.nodes[i]
+		t.byPlace[place{n.Parent, n.Path}] = n
+		if n.Parent != nil {
 			n.Parent.Children = append(n.Parent.Children, n)
 		} else {
 			t.orphans = append(t.orphans, n)
 		}
 	}
 	noteBottoms(t.orphans)
+	// A mount on / that has siblings under an unlisted parent only covers a chroot.
+	if slash := t.byPlace[place{nil, "/"}]; slash != nil && !slices.ContainsFunc(t.orphans, slash.isUnlistedSibling) {
+		t.slash = slash
+	}
 	return t
+}
+
+func (n *Node) isUnlistedSibling(other *Node) bool {
+	return other != n && other.ParentID == n.ParentID && n.ID != n.ParentID
 }
 
 func noteBottoms(siblings []*Node) {
@@ -104,56 +127,40 @@ func (t *Table) Lists(m Mount) bool {
 
 // HasMountWithin reports whether a mount is listed at or below dir.
 func (t *Table) HasMountWithin(dir string) bool {
-	for i := range t.nodes {
-		if Within(t.nodes[i].Path, dir) {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(t.nodes, func(n Node) bool { return Within(n.Path, dir) })
 }
 
 // At returns the mount that a lookup of path ends in. It is nil in a chroot for
 // a path on the root's own mount, which the table does not list.
 func (t *Table) At(path string) *Node {
-	holder := t.slash()
-	for {
-		next := step(t.childrenOf(holder), path)
-		if next == nil {
-			return holder
-		}
+	holder := t.slash
+	for next := t.step(holder, path); next != nil; next = t.step(holder, path) {
 		holder = next
 	}
+	return holder
 }
 
-// slash returns the mount that lookups start from.
-func (t *Table) slash() *Node {
-	var slash *Node
-	for _, n := range t.orphans {
-		if n.Path == "/" {
-			slash = n
-		}
-	}
-	for _, n := range t.orphans {
-		if slash != nil && n != slash && n.ParentID == slash.ParentID && slash.ID != slash.ParentID {
-			return nil // it only covers a chroot
-		}
-	}
-	return slash
+// IsMountPoint reports whether a lookup of path ends at the root of a mount.
+func (t *Table) IsMountPoint(path string) bool {
+	top := t.At(path)
+	return top != nil && top.Path == path
 }
 
-func (t *Table) childrenOf(n *Node) []*Node {
-	if n == nil {
-		return t.orphans
+// passesThrough reports whether a lookup of n's path enters n.
+func (t *Table) passesThrough(n *Node) bool { return n.holds(t.At(n.Path)) }
+
+func (n *Node) holds(inner *Node) bool {
+	for inner != nil && inner != n {
+		inner = inner.Parent
 	}
-	return n.Children
+	return inner == n
 }
 
-// step returns the first of the siblings that a lookup of path enters. A mount
+// step returns the first child of a mount that a lookup of path enters. A mount
 // over / is never entered, because lookups start beneath it.
-func step(siblings []*Node, path string) *Node {
-	var first *Node
-	for _, n := range siblings {
-		if n.Path != "/" && Within(path, n.Path) && (first == nil || len(n.Path) <= len(first.Path)) {
+func (t *Table) step(from *Node, path string) (first *Node) {
+	for dir := range Upward(path) {
+		if n := t.byPlace[place{from, dir}]; n != nil && dir != "/" {
 			first = n
 		}
 	}
@@ -196,3 +203,6 @@ func (n *Node) cover() *Node {
 	}
 	return nil
 }
+
+// isNested reports whether n is inside, or on top of, another mount that is taken for the same root.
+func (n *Node) isNested() bool { return n.Parent != nil && n.Parent.inTree && n.Parent.Root == n.Root }

@@ -5,26 +5,29 @@ import (
 	"slices"
 )
 
-// A Selection says which mounts are to go.
-type Selection struct {
-	Root     string
-	KeepRoot bool
-	Keep     func(Mount) bool // may be nil
-	Strict   bool
-	// LayersOnly takes only the mounts on the root itself, and what is inside them.
-	LayersOnly bool
-	// Removes says which of the root's entries the caller is going to remove. It is nil for a
-	// caller that only unmounts.
-	Removes func(path string) bool
-	// Earlier is the tree of the same call's last look, or nil.
-	Earlier *Tree
+// A Root is a directory whose mounts are to go.
+type Root struct {
+	Path             string
+	KeepRoot, Strict bool
+	// Base is filled in: the mount that holds the directory and stays, or nil if that is not listed.
+	Base *Node
 }
 
-// A Tree is the part of a table at and below a root, by whichever path that is seen.
+// A Selection says which mounts are to go.
+type Selection struct {
+	// Roots has outer ones first. One inside another takes the mounts in it as if it were alone.
+	Roots []*Root
+	Keep  func(Mount) bool // may be nil
+	// LayersOnly takes only the mounts on a root itself, and what is inside them.
+	LayersOnly bool
+	// Removes says which of the roots' entries the caller is going to remove. It is nil for a
+	// caller that only unmounts.
+	Removes func(path string) bool
+}
+
+// A Tree is the part of a table at and below some roots, by whichever path that is seen.
 type Tree struct {
 	Table *Table
-	// Base is the mount that holds the root's directory and stays, or nil if that is not listed.
-	Base *Node
 	// Order lists the mounts to take: children before parents, and a cover
 	// before what it hides.
 	Order []*Node
@@ -34,73 +37,98 @@ type Tree struct {
 	// when Order has gone.
 	Obstacles []Obstacle
 
-	tops      []*Node // the mounts on the root's own filesystem, kept ones too
 	selection Selection
+	roots     map[string]*Root
+	tops      []*Node // the mounts on the roots' own filesystems, kept ones too
+	outermost []*Node // those of them that are not inside the mounts of an outer root
 	outsiders map[device]bool
-	index     *twinIndex
 	leftovers map[string]Leftover
 }
 
-// Select marks the tree in the table, so a table serves one Select only.
-func (t *Table) Select(s Selection) *Tree {
-	earlier := s.Earlier
-	s.Earlier = nil // or each look would keep all before it in memory
-	dir := s.Root
-	if !s.KeepRoot {
-		dir, _ = Split(s.Root)
+// Select marks the tree in the table, so a table serves one Select only. earlier is the tree of
+// the same call's last look, or nil.
+func (t *Table) Select(s Selection, earlier *Tree) *Tree {
+	tree := &Tree{Table: t, selection: s, roots: map[string]*Root{}, leftovers: map[string]Leftover{}}
+	for _, tops := range tree.findTops() {
+		if !tops[0].inTree {
+			tree.markKept(tops, nil)
+			tree.outermost = append(tree.outermost, tops...)
+		}
+		tree.tops = append(tree.tops, tops...)
 	}
-	tree := &Tree{Table: t, Base: t.At(dir), selection: s, leftovers: map[string]Leftover{}}
-	tree.tops = t.tops(tree.Base, s.Root)
-	if s.LayersOnly {
-		tree.tops = slices.DeleteFunc(tree.tops, func(n *Node) bool {
-			if n.Path != s.Root {
-				tree.Obstacles = append(tree.Obstacles, Obstacle{n.Path, n.Path})
-			}
-			return n.Path != s.Root
-		})
-	}
-	tree.markKept(tree.tops)
 	for _, n := range tree.tops {
 		if !n.Stays && tree.removes(n.Path) {
 			n.removedAs = n.Path
 		}
 	}
-	tree.list(tree.tops)
+	tree.list(tree.outermost)
 	aliases := tree.findAliases()
 	tree.markOwn(aliases, earlier)
-	if tree.judge(); tree.adopt(aliases) {
+	tree.judge()
+	if tree.adopt(aliases) {
 		tree.judge()
 	}
 	// Where the kubelet's directory is bound on itself, a cut strands copies that no path leads to.
-	if s.LayersOnly && len(tree.Obstacles) > 0 && tree.removes(s.Root) {
-		tree.leave(s.Root)
+	if s.LayersOnly && len(tree.Obstacles) > 0 && tree.removes(s.Roots[0].Path) { // it has one root
+		tree.leave(s.Roots[0].Path)
 	}
 	return tree
 }
 
-func (t *Table) tops(base *Node, root string) []*Node {
-	candidates := slices.Clone(t.childrenOf(base))
-	if base != nil {
-		candidates = append(candidates, t.strays(base)...)
+// findTops gives each root its Base, and each child of a base its innermost root. It returns
+// those children, base by base. The work is linear in the roots and the mounts.
+func (tree *Tree) findTops() (byBase [][]*Node) {
+	var bases []*Node
+	rootsOn := map[*Node]map[string]*Root{}
+	for _, root := range tree.selection.Roots {
+		dir := root.Path
+		if !root.KeepRoot {
+			dir, _ = Split(dir)
+		}
+		root.Base = tree.Table.At(dir)
+		if rootsOn[root.Base] == nil {
+			bases, rootsOn[root.Base] = append(bases, root.Base), map[string]*Root{}
+		}
+		rootsOn[root.Base][root.Path], tree.roots[root.Path] = root, root
 	}
-	return slices.DeleteFunc(candidates, func(n *Node) bool { return !Within(n.Path, root) })
+	for _, base := range bases {
+		var tops []*Node
+		for _, n := range tree.Table.childrenAndStrays(base) {
+			switch root := Nearest(rootsOn[base], n.Path); {
+			case root == nil:
+			case tree.selection.LayersOnly && n.Path != root.Path:
+				tree.Obstacles = append(tree.Obstacles, Obstacle{n.Path, n.Path})
+			default:
+				n.Root, tops = root, append(tops, n)
+			}
+		}
+		if len(tops) > 0 {
+			byBase = append(byBase, tops)
+		}
+	}
+	return byBase
 }
 
-// strays returns the mounts that lost their parents in a torn read of the table.
+// childrenAndStrays includes the mounts that lost their parents in a torn read of the table.
 // Nothing shows them to be hidden, so they must not be overlooked.
-func (t *Table) strays(base *Node) []*Node {
-	for base.Parent != nil {
-		base = base.Parent
+func (t *Table) childrenAndStrays(base *Node) []*Node {
+	if base == nil {
+		return t.orphans
 	}
-	return slices.DeleteFunc(slices.Clone(t.orphans), func(n *Node) bool { return n.ParentID == base.ParentID })
+	slash := base
+	for slash.Parent != nil {
+		slash = slash.Parent
+	}
+	strays := slices.DeleteFunc(slices.Clone(t.orphans), func(n *Node) bool { return n.ParentID == slash.ParentID })
+	return append(strays, base.Children...)
 }
 
 // markKept works out which mounts stay, and reports whether any does.
-func (tree *Tree) markKept(siblings []*Node) (stays, kept bool) {
+func (tree *Tree) markKept(siblings []*Node, root *Root) (stays, kept bool) {
 	sortSiblings(siblings)
 	for _, n := range siblings {
-		n.inTree = true
-		n.Stays, n.kept = tree.markKept(n.Children)
+		n.inTree, n.Root = true, cmp.Or(n.Root, root)
+		n.Stays, n.kept = tree.markKept(n.Children, n.Root)
 		if tree.selection.Keep != nil && tree.selection.Keep(n.Mount) {
 			n.Stays, n.kept = true, true
 		}
@@ -120,10 +148,10 @@ func sortSiblings(siblings []*Node) {
 	slices.SortFunc(siblings, func(a, b *Node) int { return cmp.Or(cmp.Compare(a.Path, b.Path), b.age-a.age) })
 	byPath := make(map[string]*Node, len(siblings))
 	for _, n := range siblings {
-		for dir := n.Path; n.HiddenBy == nil && len(dir) > 1; dir, _ = Split(dir) {
-			n.HiddenBy = byPath[dir]
+		n.HiddenBy = cmp.Or(n.HiddenBy, Nearest(byPath, n.Path))
+		if n.Path != "/" { // a mount over / is never entered
+			byPath[n.Path] = n
 		}
-		byPath[n.Path] = n
 	}
 }
 
@@ -154,7 +182,7 @@ func (tree *Tree) Staying() []*Node {
 
 // Leaves returns the mounts that could go right now. Every other mount in Order
 // waits for one of them.
-func (tree *Tree) Leaves() []*Node { return leaves(tree.tops, nil) }
+func (tree *Tree) Leaves() []*Node { return leaves(tree.outermost, nil) }
 
 func leaves(siblings, found []*Node) []*Node {
 	for _, n := range siblings {
@@ -212,9 +240,6 @@ func (tree *Tree) MayForce(n *Node) bool {
 	}
 	return !tree.outsiders[n.device()]
 }
-
-// Root returns the root that the tree was selected by.
-func (tree *Tree) Root() string { return tree.selection.Root }
 
 // Taken reports whether n is to be unmounted.
 func (n *Node) Taken() bool { return n.inTree && !n.Stays }

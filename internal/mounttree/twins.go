@@ -47,14 +47,10 @@ type twinIndex struct {
 	orphans []*Node
 }
 
-func (tree *Tree) twinIndex() *twinIndex {
-	if tree.index == nil {
-		tree.index = tree.Table.indexTwins()
+func (t *Table) twinIndex() *twinIndex {
+	if t.twins != nil {
+		return t.twins
 	}
-	return tree.index
-}
-
-func (t *Table) indexTwins() *twinIndex {
 	x := &twinIndex{bySite: make(map[Site][]*Node, len(t.nodes)), masters: map[uint64]uint64{}, sets: map[twinKey]*twinSet{}}
 	for i := range t.nodes {
 		n := &t.nodes[i]
@@ -68,6 +64,7 @@ func (t *Table) indexTwins() *twinIndex {
 			x.bySite[s] = append(x.bySite[s], n)
 		}
 	}
+	t.twins = x
 	return x
 }
 
@@ -121,15 +118,12 @@ func (x *twinIndex) receives(n *Node, group uint64) bool {
 	return n.PeerGroup == group || master == group
 }
 
-// Copies returns, for each of the mounts, the others that go when it is unmounted.
-func (t *Table) Copies(mounts []*Node) map[*Node][]*Node {
-	x, copies := t.indexTwins(), map[*Node][]*Node{}
-	for _, n := range mounts {
-		if set := x.of(n); set != nil {
-			copies[n] = slices.DeleteFunc(slices.Concat(set.inside, set.outside), func(twin *Node) bool { return twin == n })
-		}
+// Copies returns n and the other mounts that go when it is unmounted.
+func (t *Table) Copies(n *Node) []*Node {
+	if set := t.twinIndex().of(n); set != nil {
+		return slices.Concat(set.inside, set.outside)
 	}
-	return copies
+	return []*Node{n}
 }
 
 // OrderMatters reports whether unmounts in different branches can change what
@@ -138,38 +132,27 @@ func (tree *Tree) OrderMatters() bool {
 	return slices.ContainsFunc(tree.Order, func(n *Node) bool { return n.covers() && n.twins != nil && len(n.twins.outside) > 0 })
 }
 
-// A Twin pairs a mount outside the tree with one of the tree at the same site.
-type Twin struct{ Outside, Inside Mount }
-
-// Twins returns each mount outside the tree that an unmount in it could reach.
-func (tree *Tree) Twins() []Twin {
-	var twins []Twin
+// Twins yields each mount outside the tree that an unmount in it could reach, with one of the tree
+// at the same site. It does so too for the mounts of an earlier look that could not see their twins.
+func (tree *Tree) Twins(earlier []*Node, yield func(outside Mount, inside *Node)) {
 	seen := map[*twinSet]bool{nil: true}
 	for _, n := range tree.Order {
 		if !seen[n.twins] {
 			seen[n.twins] = true
 			for _, outside := range n.twins.outside {
-				twins = append(twins, Twin{outside.Mount, n.Mount})
+				yield(outside.Mount, n)
 			}
 		}
 	}
-	return twins
-}
-
-// TwinsOf is Twins for mounts that have gone since a look that could not see their twins.
-func (tree *Tree) TwinsOf(gone []*Node) []Twin {
-	var twins []Twin
-	for _, n := range gone {
+	for _, n := range earlier {
 		parent := tree.Table.Node(n.ParentID)
 		if parent == nil || !Within(n.Path, parent.Path) {
 			continue // it has gone too, and its ID may be another's
 		}
-		set := tree.twinIndex().of(&Node{Mount: n.Mount, Parent: parent})
-		for i := 0; set != nil && i < len(set.outside); i++ {
-			if twin := set.outside[i]; twin.SameData(&n.Mount) {
-				twins = append(twins, Twin{twin.Mount, n.Mount})
+		for _, twin := range tree.Table.Copies(&Node{Mount: n.Mount, Parent: parent, inTree: true}) {
+			if !twin.Taken() && twin.SameData(&n.Mount) {
+				yield(twin.Mount, n)
 			}
 		}
 	}
-	return twins
 }

@@ -60,10 +60,7 @@ func call(f func(), done chan<- func()) {
 }
 
 func open(ctx context.Context, path string) (*os.File, error) {
-	if err := rootpath.Validate(path, rootpath.Rules{}); err != nil {
-		return nil, err
-	}
-	path, err := rootpath.Absolute(path)
+	path, err := rootpath.Absolute(path, rootpath.Rules{})
 	if err != nil {
 		return nil, err
 	}

@@ -3,7 +3,9 @@ package remove
 import (
 	"golang.org/x/sys/unix"
 
+	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/fault"
+	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/sys"
 )
 
@@ -37,7 +39,7 @@ func (w *walker) removeEmptied(name string) {
 func (w *walker) removeFile(name string) {
 	var err error
 	switch {
-	case w.keeping(name) != notKept: // a symlink that a kept path runs through
+	case w.keeping(name)&(rootpath.Passage|rootpath.Whole) != 0: // a symlink that a kept path runs through
 		w.at.stays.Store(true)
 	case (w.DryRun || w.EmptyDirsOnly) && w.isMountPoint(name):
 		err = unix.EXDEV
@@ -123,8 +125,8 @@ func (w *walker) failed(name string, err error) {
 	isRoot := w.at.parent == nil
 	switch {
 	case err != unix.EXDEV && (isRoot && w.EmptyMountedRoot || !w.isMountPoint(name)):
-		w.report(name, err)
-	case w.keeping(name) != notKept && !isRoot: // a mount that holds a kept path stays whole
+		w.fail(w.describe(name).Explain(err))
+	case w.keeping(name) != 0 && !isRoot: // a mount that holds a kept path stays whole
 	case w.Unmounted[w.pathOf(name)]:
 		w.removed(name)
 		return
@@ -132,4 +134,15 @@ func (w *walker) failed(name string, err error) {
 		w.fail(w.pathOf(name), w.ErrBoundary())
 	}
 	w.at.stays.Store(true)
+}
+
+func (w *walker) describe(name string) diagnose.Entry {
+	e := diagnose.Entry{
+		Task: w.task, Root: w.Root.Path, FSType: w.Root.FSType, Path: w.pathOf(name), Dir: w.fd(), InTree: w.at.parent != nil,
+		Pin: func() (int, error) { return w.pinEntry(name) }, KeepDir: w.KeepDir, Unlock: w.Unlock, AfterUnmount: w.AfterUnmount,
+	}
+	if w.at.snapshot != nil {
+		e.Snapshot = w.at.snapshot.path
+	}
+	return e
 }

@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/mounttree"
@@ -15,7 +16,7 @@ import (
 )
 
 var (
-	errNewMount = fault.New(fault.ErrMountBoundary, "a new mount has arrived on it during the call", stopMounting)
+	errNewMount = fault.New(fault.ErrMountBoundary, "a new mount has arrived on it during the call", diagnose.StopMounting)
 	errLocked   = fault.New(fault.ErrPropagation, "it goes only from a copy of the mount namespace, and is still mounted there",
 		"in a user namespace, a mount that came from outside is locked: remove it out there")
 )
@@ -24,7 +25,7 @@ var (
 // that is a mount point in the caller's own, by any path.
 func (r *removal) runOnLeftover(t *worker.Task, leftover mounttree.Leftover) error {
 	parentPath, name := mounttree.Split(leftover.Path)
-	mounts, err := kernel.Table(t, r.Root.Path)
+	mounts, err := kernel.Table(t, map[string]bool{r.Root.Path: true})
 	if err != nil {
 		return err
 	}
@@ -69,7 +70,7 @@ func (r *removal) runOnLeftover(t *worker.Task, leftover mounttree.Leftover) err
 }
 
 // identifyParent returns the directory that holds a mount point, after checking that the path
-// still leads through the root, and that deleting there is allowed.
+// still leads through the root.
 func (r *removal) identifyParent(t *worker.Task, path string) (sys.FileID, error) {
 	parent, err := sys.PinDir(path)
 	if err != nil {
@@ -77,10 +78,10 @@ func (r *removal) identifyParent(t *worker.Task, path string) (sys.FileID, error
 	}
 	defer sys.Close(parent)
 	mount, err := t.View.MountID(parent)
-	if err == nil && mount != r.Root.Mount() {
+	if err == nil && mount != r.Root.Mount {
 		err = rootpath.ErrReplaced
 	}
-	if err := cmp.Or(err, r.Root.Confirm(t), r.refuseNetwork(t, parent)); err != nil {
+	if err := cmp.Or(err, r.Root.Confirm(t)); err != nil {
 		return sys.FileID{}, err
 	}
 	return sys.FileAt(parent, "")

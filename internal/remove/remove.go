@@ -5,8 +5,12 @@ package remove
 
 import (
 	"context"
+	"errors"
+	"io/fs"
 	"sync"
+	"syscall"
 
+	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/rootpath"
@@ -21,7 +25,7 @@ type Request struct {
 	AllowNetwork     bool
 	EmptyDirsOnly    bool
 	Unlock           bool
-	Keep             rootpath.Route
+	Keep             *rootpath.Route
 	// AfterUnmount says that the tree's mounts have been taken, so one that is met is new.
 	AfterUnmount bool
 	// RootOnly removes the root itself, and fails if it holds anything.
@@ -32,8 +36,7 @@ type Request struct {
 	Unmounted map[string]bool
 
 	// OnEvent, if set, is called on Run's goroutine.
-	OnEvent  func(Event)
-	Describe func(path string, cause error) error
+	OnEvent func(Event)
 }
 
 // An Event is one entry removed or unlocked.
@@ -45,73 +48,92 @@ type Event struct {
 // A removal is the state that Run shares with its walkers, which may outlive it.
 type removal struct {
 	Request
-	pool      *worker.Pool
-	checkOnly bool
+	pool  *worker.Pool
+	kinds []error // that each failure matches
 
 	mu       sync.Mutex
 	failures fault.List // of the current round
 }
 
-// Run carries out a request. It returns nil only after a walk that found
-// nothing more to remove.
-func Run(ctx context.Context, pool *worker.Pool, request Request) error {
-	r := &removal{Request: request, pool: pool, failures: fault.List{Describe: request.Describe}}
-	if !r.DryRun && !r.awaitUnmounts(ctx) {
-		return r.failures.Err(r.Root.Path)
-	}
-	return r.result(pool.Do(ctx, worker.Work{Name: "remove " + r.Root.Path, Via: r.Root.Via()}, r.run))
+// Run carries out a request. It adds no failure only after a walk that found nothing more to remove.
+func Run(ctx context.Context, pool *worker.Pool, request Request, failures *fault.List) {
+	r := &removal{Request: request, pool: pool}
+	err := pool.Do(ctx, worker.Work{Name: "remove " + r.Root.Path, Via: r.Root.Via}, r.run)
+	r.finish(r.Root.Path, err, failures)
 }
 
 // RunOnLeftover removes a mount point of the request's tree that still has the leftover's mounts
 // on it, with what it holds beneath them. The kernel then detaches them, in use or not.
-func RunOnLeftover(ctx context.Context, pool *worker.Pool, request Request, leftover mounttree.Leftover) error {
-	r := &removal{Request: request, pool: pool, failures: fault.List{Describe: request.Describe}}
+func RunOnLeftover(ctx context.Context, pool *worker.Pool, request Request, leftover mounttree.Leftover, failures *fault.List) {
+	r := &removal{Request: request, pool: pool, kinds: []error{fault.ErrMountsRemain}}
 	work := worker.Work{Name: "remove", Mount: mounttree.Mount{Path: leftover.Path}}
-	if err := pool.Do(ctx, work, func(t *worker.Task) error { return r.runOnLeftover(t, leftover) }); err != nil {
-		r.fail(leftover.Path, err)
-	}
-	return r.result(nil)
+	err := pool.Do(ctx, work, func(t *worker.Task) error { return r.runOnLeftover(t, leftover) })
+	r.finish(leftover.Path, err, failures)
 }
 
-// Check returns the refusal that Run would make about the root itself, if any.
-func Check(ctx context.Context, pool *worker.Pool, request Request) error {
-	r := &removal{Request: request, pool: pool, checkOnly: true}
-	if err := pool.Do(ctx, worker.Work{Name: "check " + r.Root.Path, Via: r.Root.Via()}, r.run); err != nil {
-		return r.Describe(r.Root.Path, err)
+func (r *removal) finish(path string, err error, failures *fault.List) {
+	if err != nil {
+		r.fail(path, err)
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	failures.Merge(&r.failures)
+}
+
+// fail reports a mount, or a file that was not to be deleted, by its own path. Any other cause is reported once, for all that it stops.
+func (r *removal) fail(path string, cause error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	cause = fault.Wrap(cause, r.kinds...)
+	switch {
+	case fault.Errno(cause) == 0, fault.IsAny(cause, syscall.ENOTEMPTY, rootpath.ErrReplaced):
+		r.failures.Add("remove", path, cause)
+	case errors.Is(cause, syscall.EROFS): // path is that of the filesystem or snapshot
+		r.failures.AddAlike("remove", path, path, cause)
+	default:
+		r.failures.AddAlike("remove", "", path, cause)
+	}
+}
+
+// No refusal advises unmounting by hand, which can take the host's own mounts along.
+
+// ErrHasData is the refusal for a mount point that is a regular file, and is not empty.
+var ErrHasData = fault.New(syscall.ENOTEMPTY, "it is a file that is not empty",
+	"check the path; if it is right, its data was written while nothing was mounted there, and may be the only copy")
+
+// Refusal returns what no unmount will mend, or nil. The root is on a filesystem of that type.
+// The very mount at / is excepted, so that a diskless machine can clean up after itself.
+func (r *Request) Refusal(fstype string, onSlash bool) error {
+	switch {
+	case r.EmptyMountedRoot && mounttree.IsKernelInterface(fstype):
+		return fault.New(fs.ErrInvalid, "it is a kernel interface ("+fstype+") and no data disk, so emptying it would change the machine", "check the path")
+	case mounttree.IsNetwork(fstype) && !onSlash && !r.AllowNetwork && !r.Root.Missing:
+		return fault.New(fault.ErrNetworkFilesystem, "it lies on a network or FUSE filesystem ("+fault.Quote(fstype)+")",
+			"pass AllowNetwork to delete on a share")
+	case r.Root.NotDir && (r.KeepDir || r.Root.Followed):
+		return fault.Invalid("it is not a directory")
 	}
 	return nil
 }
 
-// awaitUnmounts reports whether the tree is free of unmounts in flight. Such a
-// mount may have left the table, while its filesystem is still being written.
-func (r *removal) awaitUnmounts(ctx context.Context) bool {
-	free := true
-	for _, unmount := range r.pool.InFlight(r.Root.Path, nil) {
-		if err := r.pool.Await(ctx, unmount); err != nil {
-			r.fail(unmount.Mount.Path, err)
-			free = false
-		}
+// ErrMountedRoot is the refusal for a root that is a mount point.
+func (r *Request) ErrMountedRoot() error {
+	hint := "use Teardown to unmount it, or pass EmptyMountedRoot if it is a disk to be emptied"
+	switch {
+	case r.EmptyMountedRoot:
+		hint = "it cannot be opened to be emptied: check that its server still exports it"
+	case r.AfterUnmount && r.Keep.Paths[r.Root.Path] != 0:
+		hint = "a mount that holds a kept path stays whole; if it is a disk to be emptied of the rest, pass EmptyMountedRoot"
+	case r.AfterUnmount:
+		return r.ErrBoundary()
 	}
-	return free
+	return fault.New(fault.ErrMountBoundary, "it is a mount point", hint)
 }
 
-func (r *removal) result(err error) error {
-	if err != nil {
-		r.fail(r.Root.Path, err)
+// ErrBoundary is the refusal for a mount below the root.
+func (r *Request) ErrBoundary() error {
+	if r.AfterUnmount {
+		return fault.New(fault.ErrMountBoundary, "it has become a mount point during the call", diagnose.StopMounting)
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.failures.Err(r.Root.Path)
-}
-
-func (r *removal) fail(path string, cause error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.failures.Add(path, cause)
-}
-
-func (r *removal) failAlike(place, path string, cause error) { //nolint:unused // off Linux
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.failures.AddAlike(place, path, cause)
+	return fault.New(fault.ErrMountBoundary, "it is a mount point", "use Teardown to unmount it, or pass Keep with this path")
 }

@@ -7,7 +7,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/teardown/teardown/internal/fault"
-	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/sys"
@@ -36,9 +35,7 @@ func errKeepsChanging(fstype string) error {
 // fresh look: only its failures are reported.
 type round struct {
 	*removal
-	task   *worker.Task
-	keep   keepSet
-	fstype string
+	task *worker.Task
 	// inCopy is set in a copy of the namespace, where helpers could not follow.
 	inCopy bool
 
@@ -57,9 +54,8 @@ func (r *removal) run(t *worker.Task) error { return r.repeat(t, (*round).walk) 
 
 // repeat makes rounds until one finds nothing to do.
 func (r *removal) repeat(t *worker.Task, walk func(*round) error) error {
-	keep := newKeepSet(r.Keep.Paths)
 	for n, idle := 1, 0; ; n++ {
-		this := &round{removal: r, task: t, keep: keep, fstype: r.Root.FSType()}
+		this := &round{removal: r, task: t}
 		if err := walk(this); err != nil || t.Err() != nil {
 			return cmp.Or(t.Err(), err)
 		}
@@ -70,10 +66,10 @@ func (r *removal) repeat(t *worker.Task, walk func(*round) error) error {
 			return nil
 		}
 		if n == maxRounds || idle == maxIdleRounds {
-			return errKeepsChanging(this.fstype)
+			return errKeepsChanging(r.Root.FSType)
 		}
 		r.mu.Lock()
-		r.failures = fault.List{Describe: r.Describe}
+		r.failures = fault.List{}
 		r.mu.Unlock()
 	}
 }
@@ -87,9 +83,6 @@ func (r *round) walk() error {
 	}
 	defer sys.Close(parent)
 	defer sys.Close(root)
-	if err := r.admit(root); err != nil {
-		return err
-	}
 	return r.walkFrom(r.Root.Path, parent, root)
 }
 
@@ -105,7 +98,6 @@ func (r *round) walkFrom(path string, parent, root int) (err error) {
 	}
 	w := r.newRootWalker()
 	switch {
-	case r.checkOnly:
 	case r.KeepDir && path == r.Root.Path:
 		w.empty(name, root)
 	case r.RootOnly:
@@ -131,35 +123,6 @@ func (r *round) atMountedRoot() error {
 		r.emit(Event{Path: r.Root.Path})
 	}
 	return nil
-}
-
-// admit checks the root before anything is deleted.
-func (r *round) admit(root int) error {
-	if err := r.refuseNetwork(r.task, root); err != nil {
-		return err
-	}
-	if !r.KeepDir && !r.Root.Followed {
-		return nil
-	}
-	st, err := sys.Stat(root)
-	if err == nil && st.Mode&unix.S_IFMT != unix.S_IFDIR {
-		return errNotDir
-	}
-	return err
-}
-
-// refuseNetwork makes an exception for the very mount at /, so that a diskless
-// machine can clean up after itself.
-func (r *removal) refuseNetwork(t *worker.Task, root int) error {
-	id, err := t.View.MountID(root)
-	if err != nil || r.AllowNetwork || id == t.View.ID.Root.Mount {
-		return err
-	}
-	fstype, err := kernel.FSType(t, root)
-	if err == nil && mounttree.IsNetwork(fstype) {
-		return ErrOnNetwork(fstype)
-	}
-	return err
 }
 
 func (r *round) emit(event Event) { r.task.OnCaller(func() { r.OnEvent(event) }) }

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/sys"
 )
 
@@ -69,7 +70,7 @@ type walker struct {
 
 // newRootWalker starts in the root's parent, the only directory without a parent of its own.
 func (r *round) newRootWalker() *walker {
-	base := &directory{holdsKept: len(r.keep) > 0}
+	base := &directory{holdsKept: len(r.Keep.Paths) > 0}
 	path, _ := mounttree.Split(r.rootPath)
 	return r.newWalker(base, r.rootParent, []byte(strings.TrimSuffix(path, "/")))
 }
@@ -86,6 +87,16 @@ func (w *walker) fd() int {
 }
 
 func (w *walker) pathOf(name string) string { return string(w.path) + "/" + name }
+
+// keeping looks up an entry of the current directory: by its path, which also covers
+// one that was made after the kept paths were traced, and by the directory's identity.
+func (w *walker) keeping(name string) rootpath.Need {
+	need := w.Keep.Entries[rootpath.Entry{Dir: w.at.id, Name: name}]
+	if w.at.holdsKept {
+		need |= w.Keep.Paths[w.pathOf(name)]
+	}
+	return need
+}
 
 // removeTree removes an entry of the base, whatever it is.
 func (w *walker) removeTree(name string) {
@@ -126,7 +137,7 @@ func (w *walker) finish() {
 
 // enter removes name if that takes one step, and otherwise descends into it.
 func (w *walker) enter(name string) {
-	if w.keeping(name) == notKept && w.removedIfEmpty(name) {
+	if w.keeping(name) == 0 && w.removedIfEmpty(name) {
 		return
 	}
 	var fd int
@@ -151,12 +162,12 @@ func (w *walker) descend(name string, fd int) bool {
 		w.failed(name, err)
 		return false
 	}
-	if w.Keep.Ends[id] { // a kept directory under another name
+	if w.Keep.Files[id] != 0 && w.at.parent != nil { // a kept directory under another name
 		sys.Close(fd)
 		w.at.stays.Store(true)
 		return false
 	}
-	w.at = &directory{parent: w.at, name: name, id: id, fd: fd, holdsKept: w.keeping(name) == holdsKept}
+	w.at = &directory{parent: w.at, name: name, id: id, fd: fd, holdsKept: w.keeping(name)&rootpath.Passage != 0}
 	w.path = append(append(w.path, '/'), name...)
 	w.unchecked = 0
 	w.noteSnapshot()
@@ -180,12 +191,12 @@ func (w *walker) readBatch() {
 	w.task.Beat()
 	if w.at.listed = len(batch) == 0; err != nil && err != unix.ENOENT {
 		w.at.stays.Store(true)
-		w.failAlike("", string(w.path), err)
+		w.fail(string(w.path), err)
 	}
 	var subdirs []string
 	for entry := range batch.Entries() {
 		switch w.at.resume = entry.Next; {
-		case w.keeping(entry.Name) == kept:
+		case w.keeping(entry.Name)&(rootpath.Whole|rootpath.Skipped) != 0:
 			w.at.stays.Store(true)
 		case entry.IsDot():
 		case entry.MayBeDir():

@@ -2,6 +2,7 @@ package rootpath
 
 import (
 	"cmp"
+	"os"
 	"sync"
 	"time"
 
@@ -13,214 +14,257 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
+// unopened stands for the descriptor of a root that a mount hides.
+const unopened = -1
+
 // An anchor is what a path led to, to be recognised later. A descriptor would be
 // simpler, but would keep the mount busy for as long as the caller's guards take.
 type anchor struct {
-	sys.Identity
-	uniqueMount uint64 // mount IDs are reused at once
-	born        int64  // and so are inode numbers
+	id          sys.Identity // without a File if the filesystem was not asked, or has shut down
+	uniqueMount uint64       // mount IDs are reused at once
+	born        int64        // and so are inode numbers
+	handle      string       // takes the place of the inode number on an overlay
+	notDir      bool
+
 	fstype      string
-	// mute is set for the root of a mount that is not to be asked, or does not answer.
-	mute bool
+	isMountRoot bool
 }
 
 // anchors are those of one Root, and are shared by its copies.
 type anchors struct {
+	path       string // where the root was looked for
+	keepsMount bool
+
 	mu sync.Mutex
 	// self is nil while a mount that is to go hides the root. Until that has gone, all
 	// that is known is the inode number that the parent lists, or 0.
 	parent, self *anchor
 	beneath      uint64
-	fstype       string // of the parent
-	keepsMount   bool
-	held         []int
-	closed       bool
+	held         *os.File
+	released     bool
 }
 
-func newAnchor(view *sys.View, fd int, fstype string) (*anchor, error) {
-	id, err := view.Identify(fd, "")
+// identify never asks a share about its root, since it may be dead. A shut-down XFS, and an
+// overlay on one, fail every stat with EIO. Nothing can be renamed there either, so the mount says enough.
+func identify(view *sys.View, fd int, fstype string, isMountRoot bool) (_ *anchor, err error) {
+	a := &anchor{fstype: fstype, isMountRoot: isMountRoot}
+	isShare := isMountRoot && mounttree.IsNetwork(fstype)
+	if !isShare {
+		a.id, err = view.Identify(fd, "")
+	}
+	if isShare || err == unix.EIO && sys.HasShutDown(fd) {
+		a.id, a.uniqueMount = sys.Identity{}, sys.UniqueMountIDByHandle(fd)
+		a.id.Mount, err = view.MountID(fd)
+		return a, err
+	}
 	if err != nil {
 		return nil, err
 	}
-	taken := &anchor{Identity: id, fstype: fstype}
-	if taken.uniqueMount, taken.born, err = sys.Incarnation(fd); !mounttree.IsPlainLocal(fstype) {
-		taken.born = 0 // an overlay's changes on copy-up, and a server's is whatever it says
+	a.uniqueMount, a.born, a.notDir, err = sys.Incarnation(fd)
+	if !mounttree.IsPlainLocal(fstype) {
+		a.born = 0 // an overlay's changes on copy-up, and a server's is whatever it says
+	}
+	if fstype == "overlay" {
+		a.handle = sys.Handle(fd)
+	}
+	return a, err
+}
+
+// match fails with ErrReplaced unless fd is what the anchor was taken of.
+func (a *anchor) match(view *sys.View, fd int) error {
+	now, err := identify(view, fd, a.fstype, a.isMountRoot)
+	if err != nil {
+		return err
+	}
+	sameMount := now.id.Mount == a.id.Mount && (now.uniqueMount == a.uniqueMount || now.uniqueMount == 0 || a.uniqueMount == 0)
+	sameFile := now.id.File == a.id.File && now.born == a.born
+	if a.handle != "" && now.handle != "" {
+		sameFile = now.handle == a.handle
+	}
+	if !sameMount || !sameFile && now.id.File != (sys.FileID{}) {
+		return ErrReplaced
+	}
+	return nil
+}
+
+// anchor notes what the root and its parent are, so that they can be told from successors.
+func (root *Root) anchor(w *walker, name string, pin int, rules Rules) error {
+	if rules.ReadOnly || w.mount == 0 {
+		return nil
+	}
+	a := root.anchors
+	fstype, err := kernel.FSType(w.task, w.dir)
+	if err != nil {
+		return err
+	}
+	if a.parent, err = a.take(w.task, w.dir, fstype, false); err != nil {
+		return err
+	}
+	a.path, root.Mount, root.FSType, root.Via = root.Path, w.mount, fstype, cmp.Or(a.parent.uniqueMount, w.mount)
+	if pin != unopened {
+		switch self, err := a.take(w.task, pin, fstype, root.Mounted); {
+		case err != nil:
+			return err
+		case self.id.File == w.task.View.ID.Root.File: // under another name, such as a bind of it
+			return ErrSlash
+		case !root.Mounted || rules.KeepsMount:
+			a.self, a.keepsMount = self, rules.KeepsMount
+			root.Mount, root.FSType, root.File, root.NotDir = self.id.Mount, self.fstype, self.id.File, self.notDir
+			return nil
+		}
+	}
+	return a.lookBeneath(w, name)
+}
+
+// take identifies a directory on a filesystem of that type, or the root of a mount on one.
+//
+// FAT, and an overlay with xino=off, number an inode anew once it has left the cache. Where
+// there is no handle to go by, one descriptor keeps the root there, and with it its parent.
+func (a *anchors) take(t *worker.Task, fd int, fstype string, isMountRoot bool) (taken *anchor, err error) {
+	if isMountRoot {
+		if fstype, err = kernel.FSType(t, fd); err != nil {
+			return nil, err
+		}
+	}
+	taken, err = identify(t.View, fd, fstype, isMountRoot)
+	if err != nil || isMountRoot || taken.handle != "" || mounttree.IsPlainLocal(fstype) || mounttree.IsNetwork(fstype) {
+		return taken, err
+	}
+	copied, err := sys.Dup(fd)
+	if err == nil {
+		a.hold(os.NewFile(uintptr(copied), a.path)).Close()
 	}
 	return taken, err
 }
 
-// mountAnchor is newAnchor for the root of a mount, which may be dead.
-func mountAnchor(t *worker.Task, pin int) (*anchor, error) {
-	fstype, err := kernel.FSType(t, pin)
-	if err != nil {
-		return nil, err
-	}
-	if !mounttree.IsNetwork(fstype) {
-		if taken, err := newAnchor(t.View, pin, fstype); err != unix.EIO { // a shut-down XFS, or an overlay on one
-			return taken, err
-		}
-	}
-	id, err := t.View.MountID(pin)
-	return &anchor{Identity: sys.Identity{Mount: id}, uniqueMount: sys.UniqueMountIDByHandle(pin), fstype: fstype, mute: true}, err
-}
-
-// take is newAnchor for something on the parent's filesystem.
-func (a *anchors) take(view *sys.View, fd int) (*anchor, error) {
-	taken, err := newAnchor(view, fd, a.fstype)
-	if err != nil || mounttree.IsPlainLocal(a.fstype) || mounttree.IsNetwork(a.fstype) {
-		return taken, err
-	}
-	// Overlay with xino=off, and FAT, number an inode anew once it has left the cache.
-	return taken, a.hold(fd)
-}
-
-func (a *anchors) hold(fd int) error {
+// hold replaces the descriptor that is held, and returns the one to close, which may be nil.
+// Nothing is held after a nil.
+func (a *anchors) hold(file *os.File) (unwanted *os.File) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.closed {
-		return nil
+	if a.released {
+		return file
 	}
-	held, err := sys.Dup(fd)
-	if err == nil {
-		a.held = append(a.held, held)
-	}
-	return err
+	unwanted, a.held, a.released = a.held, file, file == nil
+	return unwanted
 }
 
-// Close must be called at the end of a call that changes things.
+// Close must be called at the end of a call that changes things, and before the mount
+// that the root is on is unmounted.
 func (root Root) Close() {
-	a := root.anchors
-	if a == nil {
+	if root.anchors != nil {
+		root.anchors.release()
+	}
+}
+
+func (a *anchors) release() {
+	held := a.hold(nil)
+	if held == nil {
 		return
 	}
-	a.mu.Lock()
-	held := a.held
-	a.held, a.closed = nil, true
-	a.mu.Unlock()
-	if len(held) == 0 {
-		return
-	}
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		for _, fd := range held {
-			sys.Close(fd) // the last one of a detached overlay waits for its flush
-		}
-	}()
+	// The last descriptor of a detached overlay waits for its flush.
+	closed := make(chan error, 1)
+	go func() { closed <- held.Close() }()
 	select {
-	case <-done:
+	case <-closed:
 	case <-time.After(worker.Patience):
 	}
 }
 
-func (want *anchor) match(view *sys.View, fd int) error {
-	if want.mute {
-		id, err := view.MountID(fd)
-		unique := sys.UniqueMountIDByHandle(fd)
-		return cmp.Or(err, replacedUnless(id == want.Mount && (unique == want.uniqueMount || unique == 0 || want.uniqueMount == 0)))
+// lookBeneath is for a root that a mount hides. It can be renamed as soon as that has gone.
+func (a *anchors) lookBeneath(w *walker, name string) error {
+	if !mounttree.IsPlainLocal(a.parent.fstype) {
+		return nil // its listing need not agree with stat
 	}
-	if id, err := view.Identify(fd, ""); err != nil || id != want.Identity {
-		return cmp.Or(err, ErrReplaced)
-	}
-	unique, born, err := sys.Incarnation(fd)
-	return cmp.Or(err, replacedUnless(unique == want.uniqueMount && (want.born == 0 || born == want.born)))
-}
-
-func replacedUnless(same bool) error {
-	if same {
+	err := list(w.task, w.dir, func(entry sys.Entry) bool {
+		if entry.Name == name {
+			a.beneath = entry.Inode
+		}
+		return a.beneath == 0
+	})
+	if err == unix.EACCES || err == unix.EIO {
 		return nil
 	}
-	return ErrReplaced
+	return unlessMissing(err)
+}
+
+// list visits the entries of a pinned directory for as long as visit wants more.
+func list(t *worker.Task, pin int, visit func(sys.Entry) (more bool)) error {
+	dir, err := sys.OpenPinnedDir(pin)
+	if err != nil {
+		return err
+	}
+	defer sys.Close(dir)
+	err = sys.List(dir, make([]byte, 8<<10), func(entry sys.Entry) bool {
+		t.Beat()
+		return visit(entry) && t.Err() == nil
+	})
+	return cmp.Or(err, t.Err())
 }
 
 // Pin opens the root and the directory that it was found in, and no others that its
 // path may lead to by now. It fails with ENOENT if the path leads nowhere, and with
 // EXDEV if a mount that was not to be kept hides the root.
 func (root Root) Pin(t *worker.Task) (parent, self int, err error) {
-	if root.Literal {
-		if root.Path = root.onDisk; root.Path == "" {
-			return -1, -1, unix.ENOENT
-		}
-	}
-	if root.anchors.parent == nil && !root.Missing {
-		return -1, -1, sys.ErrNoMountID
-	}
-	parentPath, name := mounttree.Split(root.Path)
-	switch parent, err = sys.PinDir(parentPath); {
-	case err == unix.ENOTDIR && root.Missing:
-		return -1, -1, unix.ENOENT
-	case err == unix.ELOOP, err == unix.ENOTDIR:
-		return -1, -1, ErrReplaced
-	case err != nil:
-		return -1, -1, err
-	}
 	a := root.anchors
-	if self, err = a.pinSelf(t.View, parent, name); err == nil {
-		if err = a.recognise(t.View, parent, self); err == nil {
+	switch {
+	case a == nil: // a name that only a fake knows
+		return unopened, unopened, unix.ENOENT
+	case a.parent == nil && !root.Missing:
+		return unopened, unopened, sys.ErrNoMountID
+	}
+	parent, name, err := sys.PinParent(a.path)
+	switch {
+	case err == unix.ENOTDIR && root.Missing:
+		return unopened, unopened, unix.ENOENT
+	case err == unix.ELOOP, err == unix.ENOTDIR:
+		return unopened, unopened, ErrReplaced
+	case err != nil:
+		return unopened, unopened, err
+	}
+	if a.keepsMount || a.parent == nil {
+		self, err = sys.Pin(parent, name)
+	} else {
+		self, err = t.View.PinInMount(parent, name)
+	}
+	if err == unix.EXDEV || a.keepsMount && sys.RootRefuses(parent, err) {
+		err = cmp.Or(a.recognise(t, parent, unopened), error(unix.EXDEV))
+	} else if err == nil {
+		if err = a.recognise(t, parent, self); err == nil {
 			return parent, self, nil
 		}
 		sys.Close(self)
-	} else if err == unix.EXDEV {
-		err = cmp.Or(a.recognise(t.View, parent, -1), err)
 	}
 	sys.Close(parent)
-	return -1, -1, err
+	return unopened, unopened, err
 }
 
-func (a *anchors) pinSelf(view *sys.View, parent int, name string) (int, error) {
-	if !a.keepsMount && a.parent != nil {
-		return view.PinInMount(parent, name)
-	}
-	pin, err := sys.Pin(parent, name)
-	if sys.RootRefuses(parent, err) {
-		return -1, unix.EXDEV
-	}
-	return pin, err
-}
-
-// recognise checks the parent, and the root itself unless that is -1.
-func (a *anchors) recognise(view *sys.View, parent, self int) error {
+// recognise checks the parent, and the root itself unless that is unopened.
+func (a *anchors) recognise(t *worker.Task, parent, self int) error {
 	if a.parent == nil {
 		return ErrReplaced // it was missing
 	}
-	if err := a.parent.match(view, parent); err != nil || self == -1 {
+	if err := a.parent.match(t.View, parent); err != nil || self == unopened {
 		return err
 	}
 	a.mu.Lock()
 	known := a.self
 	a.mu.Unlock()
 	if known != nil {
-		return known.match(view, self)
+		return known.match(t.View, self)
 	}
-	first, err := a.take(view, self)
+	first, err := a.take(t, self, a.parent.fstype, false)
 	if err != nil {
 		return err
 	}
 	// A btrfs subvolume has a device of its own, and is listed under another number.
-	if a.beneath != 0 && first.File.Inode != a.beneath && first.File.Device == a.parent.File.Device {
+	if file := first.id.File; a.beneath != 0 && file.Inode != a.beneath && file.Device == a.parent.id.File.Device {
 		return ErrReplaced
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.self = first
 	return nil
-}
-
-// lookBeneath is for a root that a mount hides. It can be renamed as soon as that has gone.
-func (a *anchors) lookBeneath(t *worker.Task, parent int, name string) error {
-	if !mounttree.IsPlainLocal(a.fstype) {
-		return nil // its listing need not agree with stat
-	}
-	err := list(t, parent, func(entry sys.Entry) (bool, error) {
-		if entry.Name == name {
-			a.beneath = entry.Inode
-		}
-		return a.beneath == 0, nil
-	})
-	if err == unix.EACCES {
-		return nil
-	}
-	return unlessMissing(err)
 }
 
 // Confirm fails with ErrReplaced if the root's path has come to lead to another
@@ -231,36 +275,9 @@ func (root Root) Confirm(t *worker.Task) error {
 	case nil:
 		sys.Close(parent)
 		sys.Close(self)
-	case unix.ENOENT, unix.EXDEV:
-	case sys.ErrNoMountID: // only a fake mounter gets this far
+	case unix.ENOENT, unix.EXDEV, sys.ErrNoMountID: // only a fake mounter gets this far without IDs
 	default:
 		return err
 	}
 	return nil
-}
-
-// Mount returns the ID of the mount that the root's entries were on. It is 0 for a
-// missing root, and where there are no mount IDs.
-func (root Root) Mount() uint64 { return root.base().Mount }
-
-// FSType returns the type of that mount, or "".
-func (root Root) FSType() string { return root.base().fstype }
-
-func (root Root) base() *anchor {
-	switch a := root.anchors; {
-	case a.parent == nil:
-		return new(anchor)
-	case a.keepsMount:
-		return a.self
-	default:
-		return a.parent
-	}
-}
-
-// Via tells the root from a later one with its path on another mount, for worker.Work.
-func (root Root) Via() uint64 {
-	if a := root.anchors; a != nil && a.parent != nil {
-		return cmp.Or(a.parent.uniqueMount, a.parent.Mount)
-	}
-	return 0
 }

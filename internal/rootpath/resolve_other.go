@@ -8,18 +8,23 @@ import (
 	"path"
 	"path/filepath"
 
-	"github.com/teardown/teardown/internal/mounttree"
-	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// prepare serves fake mounters only, so it need not be safe against races.
-func prepare(_ *sys.View, given string, rules Rules, _ *anchors) (func(*worker.Task) (Root, error), string, error) {
-	given = filepath.Clean(given)
-	return func(*worker.Task) (Root, error) { return resolve(given, rules), nil }, Spell(given), nil
+// resolve serves fake mounters only, so it need not be safe against races.
+func resolve(ctx context.Context, pool *worker.Pool, _, absolute string, rules Rules) (Root, error) {
+	var root Root
+	err := pool.Do(ctx, worker.Work{Name: "look up " + absolute}, func(*worker.Task) error {
+		root = find(absolute, rules)
+		return nil
+	})
+	if err != nil {
+		return Root{}, err
+	}
+	return root, nil
 }
 
-func resolve(given string, rules Rules) Root {
+func find(given string, rules Rules) Root {
 	info, err := os.Lstat(given)
 	root := Root{Path: resolveParents(given), Missing: err != nil}
 	if err != nil || info.Mode()&os.ModeSymlink == 0 {
@@ -44,18 +49,17 @@ func resolveParents(given string) string {
 	return path.Join(resolveParents(dir), name)
 }
 
-func lookUp(ctx context.Context, pool *worker.Pool, name string, _ []string, run func(*worker.Task) error) error {
-	return pool.Do(ctx, worker.Work{Name: name}, run)
+// Absolute validates a path, and puts the working directory before a relative one.
+func Absolute(given string, rules Rules) (string, error) {
+	if err := Validate(given, rules); err != nil {
+		return "", err
+	}
+	return filepath.Abs(given)
 }
 
-// Absolute puts the working directory before a relative path.
-func Absolute(given string) (string, error) { return filepath.Abs(given) }
-
-func trace(_ *worker.Task, root Root, paths []string, route *Route) error {
-	for _, given := range paths {
-		if end := resolve(given, Rules{Follow: true}).Path; end != root.Path && mounttree.Within(end, root.Path) {
-			route.Paths = append(route.Paths, end)
-		}
+func (*Route) trace(_ *worker.Task, _ []Root, trails []*Trail) error {
+	for _, trail := range trails {
+		trail.Named, trail.Ends = resolveParents(trail.Absolute), []string{find(trail.Absolute, Rules{Follow: true}).Path}
 	}
 	return nil
 }
@@ -63,16 +67,7 @@ func trace(_ *worker.Task, root Root, paths []string, route *Route) error {
 type anchors struct{}
 
 // Close does nothing.
-func (Root) Close() {}
+func (root Root) Close() { _ = root.anchors }
 
 // Confirm has nothing to compare.
 func (Root) Confirm(*worker.Task) error { return nil }
-
-// Mount is not known.
-func (Root) Mount() uint64 { return 0 }
-
-// FSType is not known.
-func (Root) FSType() string { return "" }
-
-// Via is not known.
-func (Root) Via() uint64 { return 0 }

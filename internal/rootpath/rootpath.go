@@ -1,8 +1,12 @@
-// Package rootpath turns the path that a caller gave into the place it names.
-// Every entry point goes through Resolve, so the path rules stand here alone.
+// Package rootpath turns the paths that a caller gave into the places they name. It only looks.
+//
+// Read walk_linux.go first: it has the one walker, which looks a path up element by element.
+// resolve_linux.go makes a Root of where that ends, and anchor_linux.go recognises that Root
+// later. route_linux.go notes all that a kept path leads through.
 package rootpath
 
 import (
+	"cmp"
 	"context"
 	"os"
 	"path"
@@ -13,6 +17,7 @@ import (
 	"syscall"
 
 	"github.com/teardown/teardown/internal/fault"
+	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
 )
 
@@ -29,10 +34,6 @@ type Rules struct {
 	LinkAlone bool
 	// AnyLink sets Link for a symlink that leads nowhere too, and so does not look either.
 	AnyLink bool
-	// Faked does without mount IDs where there are none, for a mounter that needs none.
-	Faked bool
-	// InMemory is for mounttest's fake, whose paths are not this machine's. See resolveInMemory.
-	InMemory bool
 	// Deletes says that the call works on the disk, whatever its mounter.
 	Deletes bool
 }
@@ -51,11 +52,20 @@ type Root struct {
 	Link bool
 	// Followed is set if Path is where a symlink led.
 	Followed bool
-	// Literal is set if Path is a name that a fake knows, and nothing on disk is worked on.
-	Literal bool
+
+	// The rest is known only for a root that exists, and not under read-only rules.
+
+	// Mount is the ID of the mount that its entries are on, and FSType the type of that.
+	// Mount is 0 where there are no mount IDs.
+	Mount  uint64
+	FSType string
+	// File is the root itself, and NotDir its kind. Both are zero while a mount that is to go hides it.
+	File   sys.FileID
+	NotDir bool
+	// Via tells the root from a later one with its path on another mount, for worker.Work.
+	Via uint64
 
 	anchors *anchors
-	onDisk  string // where a Literal root was found to be missing, if it was looked for
 }
 
 var (
@@ -71,50 +81,20 @@ var (
 // Resolve resolves a path in the pool's view. It must be called on the caller's
 // own thread, whose working directory a relative path starts from.
 func Resolve(ctx context.Context, pool *worker.Pool, given string, rules Rules) (Root, error) {
-	if err := Validate(given, rules); err != nil {
-		return Root{}, err
-	}
-	if rules.InMemory {
-		return resolveInMemory(ctx, pool, given, rules)
-	}
-	return resolveOnDisk(ctx, pool, given, rules)
-}
-
-func resolveOnDisk(ctx context.Context, pool *worker.Pool, given string, rules Rules) (Root, error) {
 	if !path.IsAbs(given) {
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
 	}
-	var anchored Root
-	if !rules.ReadOnly {
-		anchored.anchors = new(anchors)
-	}
-	resolve, absolute, err := prepare(pool.View, given, rules, anchored.anchors)
+	absolute, err := Absolute(given, rules)
 	if err != nil {
 		return Root{}, err
 	}
-	var root Root
-	way := absolute
-	if rules.LinkAlone && !rules.Follow {
-		way, _ = path.Split(strings.TrimRight(absolute, "/"))
-	}
-	err = lookUp(ctx, pool, "resolve "+absolute, []string{way}, func(t *worker.Task) (err error) {
-		root, err = resolve(t)
-		return err
-	})
+	root, err := resolve(ctx, pool, given, absolute, rules)
 	if err == nil && root.Path == "/" && !rules.ReadOnly {
-		err = ErrSlash
+		return Root{}, ErrSlash
 	}
-	if err != nil {
-		anchored.Close()
-		return Root{}, err
-	}
-	root.anchors = anchored.anchors
-	// With ".." in it, cleaning the path could name another directory.
-	if root.Spelled = root.Path; !slices.Contains(strings.Split(absolute, "/"), "..") {
-		root.Spelled = path.Clean(absolute)
-	}
-	return root, nil
+	root.Spelled = cmp.Or(Lexical(absolute), root.Path)
+	return root, err
 }
 
 // Validate applies the rules that need no filesystem.
@@ -133,6 +113,14 @@ func Validate(given string, rules Rules) error {
 		return fault.Invalid(`the path ends in "` + last + `"`)
 	}
 	return nil
+}
+
+// Lexical is Spell, or "" for a path with ".." in it: cleaning that could name another directory.
+func Lexical(given string) string {
+	if slices.Contains(strings.Split(filepath.ToSlash(given), "/"), "..") {
+		return ""
+	}
+	return Spell(given)
 }
 
 // Spell returns a path as mount tables have it: absolute, clean and with forward

@@ -2,27 +2,32 @@ package rootpath
 
 import (
 	"context"
-	"fmt"
-	"maps"
-	"slices"
 
+	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// A Route is all that has to stay for some paths to lead to the same data afterwards:
-// each symlink on the way, and where they end.
+// A Need says why a place has to stay. It is a set of these bits, and 0 for a place that may go.
+type Need int
+
+const (
+	// Passage is on the way to something that stays: a directory, a mount point or a symlink.
+	Passage Need = 1 << iota
+	// Whole is kept, with all that it holds.
+	Whole
+	// Skipped is not entered by the removal of a root around it, as the root of another target is not.
+	Skipped
+)
+
+// A Route is all that has to stay for some paths to lead to the same data afterwards.
 type Route struct {
-	// Paths are those places that lie below the root, by the root's path. One that
-	// ends in "/." is a directory that has to be there, but may be emptied.
-	Paths []string
-	// Entries knows them under the names that their directories list, by whichever
-	// path those are seen.
+	// Paths has the places by their real paths, and by the path of each root that they lie in.
+	Paths map[string]Need
+	// Entries knows them under the names that their directories list, by whichever path those are seen.
 	Entries map[Entry]Need
-	// Ends knows the ends under any name: after a rename, or as the source of a bind.
-	Ends map[sys.FileID]bool
-	// Spelled is the path that was given to Follow, to compare with a Literal root.
-	Spelled string
+	// Files knows the ends under any name: after a rename, or as the source of a bind.
+	Files map[sys.FileID]Need
 }
 
 // An Entry is one name in one directory.
@@ -31,40 +36,53 @@ type Entry struct {
 	Name string
 }
 
-// A Need says how much of an entry has to stay.
-type Need int
+// A Trail is one path to follow, and where it has last led.
+type Trail struct {
+	Absolute string
+	Need     Need // of its end
 
-// The zero Need is for an entry that may go.
-const (
-	Passage Need = iota + 1 // as much as is on the way
-	Whole
-)
+	// Named is the real path of its last element, be that a symlink.
+	Named string
+	// Ends has every path of the place where it ends, and Files that place after the
+	// directories above it. The last of those is zero if the end is missing, or is the root of a share.
+	Ends  []string
+	Files []sys.FileID
+}
 
-func (r *Route) need(e Entry, need Need) { //nolint:unused // off Linux
-	if need > r.Entries[e] {
-		r.Entries[e] = need
+// End identifies the place where the trail ends, or is zero.
+func (t *Trail) End() (end sys.FileID) {
+	if len(t.Ends) > 0 && len(t.Files) > 0 {
+		end = t.Files[len(t.Files)-1]
+	}
+	return end
+}
+
+// NewRoute returns a route on which nothing stays.
+func NewRoute() *Route { return &Route{map[string]Need{}, map[Entry]Need{}, map[sys.FileID]Need{}} }
+
+// Add notes that the place at path stays, and so the directories above it.
+func (r *Route) Add(need Need, paths ...string) {
+	for _, path := range paths {
+		r.Paths[path] |= need
+		parent, _ := mounttree.Split(path)
+		for dir := range mounttree.Upward(parent) {
+			r.Paths[dir] |= Passage
+		}
 	}
 }
 
-// Trace looks up absolute paths as they are now, and returns known with what they need added.
-func Trace(ctx context.Context, pool *worker.Pool, root Root, paths []string, known Route) (Route, error) {
-	route := Route{Paths: slices.Clone(known.Paths), Entries: map[Entry]Need{}, Ends: map[sys.FileID]bool{}}
-	maps.Copy(route.Entries, known.Entries)
-	maps.Copy(route.Ends, known.Ends)
-	onDisk := func(t *worker.Task) error { return trace(t, root, paths, &route) }
-	if root.Literal {
-		route.Paths = append(route.Paths, root.below(paths)...)
-	} else if err := lookUp(ctx, pool, fmt.Sprint("trace ", root.Path, paths), paths, onDisk); err != nil {
-		return known, err
+// InKept reports whether path is kept whole, or lies in something that is.
+func (r *Route) InKept(path string) bool {
+	for dir := range mounttree.Upward(path) {
+		if r.Paths[dir]&Whole != 0 {
+			return true
+		}
 	}
-	slices.Sort(route.Paths)
-	route.Paths = slices.Compact(route.Paths)
-	return route, nil
+	return false
 }
 
-// Follow is Trace for one path, by no root's measure: Paths has each symlink on the way, and the end.
-func Follow(ctx context.Context, pool *worker.Pool, absolute string) (Route, error) {
-	route, err := Trace(ctx, pool, Root{Path: "/"}, []string{absolute}, Route{})
-	route.Spelled = Spell(absolute)
-	return route, err
+// Trace follows the trails as they lead now. It adds to the route each symlink on the way, and the
+// entries. Whether the ends stay is for the caller to say. If it fails, neither may be read any more.
+func (r *Route) Trace(ctx context.Context, pool *worker.Pool, roots []Root, trails []*Trail) error {
+	return pool.Run(ctx, func(t *worker.Task) error { return r.trace(t, roots, trails) })
 }

@@ -1,42 +1,43 @@
 package rootpath
 
 import (
+	"cmp"
 	"path"
-	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// A tracer looks kept paths up one element at a time, and notes what they need.
+// A tracer notes what a walk meets.
 type tracer struct {
-	task  *worker.Task
-	root  string
-	top   sys.Identity // of the root's directory
-	route *Route
-	// asked holds, for each directory in the root, the names that were found in it.
+	walker walker
+	route  *Route
+	roots  map[sys.FileID][]string
+	// asked holds, for each directory in a root, the names that were found in it.
 	asked map[string]map[string]Need
+
+	trail *Trail
+	dir   sys.FileID // the walker's
+	// here has the walker's real path, and then the same by the path of each root that it has
+	// entered, by whichever name.
+	here      []string
+	rootMount uint64 // of the last root that it has entered
 }
 
-func trace(t *worker.Task, root Root, paths []string, route *Route) error {
-	tr := tracer{task: t, root: root.Path, route: route, asked: map[string]map[string]Need{}}
-	parent, name := mounttree.Split(root.Path)
-	dir, err := sys.PinDir(parent)
-	if err == nil {
-		if name != "" {
-			tr.top, err = tr.identifyAt(dir, name)
-		}
-		sys.Close(dir)
+func (r *Route) trace(t *worker.Task, roots []Root, trails []*Trail) error {
+	tr := &tracer{route: r, roots: map[sys.FileID][]string{}, asked: map[string]map[string]Need{}}
+	tr.walker = walker{task: t, visit: tr.visit}
+	defer tr.walker.close()
+	for _, root := range roots {
+		tr.roots[root.File] = append(tr.roots[root.File], root.Path)
 	}
-	if unlessMissing(err) != nil {
-		return err
-	}
-	for _, absolute := range paths {
-		if err := tr.follow(absolute); err != nil {
+	delete(tr.roots, sys.FileID{})
+	for _, trail := range trails {
+		if err := tr.follow(trail); err != nil {
 			return err
 		}
 	}
@@ -48,126 +49,107 @@ func trace(t *worker.Task, root Root, paths []string, route *Route) error {
 	return nil
 }
 
-// identifyAt gives no more than the mount for the root of one that may be dead.
-func (tr *tracer) identifyAt(dir int, name string) (id sys.Identity, err error) {
-	view := tr.task.View
-	mounted, err := view.IsMountPoint(dir, name)
-	if err != nil && err != sys.ErrNoMountID {
-		return id, err
+func (tr *tracer) follow(trail *Trail) error {
+	tr.trail, trail.Named, trail.Ends = trail, "", nil
+	rest, err := tr.walker.walk(trail.Absolute, true)
+	switch {
+	case isMissing(err) && Lexical(rest) != "": // it stays if it is made during the call
+		err = tr.arrive()
+		trail.Ends, trail.Files = tr.pathsOf(rest), append(trail.Files, sys.FileID{})
+		trail.Named = cmp.Or(trail.Named, trail.Ends[0])
+	case err == nil && rest == "":
+		trail.Ends, trail.Files = []string{"/"}, nil
+	case err == unix.ELOOP:
+		return nil
 	}
-	if !mounted {
-		return view.Identify(dir, name)
-	}
-	pin, err := sys.Pin(dir, name)
-	if sys.RootRefuses(dir, err) {
-		return id, nil
-	} else if err != nil {
-		return id, err
-	}
-	defer sys.Close(pin)
-	taken, err := mountAnchor(tr.task, pin)
-	if err != nil {
-		return id, err
-	}
-	return taken.Identity, nil
+	return unlessMissing(err)
 }
 
-// A place is a directory on the way: at is its real path, and named the same by the
-// root's path, where the way has come to the root by another.
-type place struct{ at, named string }
-
-func (p place) join(name string) place { return place{path.Join(p.at, name), path.Join(p.named, name)} }
-
-func (tr *tracer) follow(absolute string) error {
-	here, pending, last := place{"/", "/"}, elements(absolute), sys.Identity{}
-	for links := 0; len(pending) > 0 && links <= maxLinks; {
-		name := pending[0]
-		if pending = pending[1:]; name == ".." {
-			tr.note(here.named + "/.") // it has to be there, but may be empty
-			if here, last = here.join(name), (sys.Identity{}); !mounttree.Within(here.named, tr.root) {
-				here.named = here.at
-			}
-			continue
-		}
-		next, id, target, err := tr.step(here, name, len(pending) == 0)
-		switch {
-		case isMissing(err):
-			if !slices.Contains(pending, "..") {
-				tr.note(path.Join(here.named, name, strings.Join(pending, "/")))
-			}
-			return nil
-		case err != nil:
-			return err
-		case target == "":
-			here, last = next, id
-		default:
-			tr.note(next.named)
-			if links, pending = links+1, append(elements(target), pending...); path.IsAbs(target) {
-				here = place{"/", "/"}
-			}
-			last = sys.Identity{}
-		}
+// arrive identifies the walker's directory.
+func (tr *tracer) arrive() (err error) {
+	w := &tr.walker
+	if w.path == "/" {
+		tr.here, tr.rootMount, tr.trail.Files = []string{"/"}, 0, nil
 	}
-	if len(pending) == 0 {
-		if tr.note(here.named); last.File != tr.top.File && last.File != (sys.FileID{}) {
-			tr.route.Ends[last.File] = true
-		}
+	if tr.dir, err = sys.FileAt(w.dir, ""); err != nil && err != unix.EIO { // a shut-down XFS
+		return err
+	}
+	if roots := tr.roots[tr.dir]; roots != nil {
+		tr.here, tr.rootMount = append(tr.here, roots...), w.mount
 	}
 	return nil
 }
 
-// step looks one name up, and returns its text as well if it is a symlink.
-func (tr *tracer) step(here place, name string, isLast bool) (next place, id sys.Identity, target string, err error) {
-	dir, err := sys.PinDir(here.at)
+func (tr *tracer) pathsOf(name string) (paths []string) {
+	for _, dir := range tr.here {
+		paths = append(paths, strings.TrimSuffix(dir, "/")+"/"+name)
+	}
+	return paths
+}
+
+// visit notes one name in the walker's directory.
+func (tr *tracer) visit(name string, isLink, isLast bool) error {
+	w, trail := &tr.walker, tr.trail
+	if err := tr.arrive(); err != nil {
+		return err
+	}
+	if name == ".." { // the directory has to be there, but may be emptied
+		tr.route.Add(Whole, tr.pathsOf(".")...)
+		return nil
+	}
+	found, file, err := tr.identify(w.dir, w.path, name)
 	if err != nil {
-		return next, id, "", err
+		return err
 	}
-	defer sys.Close(dir)
-	if id, err = tr.identifyAt(dir, name); err != nil {
-		return next, id, "", err
-	}
-	dirID, err := tr.task.View.Identify(dir, "")
-	if err != nil {
-		return next, id, "", err
-	}
-	if id.Mount == dirID.Mount { // a mount's root is never a symlink, and may be dead
-		if target, err = readLinkIfAny(dir, name); err != nil {
-			return next, id, "", err
-		}
+	paths := tr.pathsOf(found)
+	if isLast {
+		trail.Named = cmp.Or(trail.Named, paths[0])
 	}
 	need := Passage
-	if isLast || target != "" {
-		need = Whole
+	switch {
+	case isLink:
+		tr.route.Add(Passage, paths...)
+	case isLast:
+		need, trail.Ends, trail.Files = trail.Need, append(paths, tr.roots[file]...), append(trail.Files, file)
+	default:
+		tr.here, trail.Files = paths, append(trail.Files, file)
 	}
-	tr.route.need(Entry{dirID.File, name}, need)
-	if dirID.Mount == tr.top.Mount && mounttree.Within(here.named, tr.root) {
-		if tr.asked[here.at] == nil {
-			tr.asked[here.at] = map[string]Need{}
+	tr.route.Entries[Entry{tr.dir, name}] |= need
+	if w.mount == tr.rootMount {
+		if tr.asked[w.path] == nil {
+			tr.asked[w.path] = map[string]Need{}
 		}
-		tr.asked[here.at][name] = max(tr.asked[here.at][name], need)
+		tr.asked[w.path][name] |= need
 	}
-	spelled, err := tr.spell(dir, name, path.Join(here.at, name))
-	if next = here.join(path.Base(spelled)); id.File == tr.top.File && id.File != (sys.FileID{}) {
-		next.named = tr.root
-	}
-	return next, id, target, err
+	return nil
 }
 
-func (tr *tracer) spell(dir int, name, given string) (string, error) {
+// identify returns an entry's name as the mount table would have it, and its file. The file is
+// zero if the entry is missing, or is the root of a mount that may be dead.
+func (tr *tracer) identify(dir int, dirPath, name string) (found string, file sys.FileID, err error) {
+	t := tr.walker.task
 	pin, err := sys.Pin(dir, name)
-	if sys.RootRefuses(dir, err) {
-		return given, nil
-	} else if err != nil {
-		return given, err
+	if isMissing(err) || sys.RootRefuses(dir, err) {
+		return name, file, nil
+	}
+	if err != nil {
+		return name, file, err
 	}
 	defer sys.Close(pin)
-	return spellingOf(tr.task.View, pin, given)
-}
-
-func (tr *tracer) note(named string) {
-	if named != tr.root && mounttree.Within(named, tr.root) {
-		tr.route.Paths = append(tr.route.Paths, named)
+	mounted, err := t.View.IsMountPoint(dir, name)
+	fstype := ""
+	if mounted {
+		fstype, err = kernel.FSType(t, pin)
 	}
+	if err != nil && err != sys.ErrNoMountID {
+		return name, file, err
+	}
+	taken, err := identify(t.View, pin, fstype, mounted)
+	if err != nil {
+		return name, file, err
+	}
+	found, err = trueName(t.View, pin, path.Join(dirPath, name))
+	return path.Base(found), taken.id.File, err
 }
 
 // addListedNames is for a filesystem that folds case. It finds "Data" when asked for
@@ -178,37 +160,29 @@ func (tr *tracer) addListedNames(dirPath string, names map[string]Need) error {
 		return err
 	}
 	defer sys.Close(dir)
-	err = list(tr.task, dir, func(listed sys.Entry) (bool, error) {
+	err = list(tr.walker.task, dir, func(listed sys.Entry) bool {
 		delete(names, listed.Name)
-		return len(names) > 0, nil
+		return len(names) > 0
 	})
-	if err != nil || len(names) == 0 {
-		return err
-	}
-	dirID, err := sys.FileAt(dir, "")
-	if err != nil {
-		return err
-	}
-	unlisted := map[sys.Identity]Need{}
+	dirID, idErr := sys.FileAt(dir, "")
+	failure, unlisted := cmp.Or(err, idErr), map[sys.FileID]Need{}
 	for name, need := range names {
-		id, err := tr.identifyAt(dir, name)
-		if err != nil && !isMissing(err) {
-			return err
-		}
-		unlisted[id] = max(unlisted[id], need)
+		_, file, err := tr.identify(dir, dirPath, name)
+		unlisted[file], failure = unlisted[file]|need, cmp.Or(failure, err)
 	}
-	return list(tr.task, dir, func(entry sys.Entry) (bool, error) {
-		listed := entry.Name
-		id, err := tr.identifyAt(dir, listed)
-		if isMissing(err) {
-			return true, nil
-		}
-		tr.route.need(Entry{dirID, listed}, unlisted[id])
+	if failure != nil || len(names) == 0 {
+		return failure
+	}
+	err = list(tr.walker.task, dir, func(listed sys.Entry) bool {
+		var file sys.FileID
+		_, file, failure = tr.identify(dir, dirPath, listed.Name)
+		tr.route.Entries[Entry{dirID, listed.Name}] |= unlisted[file]
 		for name, need := range names {
-			if strings.EqualFold(name, listed) { // FUSE may give each spelling an inode number of its own
-				tr.route.need(Entry{dirID, listed}, need)
+			if strings.EqualFold(name, listed.Name) { // FUSE may give each spelling an inode number of its own
+				tr.route.Entries[Entry{dirID, listed.Name}] |= need
 			}
 		}
-		return true, err
+		return failure == nil
 	})
+	return cmp.Or(err, failure)
 }

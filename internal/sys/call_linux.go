@@ -1,10 +1,11 @@
 package sys
 
 import (
-	"errors"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/teardown/teardown/internal/fault"
 )
 
 // Retry repeats a call for as long as it is interrupted.
@@ -12,6 +13,15 @@ func Retry(call func() error) error {
 	for {
 		if err := call(); err != unix.EINTR {
 			return err
+		}
+	}
+}
+
+// RetryCount is Retry for a call that returns a descriptor or a length.
+func RetryCount(call func() (int, error)) (int, error) {
+	for {
+		if n, err := call(); err != unix.EINTR {
+			return n, err
 		}
 	}
 }
@@ -38,12 +48,7 @@ func unavailable(err error) bool { return err == unix.ENOSYS || err == unix.EPER
 // absent reports whether err says that this system lacks something, or forbids it.
 // Any other error is a failure to look, and must never read as "nothing there".
 func absent(err error) bool {
-	for _, errno := range []unix.Errno{unix.ENOSYS, unix.EPERM, unix.EACCES, unix.ENOENT, unix.ENOTDIR, unix.EOPNOTSUPP, unix.EOVERFLOW, unix.EINVAL} {
-		if errors.Is(err, errno) {
-			return true
-		}
-	}
-	return false
+	return fault.IsAny(err, unix.ENOSYS, unix.EPERM, unix.EACCES, unix.ENOENT, unix.ENOTDIR, unix.EOPNOTSUPP, unix.EOVERFLOW, unix.EINVAL)
 }
 
 // Exhausted reports whether err is for want of descriptors or memory, and so says
@@ -61,12 +66,8 @@ func unlessAbsent(err error) error {
 func Close(fd int) { _ = unix.Close(fd) }
 
 // Open opens name in dir.
-func Open(dir int, name string, flags int) (fd int, err error) {
-	err = Retry(func() error {
-		fd, err = unix.Openat(dir, name, flags|unix.O_CLOEXEC, 0)
-		return err
-	})
-	return fd, err
+func Open(dir int, name string, flags int) (int, error) {
+	return RetryCount(func() (int, error) { return unix.Openat(dir, name, flags|unix.O_CLOEXEC, 0) })
 }
 
 // Pin opens name itself, be it a symlink, without reading it or asking its
@@ -86,14 +87,10 @@ func Void(fd int) {
 }
 
 // Readlink reads the symlink name in dir.
-func Readlink(dir int, name string) (target string, err error) {
+func Readlink(dir int, name string) (string, error) {
 	var buffer [unix.PathMax]byte
-	err = Retry(func() error {
-		n, err := unix.Readlinkat(dir, name, buffer[:])
-		target = string(buffer[:max(n, 0)])
-		return err
-	})
-	return target, err
+	n, err := RetryCount(func() (int, error) { return unix.Readlinkat(dir, name, buffer[:]) })
+	return string(buffer[:max(n, 0)]), err
 }
 
 // Unlink removes a non-directory. On a mount point it fails with EBUSY.

@@ -1,7 +1,6 @@
 package sys
 
 import (
-	"cmp"
 	"strconv"
 	"strings"
 	"unsafe"
@@ -24,14 +23,18 @@ func (v *View) MountID(fd int) (uint64, error) {
 	return 0, failure
 }
 
-// MountIDAt is MountID for name in dir.
-func (v *View) MountIDAt(dir int, name string) (uint64, error) {
-	pin, err := Pin(dir, name)
-	if err != nil {
-		return 0, err
+// MountIDOf is MountID for the result of a call that opens a file, which it closes. It returns 0
+// where there are no mount IDs.
+func (v *View) MountIDOf(fd int, openErr error) (uint64, error) {
+	if openErr != nil {
+		return 0, openErr
 	}
-	defer Close(pin)
-	return v.MountID(pin)
+	defer Close(fd)
+	id, err := v.MountID(fd)
+	if err == ErrNoMountID {
+		return 0, nil
+	}
+	return id, err
 }
 
 // mountIDByFdinfo needs Linux 3.15, or RHEL 7.
@@ -84,9 +87,12 @@ func UniqueMountID(dir int, name string) (uint64, error) {
 	return mountIn(&st, unix.STATX_MNT_ID_UNIQUE), unlessAbsent(err)
 }
 
+// handleFID is AT_HANDLE_FID. It asks for a handle that only identifies a file, and cannot open it.
+const handleFID = 0x200
+
 // UniqueMountIDByHandle is the way to that ID that asks the filesystem nothing (Linux 6.12).
 func UniqueMountIDByHandle(fd int) (id uint64) {
-	const handleMountIDUnique, handleFID, handleBytes = 0x001, 0x200, 128
+	const handleMountIDUnique, handleBytes = 0x001, 128
 	handle := struct {
 		size, _ uint32
 		_       [handleBytes]byte
@@ -138,23 +144,40 @@ func (v *View) Identify(dir int, name string) (id Identity, err error) {
 	if id.File, err = FileAt(dir, name); err != nil {
 		return id, err
 	}
-	if name == "" && dir != unix.AT_FDCWD {
-		id.Mount, err = v.MountID(dir)
+	if name == "" {
+		id.Mount, err = v.MountIDOf(Dup(dir))
 	} else {
-		id.Mount, err = v.MountIDAt(dir, cmp.Or(name, "."))
-	}
-	if err == ErrNoMountID {
-		err = nil
+		id.Mount, err = v.MountIDOf(Pin(dir, name))
 	}
 	return id, err
 }
 
-// Incarnation returns what tells fd from a later file that gets the same Identity:
-// its unique mount ID and its time of birth. Each is 0 where it is not to be had.
-func Incarnation(fd int) (mount uint64, born int64, err error) {
-	st, err := statx(fd, "", unix.STATX_MNT_ID_UNIQUE|unix.STATX_BTIME)
+// Incarnation returns what tells fd from a later file that gets the same Identity: its unique
+// mount ID and its time of birth, each 0 where it is not to be had. It also gives the kind of file.
+func Incarnation(fd int) (mount uint64, born int64, notDir bool, err error) {
+	st, err := statx(fd, "", unix.STATX_MNT_ID_UNIQUE|unix.STATX_BTIME|unix.STATX_TYPE)
+	if absent(err) {
+		old, err := Stat(fd)
+		return 0, 0, old.Mode&unix.S_IFMT != unix.S_IFDIR, err
+	}
 	if st.Mask&unix.STATX_BTIME != 0 {
 		born = st.Btime.Sec*1e9 + int64(st.Btime.Nsec)
 	}
-	return mountIn(&st, unix.STATX_MNT_ID_UNIQUE), born, unlessAbsent(err)
+	return mountIn(&st, unix.STATX_MNT_ID_UNIQUE), born, st.Mode&unix.S_IFMT != unix.S_IFDIR, err
+}
+
+// Handle returns a file's handle, or "" where there is none. An overlay has one from Linux 6.6
+// on, which unlike its inode number outlasts both the cache and a copy-up.
+func Handle(fd int) string {
+	handle, _, err := unix.NameToHandleAt(fd, "", unix.AT_EMPTY_PATH|handleFID)
+	if err != nil {
+		return ""
+	}
+	return string(handle.Bytes())
+}
+
+// HasShutDown tells a filesystem that fails every stat from a single EIO.
+func HasShutDown(fd int) bool {
+	_, err := FileAt(fd, "")
+	return err == unix.EIO
 }

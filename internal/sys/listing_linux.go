@@ -21,12 +21,23 @@ type Batch []byte
 
 // ReadBatch reads the next entries of dir into buffer.
 func ReadBatch(dir int, buffer []byte) (Batch, error) {
-	var n int
-	err := Retry(func() (err error) {
-		n, err = unix.Getdents(dir, buffer)
-		return err
-	})
+	n, err := RetryCount(func() (int, error) { return unix.Getdents(dir, buffer) })
 	return buffer[:max(n, 0)], err
+}
+
+// List visits the entries of dir other than "." and "..", for as long as visit wants more.
+func List(dir int, buffer []byte, visit func(Entry) (more bool)) error {
+	for {
+		batch, err := ReadBatch(dir, buffer)
+		if len(batch) == 0 {
+			return err
+		}
+		for entry := range batch.Entries() {
+			if !entry.IsDot() && !visit(entry) {
+				return nil
+			}
+		}
+	}
 }
 
 // Entries yields the batch's entries, "." and ".." included.

@@ -22,38 +22,52 @@ func openat2(dir int, path string, flags int, resolve uint64) (fd int, err error
 // PinDir opens the directory at an absolute path of any length, through no
 // symlink. Where it meets one it fails with ELOOP or ENOTDIR.
 func PinDir(path string) (int, error) {
-	fd, err := openat2(unix.AT_FDCWD, path, pinDir, unix.RESOLVE_NO_SYMLINKS)
-	if unavailable(err) || err == unix.ENAMETOOLONG {
-		return walk(path, pinDir|unix.O_NOFOLLOW)
+	dir, err := openat2(unix.AT_FDCWD, path, pinDir, unix.RESOLVE_NO_SYMLINKS)
+	if !unavailable(err) && err != unix.ENAMETOOLONG {
+		return dir, err
 	}
-	return fd, err
+	dir, err = Open(unix.AT_FDCWD, "/", pinDir)
+	for name := range strings.SplitSeq(path, "/") {
+		if err == nil && name != "" {
+			parent := dir
+			dir, err = Open(parent, name, pinDir|unix.O_NOFOLLOW)
+			Close(parent)
+		}
+	}
+	return dir, err
+}
+
+// PinParent is PinDir for the directory that holds the last element of a clean path.
+func PinParent(path string) (dir int, name string, err error) {
+	parent, name := mounttree.Split(path)
+	dir, err = PinDir(parent)
+	return dir, name, err
+}
+
+// Descend opens the directory name in dir, which is on that mount, and returns the mount that
+// it is on: 0 where there are no mount IDs. On anything else, a symlink included, it fails with ENOTDIR.
+func (v *View) Descend(dir int, mount uint64, name string) (fd int, on uint64, err error) {
+	fd, err = openat2(dir, name, pinDir|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV)
+	if err != unix.EXDEV && !unavailable(err) {
+		return fd, mount, err
+	}
+	if fd, err = Open(dir, name, pinDir|unix.O_NOFOLLOW); err != nil || mount == 0 {
+		return fd, 0, err
+	}
+	if on, err = v.MountID(fd); err != nil {
+		Close(fd)
+	}
+	return fd, on, err
 }
 
 // PinPath is Pin for a clean absolute path that has no symlinks in its parents.
 func PinPath(path string) (int, error) {
-	parent, name := mounttree.Split(path)
-	dir, err := PinDir(parent)
+	dir, name, err := PinParent(path)
 	if err != nil || name == "" {
 		return dir, err
 	}
 	defer Close(dir)
 	return Pin(dir, name)
-}
-
-// PinDirFollowing opens the directory at an absolute path of any length,
-// following symlinks as the kernel does.
-func PinDirFollowing(path string) (int, error) { return walk(path, pinDir) }
-
-func walk(path string, flags int) (int, error) {
-	dir, err := Open(unix.AT_FDCWD, "/", flags)
-	for name := range strings.SplitSeq(path, "/") {
-		if err == nil && name != "" {
-			parent := dir
-			dir, err = Open(parent, name, flags)
-			Close(parent)
-		}
-	}
-	return dir, err
 }
 
 // PinBelow opens the directory at a relative path of any length, through no symlink
@@ -184,16 +198,10 @@ func CoversNothing(dir int, name string) bool {
 		return err == unix.ENOTDIR
 	}
 	defer Close(beneath)
-	var buffer [512]byte
-	for {
-		batch, err := ReadBatch(beneath, buffer[:])
-		for entry := range batch.Entries() {
-			if !entry.IsDot() {
-				return false
-			}
-		}
-		if len(batch) == 0 {
-			return err == nil
-		}
-	}
+	empty := true
+	err = List(beneath, make([]byte, 512), func(Entry) bool {
+		empty = false
+		return false
+	})
+	return empty && err == nil
 }

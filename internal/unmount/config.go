@@ -1,7 +1,6 @@
 package unmount
 
 import (
-	"context"
 	"slices"
 	"time"
 
@@ -15,12 +14,8 @@ type Config struct {
 	Policy
 	KeepRoot, FollowRoot, Strict bool
 	Keep                         []func(mounttree.Mount) bool
-	Listeners                    []func(Event)
-	// Mounter and Owner are nil for the kernel.
-	Mounter Mounter
-	Owner   *worker.Owner
-	// InMemory is set if Mounter is mounttest's, or is made of that.
-	InMemory bool
+	Listeners                    []func(kind string, m mounttree.Mount, err error)
+	Mounter                      *Mounter // nil for the kernel
 
 	// No exported option sets the rest: packages cleanup and kubemount do.
 
@@ -32,8 +27,6 @@ type Config struct {
 	// Removes says which of the root's entries the caller is going to remove. With it, Run
 	// may succeed and leave mounts to that removal: see mounttree.Leftover.
 	Removes func(path string) bool
-	// UnmountPath, if set, takes the place of umount2 for the kernel's mounts.
-	UnmountPath func(path string) error
 	// Finally, if set, is called by cleanup after its work on a root, whatever the result.
 	Finally func(pool *worker.Pool, root string)
 
@@ -57,21 +50,7 @@ const (
 	IfBlocked
 )
 
-// A Mounter is a mount.Mounter other than the system's.
-type Mounter interface {
-	List(ctx context.Context, root string, mode mounttree.Mode) ([]mounttree.Mount, error)
-	Unmount(ctx context.Context, m mounttree.Mount, mode mounttree.Mode) error
-	MakeSlave(ctx context.Context, m mounttree.Mount) error
-}
-
-// An Event converts to mount.Event, which documents the kinds.
-type Event struct {
-	Kind  string
-	Mount mounttree.Mount
-	Err   error
-}
-
-// The kinds of Event.
+// The kinds of event, which package mount documents.
 const (
 	Unmounted      = "unmounted"
 	Detached       = "detached"
@@ -84,24 +63,14 @@ const (
 
 // An Option is a mount.Option, in the form that package cleanup can apply too.
 type Option struct {
-	name  string // for messages
-	use   Use
-	apply func(*Config) error
+	name     string // for messages
+	forTrees bool   // it means nothing to the functions that ask about one path
+	apply    func(*Config) error
 }
 
-// A Use says which functions an option means something to.
-type Use int
-
-const (
-	// ForTrees is for the functions that take or list a tree.
-	ForTrees Use = iota
-	// ForAll is for those that ask about one path too.
-	ForAll
-)
-
 // NewOption returns an option that calls apply.
-func NewOption(name string, use Use, apply func(*Config) error) Option {
-	return Option{name, use, apply}
+func NewOption(name string, forTrees bool, apply func(*Config) error) Option {
+	return Option{name, forTrees, apply}
 }
 
 // NewConfig returns the defaults.
@@ -109,19 +78,19 @@ func NewConfig() Config {
 	return Config{Policy: Policy{RetryBusy: 2 * time.Second, StallTimeout: worker.DefaultLimit}}
 }
 
-// Apply applies an option, which has to be of at least that use.
-func (c *Config) Apply(opt Option, use Use) error {
+// Apply applies an option, for a function that works on a tree or on one path.
+func (c *Config) Apply(opt Option, onTree bool) error {
 	switch {
 	case opt.apply == nil:
 		return fault.Invalid("an Option is the zero value")
-	case opt.use < use:
+	case opt.forTrees && !onTree:
 		return fault.Invalid("the option " + opt.name + " does not apply to this function")
 	}
 	return opt.apply(c)
 }
 
 // Override lets the options from here on change what those before have set.
-func (c *Config) Override() { c.given = nil }
+func (c *Config) Override() { c.given, c.Listeners = nil, slices.Clip(c.Listeners) }
 
 // Once notes that a setting is given, and fails if it was before and the values differ.
 func (c *Config) Once(name string, same bool) error {

@@ -4,10 +4,10 @@ import (
 	"context"
 	"errors"
 	"io/fs"
-	"slices"
 	"syscall"
 	"time"
 
+	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/worker"
@@ -87,7 +87,7 @@ func (p Policy) next(h history, s situation, now time.Time) step {
 	case h.blocked > 0:
 		return p.whileBlocked(h, s)
 
-	case isUnreachable(h.err):
+	case diagnose.IsUnreachable(h.err):
 		return p.rescue(h, s)
 
 	case errors.Is(h.err, syscall.EBUSY) && h.ended.Before(s.retryUntil):
@@ -198,15 +198,10 @@ func (p Policy) unlock(s situation) step {
 // backoff returns the pause after the nth failure.
 func backoff(nth int) time.Duration { return min(firstPause<<min(max(nth-1, 0), 8), longestPause) }
 
-func isDoubtful(err error) bool { return isAny(err, syscall.EINVAL, syscall.ENOENT, fs.ErrNotExist) }
-
-func isUnreachable(err error) bool {
-	return isAny(err, fault.ErrInFlight, syscall.ENOTCONN, syscall.ECONNABORTED, syscall.ESTALE, syscall.EIO,
-		syscall.EACCES, syscall.ETIMEDOUT, syscall.EHOSTDOWN, syscall.EHOSTUNREACH)
+func isDoubtful(err error) bool {
+	return fault.IsAny(err, syscall.EINVAL, syscall.ENOENT, fs.ErrNotExist)
 }
 
-func isCancellation(err error) bool { return isAny(err, context.Canceled, context.DeadlineExceeded) }
-
-func isAny(err error, kinds ...error) bool {
-	return slices.ContainsFunc(kinds, func(kind error) bool { return errors.Is(err, kind) })
+func isCancellation(err error) bool {
+	return fault.IsAny(err, context.Canceled, context.DeadlineExceeded)
 }

@@ -1,12 +1,11 @@
 package unmount
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"path"
+	"maps"
 	"slices"
-	"syscall"
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/kernel"
@@ -15,142 +14,228 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// List returns the tree that Run would set out to take, or nil if there is no telling.
-// With a tree, the error names the mounts that Run would refuse.
-func List(ctx context.Context, pool *worker.Pool, request Request) (*mounttree.Tree, error) {
-	tree, _, err := request.lookAtTree(ctx, pool, kernel.Surroundings, nil)
-	if err != nil {
-		return nil, request.Describe("list mounts", request.Root.Path, err)
-	}
-	refusals := request.failures()
-	refused := map[string]bool{} // the top layer speaks for its stack
-	for _, n := range tree.Order {
-		if _, ok := n.CutFor(); !ok && !refused[n.Path] && !tree.LeaveToRemoval(n) {
-			refused[n.Path] = true
-			refusals.Add(n.Path, fault.Wrap(request.uncuttable(n), fault.ErrMountsRemain))
-		}
-	}
-	return tree, refusals.Err(request.Root.Path)
+// A Target is one root, with the options for its mounts.
+type Target struct {
+	Config
+	Root rootpath.Root
+	Pool *worker.Pool // with its stall timeout
+	// Inside is set if its mounts are in the tree of another target, so that only its options count.
+	Inside bool
+
+	// Each look sets these: the root's path as the mounter spells it, and whether that has come
+	// to lead elsewhere because the mount that the root was on has gone.
+	Listed   string
+	Replaced bool
 }
 
-// Table returns the whole table, and the root as that spells it.
-func Table(ctx context.Context, pool *worker.Pool, request Request) (table *mounttree.Table, root string, err error) {
-	var mounts []mounttree.Mount
-	err = pool.Do(ctx, request.listing(), func(t *worker.Task) (err error) {
-		mounts, _, err = request.list(t, kernel.Everything)
+// Resolve sets the target's root, which is to be closed, and its pool.
+func (t *Target) Resolve(ctx context.Context, pool *worker.Pool, given string, rules rootpath.Rules) (err error) {
+	if err := rootpath.Validate(given, rules); err != nil {
 		return err
-	})
-	if err != nil {
-		return nil, "", err
 	}
-	return request.link(mounts)
+	if t.Mounter == nil && !kernel.Supported {
+		return errors.ErrUnsupported
+	}
+	t.Pool = pool.WithLimit(t.StallTimeout)
+	t.Pool.MayBeFake = t.Mounter != nil
+	t.Root, err = rootpath.Resolve(ctx, t.Pool, given, rules)
+	if t.Mounter == nil || err == nil && !t.Root.Link && t.Root.Path == rootpath.Spell(given) {
+		return err
+	}
+	// The disk disagrees with the spelling, so it matters already whether the mounter is a fake.
+	if !t.Mounter.listed {
+		_, _ = NewJob(ctx, nil, &Target{Config: t.Config, Pool: t.Pool, Root: rootpath.Root{Path: cmp.Or(t.Root.Path, "/")}}).Table()
+	}
+	if t.Mounter.InMemory() {
+		t.Root, err = t.Mounter.Simulation().Root(ctx, t.Pool, given, rules, t.Root, err)
+	}
+	return err
 }
 
-// IsMounted reports whether the request's mounter has a mount on the root.
-func IsMounted(ctx context.Context, pool *worker.Pool, request Request) (bool, error) {
-	if request.Mounter == nil {
-		return request.Root.Mounted, nil
-	}
-	table, root, err := Table(ctx, pool, request)
-	if err != nil {
-		return false, err
-	}
-	top := table.At(root)
-	return root == "/" || top != nil && top.Path == root, nil
+// A Job is the work on any number of targets that have one mounter.
+type Job struct {
+	Mounter *Mounter
+	Targets []*Target       // outer roots first
+	Tree    *mounttree.Tree // as the last look saw it
+
+	ctx      context.Context
+	failures *fault.List
+	first    *Target // has the settings that are the same for all
+	byPath   map[string]*Target
+	partial  bool // the last look showed only the mounts in sight
 }
 
-// lookAtTree finds the tree, to that depth at least. The predicates of Keep run here, on the
-// calling goroutine.
-func (r *Request) lookAtTree(ctx context.Context, pool *worker.Pool, depth kernel.Depth, earlier *mounttree.Tree) (*mounttree.Tree, kernel.Depth, error) {
-	var seen struct {
-		mounts   []mounttree.Mount
-		depth    kernel.Depth
-		replaced bool
+// NewJob returns a job that adds what goes wrong to failures.
+func NewJob(ctx context.Context, failures *fault.List, targets ...*Target) *Job {
+	j := &Job{Mounter: targets[0].Mounter, Targets: targets, ctx: ctx, failures: failures, first: targets[0], byPath: map[string]*Target{}}
+	for _, t := range targets {
+		j.byPath[t.Root.Path] = t
 	}
-	err := pool.Do(ctx, r.listing(), func(t *worker.Task) (err error) {
-		if seen.mounts, seen.depth, err = r.list(t, depth); err != nil {
-			return err
+	return j
+}
+
+// Look finds the tree that Unmount would set out to take, and reports whether it could.
+func (j *Job) Look() bool {
+	before := j.failures.Len()
+	if err := j.look(kernel.Surroundings); err != nil {
+		j.failures.Add("list mounts", j.first.Root.Path, err)
+	}
+	return j.failures.Len() == before
+}
+
+// Foresee adds a failure for each mount of the last look that Unmount would refuse.
+func (j *Job) Foresee() {
+	refused := map[string]bool{} // the top layer speaks for its stack
+	for _, n := range j.Tree.Order {
+		if _, ok := n.CutFor(mounttree.Mode{}); !ok && !refused[n.Path] && !j.Tree.LeaveToRemoval(n) {
+			refused[n.Path] = true
+			j.failures.Add("unmount", n.Path, fault.Wrap(j.uncuttable(n), fault.ErrMountsRemain))
 		}
-		// A look knows paths alone, and by now the root's may be another directory's.
-		err = r.Root.Confirm(t)
-		if seen.replaced = errors.Is(err, rootpath.ErrReplaced); !seen.replaced {
-			return err
-		}
-		if seen.depth < kernel.Everything {
-			seen.mounts, seen.depth, err = r.list(t, kernel.Everything)
-			return err
+	}
+}
+
+// Table returns the whole table, and sets each target's Listed.
+func (j *Job) Table() (*mounttree.Table, error) {
+	return j.list(kernel.Everything, func(*worker.Task) error { return nil })
+}
+
+// look finds the tree, to that depth at least. The predicates of Keep run here, on the calling goroutine.
+func (j *Job) look(depth kernel.Depth) error {
+	var replaced []*Target
+	table, err := j.list(depth, func(t *worker.Task) error {
+		// The table lists only paths. Check that ours still lead to the directories we resolved.
+		for _, target := range j.Targets {
+			t.Beat()
+			if err := cmp.Or(t.Err(), target.Root.Confirm(t)); errors.Is(err, rootpath.ErrReplaced) {
+				replaced = append(replaced, target)
+			} else if err != nil {
+				return err
+			}
 		}
 		return nil
 	})
+	if err == nil && len(replaced) > 0 { // only a whole table that is read afterwards tells why
+		table, err = j.Table()
+	}
 	if err != nil {
-		return nil, 0, err
+		return err
 	}
-	table, root, err := r.link(seen.mounts)
-	if err != nil {
-		return nil, 0, err
-	}
-	tree := table.Select(mounttree.Selection{
-		Root: root, KeepRoot: r.KeepRoot, Keep: r.keeps, Strict: r.Strict, LayersOnly: r.LayersOnly, Removes: r.Removes, Earlier: earlier,
-	})
-	// If somebody has unmounted what held the root, its mounts have gone with that.
-	if seen.replaced && (len(tree.Order) > 0 || table.Node(r.Root.Mount()) != nil) {
-		return nil, 0, rootpath.ErrReplaced
-	}
-	return tree, seen.depth, nil
-}
-
-// refuseInner names a mount inside the root's layers, for a caller that takes none.
-func (r *Request) refuseInner(tree *mounttree.Tree) error {
-	if !r.AsMountUtils {
-		return nil
-	}
-	for _, n := range tree.Order {
-		if n.Enclosure != nil {
-			text := fmt.Sprintf("%v: it has a mount inside, at %q", syscall.EBUSY, n.Path)
-			return fault.Wrap(fault.New(syscall.EBUSY, text, "have whatever made that mount unmount it first"), fault.ErrMountsRemain)
+	for _, target := range replaced {
+		// If somebody has unmounted what held the root, its mounts have gone with that.
+		target.Replaced = true
+		if table.Node(target.Root.Mount) != nil || !target.Inside && table.HasMountWithin(target.Listed) {
+			j.failures.Add("verify", target.Root.Path, rootpath.ErrReplaced)
 		}
 	}
+	s := mounttree.Selection{Roots: j.roots(), LayersOnly: j.first.LayersOnly, Keep: func(m mounttree.Mount) bool {
+		return slices.ContainsFunc(j.first.Keep, func(keep func(mounttree.Mount) bool) bool { return keep(m) })
+	}}
+	if !j.Mounter.InMemory() { // a fake's mounts outlive the removal of their mount points
+		s.Removes = j.first.Removes
+	}
+	j.Tree = table.Select(s, j.Tree)
 	return nil
 }
 
-func (r *Request) keeps(m mounttree.Mount) bool {
-	return slices.ContainsFunc(r.Keep, func(keep func(mounttree.Mount) bool) bool { return keep(m) })
-}
-
-func (r *Request) listing() worker.Work {
-	return worker.Work{Name: "list " + r.Root.Path, Owner: r.Owner, Via: r.Root.Via()}
-}
-
-func (r *Request) list(t *worker.Task, depth kernel.Depth) ([]mounttree.Mount, kernel.Depth, error) {
-	if r.Mounter == nil {
-		return kernel.Look(t, kernel.Scope{Root: r.Root.Path, KeepRoot: r.KeepRoot, Depth: depth, Sources: len(r.Keep)+len(r.Listeners) > 0})
-	}
-	mounts, err := r.Mounter.List(t.Context, r.Root.Path, mounttree.Mode{Detach: r.Detach != Never, Force: r.Force != Never})
-	return mounts, kernel.Everything, err
-}
-
-// link also returns the root as the listing spells it. A fake may have been told of
-// /var/folders/x where that is /private/var/folders/x.
-func (r *Request) link(mounts []mounttree.Mount) (table *mounttree.Table, root string, err error) {
-	if table = mounttree.Link(mounts); r.Mounter == nil {
-		return table, r.Root.Path, nil
-	}
-	var underReal, underSpelled, aboveReal, aboveSpelled bool
-	for _, m := range mounts {
-		if !path.IsAbs(m.Path) || path.Clean(m.Path) != m.Path {
-			return nil, "", fault.Invalid("the mounter listed a path that is not absolute and clean: " + fault.Quote(m.Path))
+// roots returns those that have a tree of their own.
+func (j *Job) roots() (roots []*mounttree.Root) {
+	for _, t := range j.Targets {
+		if !t.Inside && !t.Replaced {
+			roots = append(roots, &mounttree.Root{Path: cmp.Or(t.Listed, t.Root.Path), KeepRoot: t.KeepRoot, Strict: t.Strict})
 		}
-		underReal = underReal || mounttree.Within(m.Path, r.Root.Path)
-		underSpelled = underSpelled || mounttree.Within(m.Path, r.Root.Spelled)
-		holdsReal, holdsSpelled := mounttree.Within(r.Root.Path, m.Path), mounttree.Within(r.Root.Spelled, m.Path)
-		aboveReal, aboveSpelled = aboveReal || holdsReal && !holdsSpelled, aboveSpelled || holdsSpelled && !holdsReal
 	}
-	switch {
-	case !table.Distinct():
-		return nil, "", fault.Invalid("the mounter listed two mounts with the same ID")
+	return roots
+}
+
+// list asks the mounter once for all targets, and then calls after on the same worker.
+func (j *Job) list(depth kernel.Depth, after func(*worker.Task) error) (*mounttree.Table, error) {
+	scope, around, mode := kernel.Scope{Roots: j.roots(), Depth: depth}, j.first.Root.Path, mounttree.Mode{}
+	for _, t := range j.Targets {
+		scope.Sources = scope.Sources || len(t.Keep)+len(t.Listeners) > 0
+		mode = mounttree.Mode{Detach: mode.Detach || t.Detach != Never, Force: mode.Force || t.Force != Never}
+		for !mounttree.Within(t.Root.Path, around) {
+			around, _ = mounttree.Split(around)
+		}
+	}
+	var mounts []mounttree.Mount
+	var partial bool
+	mounter := j.Mounter
+	work := worker.Work{Name: "list " + j.first.Root.Path, Simulation: mounter.Simulation().Name, Via: j.first.Root.Via}
+	err := j.first.Pool.Do(j.ctx, work, func(t *worker.Task) (err error) {
+		if mounter == nil {
+			mounts, partial, err = kernel.Look(t, scope)
+		} else {
+			mounts, err = mounter.Calls.List(context.WithValue(t.Context, listingKey{}, mounter), around, mode)
+		}
+		if err != nil {
+			return err
+		}
+		return after(t)
+	})
+	if err != nil {
+		return nil, err
+	}
+	j.partial = partial
+	return j.link(mounts)
+}
+
+func (j *Job) link(mounts []mounttree.Mount) (*mounttree.Table, error) {
+	if j.Mounter != nil {
+		j.Mounter.listed = true
+		if i := slices.IndexFunc(mounts, func(m mounttree.Mount) bool { return !mounttree.IsClean(m.Path) }); i >= 0 {
+			return nil, fault.Invalid("the mounter listed a path that is not absolute and clean: " + fault.Quote(mounts[i].Path))
+		}
+	}
+	table := mounttree.Link(mounts)
+	if j.Mounter != nil && !table.Distinct() {
+		return nil, fault.Invalid("the mounter listed two mounts with the same ID")
+	}
+	for _, t := range j.Targets {
+		t.Listed = j.spelling(table, t.Root)
+		j.byPath[t.Listed] = t
+	}
+	return table, nil
+}
+
+// spelling is for a fake that was told of /var/folders/x where that is /private/var/folders/x.
+func (j *Job) spelling(table *mounttree.Table, root rootpath.Root) string {
+	if j.Mounter == nil || root.Spelled == "" || root.Spelled == root.Path || table.HasMountWithin(root.Path) {
+		return root.Path
+	}
+	holdsAlone := func(path, other string) bool {
+		holder := table.At(path)
+		return holder != nil && !mounttree.Within(other, holder.Path)
+	}
 	// In the kernel's table, a mount above the spelled path alone is just where the symlink lies.
-	case !underReal && (underSpelled || r.InMemory && aboveSpelled && !aboveReal):
-		return table, r.Root.Spelled, nil
+	if table.HasMountWithin(root.Spelled) || j.Mounter.InMemory() && holdsAlone(root.Spelled, root.Path) && !holdsAlone(root.Path, root.Spelled) {
+		return root.Spelled
 	}
-	return table, r.Root.Path, nil
+	return root.Path
+}
+
+// targetOf returns the innermost target that a mount of the tree lies in.
+func (j *Job) targetOf(n *mounttree.Node) *Target {
+	return cmp.Or(mounttree.Nearest(j.byPath, cmp.Or(n.PathInRoot, n.Path)), j.byPath[n.Root.Path], j.first)
+}
+
+// inFlight returns the unmounts in the targets that any call has begun.
+func (j *Job) inFlight() []*worker.Task {
+	return j.first.Pool.InFlight(j.Mounter.Simulation().Name, slices.Collect(maps.Keys(j.byPath))...)
+}
+
+// AwaitUnmounts adds a failure for each unmount in the targets that stays in flight. Such a mount
+// may have left the table, while its filesystem is still being written.
+func (j *Job) AwaitUnmounts() {
+	for _, unmount := range j.inFlight() {
+		path := unmount.Work.Mount.Path
+		if err := cmp.Or(mounttree.Nearest(j.byPath, path), j.first).Pool.Await(j.ctx, unmount); err != nil {
+			j.failures.Add("unmount", path, err)
+		}
+	}
+}
+
+func (t *Target) emit(kind string, m mounttree.Mount, err error) {
+	for _, listen := range t.Listeners {
+		listen(kind, m, err)
+	}
 }

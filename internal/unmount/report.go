@@ -4,64 +4,62 @@ import (
 	"errors"
 	"slices"
 	"syscall"
+	"time"
 
+	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/fault"
-	"github.com/teardown/teardown/internal/holders"
 	"github.com/teardown/teardown/internal/mounttree"
 )
 
-func (r *Request) failures() *fault.List {
-	return &fault.List{Describe: func(path string, cause error) error { return r.Describe("unmount", path, cause) }}
-}
-
-// report returns one error for each root cause. It is nil only if all that remains is left to
-// the removal. interruption is why the loop could not go on, if that was not for want of things to try.
-func (e *engine) report(interruption error) error {
-	root, failures := e.request.Root.Path, e.request.failures()
+// report adds one failure for each root cause, and none only if all that remains is left to the
+// removal. interruption is why the loop could not go on, if that was not for want of things to try.
+func (e *engine) report(interruption error) {
 	stuck, untried := e.stuck()
-	unfinished := e.pool.InFlight(e.tree.Root(), e.request.Owner)
-	found := holders.Find(e.ctx, e.pool, root, e.busy(stuck))
+	unfinished, found := e.inFlight(), e.findHolders(stuck)
 	failed := len(stuck)
-	stuck = slices.DeleteFunc(stuck, func(n *mounttree.Node) bool { return e.leaveToRemoval(n, found) })
-	left := failed - len(stuck)
-	switch {
+	stuck = slices.DeleteFunc(stuck, func(n *mounttree.Node) bool { return e.leaveToRemoval(n, found[n.ID]) })
+	cause := interruption
+	switch left := failed - len(stuck); {
 	case interruption != nil && (untried || len(stuck) > 0):
-		failures.Add(root, fault.Wrap(interruption, fault.ErrMountsRemain))
-	case interruption != nil:
-		failures.Add(root, interruption)
-	case left > 0 && left == len(e.tree.Leaves()):
-	case len(e.tree.Order) > 0 && len(stuck) == 0:
-		failures.Add(root, fault.ErrMountsRemain)
-	case len(e.tree.Order) == 0 && len(unfinished) == 0: // it has ended since, but no look has followed
-		failures.Add(root, fault.New(fault.ErrInFlight, "an unmount was still in flight at the last look", "try again"))
+		cause = fault.Wrap(interruption, fault.ErrMountsRemain)
+	case interruption != nil, left > 0 && left == len(e.Tree.Leaves()):
+	case len(e.Tree.Order) > 0 && len(stuck) == 0:
+		cause = fault.ErrMountsRemain
+	case len(e.Tree.Order) == 0 && len(unfinished) == 0: // it has ended since, but no look has followed
+		cause = fault.New(fault.ErrInFlight, "an unmount was still in flight at the last look", "try again")
+	}
+	if cause != nil {
+		e.failures.Add("unmount", e.first.Root.Path, cause)
 	}
 	named := map[string]bool{}
 	for _, n := range stuck {
 		named[n.Path] = true
-		if cause := fault.Wrap(e.explain(n, found), fault.ErrMountsRemain); errors.Is(cause, fault.ErrNoRight) {
-			failures.AddAlike(root, n.Path, cause)
+		r := e.of(n)
+		notForced := r.target.Force != Never && n.IsNetwork() && !e.Tree.MayForce(n)
+		cause := fault.Wrap(diagnose.Unmount(n, r.err, found[n.ID], r.target.detachOffer(r.history), notForced), fault.ErrMountsRemain)
+		if place, shared := diagnose.CommonCause(n, r.err); shared {
+			e.failures.AddAlike("unmount", place, n.Path, cause)
 		} else {
-			failures.Add(n.Path, cause)
+			e.failures.Add("unmount", n.Path, cause)
 		}
 	}
 	for _, unmount := range unfinished {
-		if !named[unmount.Mount.Path] {
-			failures.Add(unmount.Mount.Path, unmount.Task.Blocked(nil))
+		if path := unmount.Work.Mount.Path; !named[path] {
+			e.failures.Add("unmount", path, unmount.Blocked(nil))
 		}
 	}
-	return failures.Err(root)
 }
 
 // stuck returns the mounts that failed by themselves, and not for a child or a
 // cover. It also reports whether any mount was left without a verdict.
 func (e *engine) stuck() (stuck []*mounttree.Node, untried bool) {
 	remaining := map[*mounttree.Node]bool{}
-	for _, n := range e.tree.Order {
-		r := e.records.of(n)
+	for _, n := range e.Tree.Order {
+		r := e.of(n)
 		if r.gone {
 			continue
 		}
-		waits := remaining[n] || n.HiddenBy != nil && !e.records.of(n.HiddenBy).gone
+		waits := remaining[n] || n.HiddenBy != nil && !e.of(n.HiddenBy).gone
 		remaining[n.Parent] = true
 		if r.err == nil || isCancellation(r.err) && !errors.Is(r.err, fault.ErrInFlight) {
 			untried = true
@@ -72,14 +70,90 @@ func (e *engine) stuck() (stuck []*mounttree.Node, untried bool) {
 	return stuck, untried
 }
 
-func (e *engine) busy(stuck []*mounttree.Node) (busy []mounttree.Mount) {
-	if e.request.InMemory { // a capture of this very machine has none of its holders
-		return nil
-	}
+func (e *engine) findHolders(stuck []*mounttree.Node) map[uint64]diagnose.Finding {
+	var busy []mounttree.Mount
 	for _, n := range stuck[:min(len(stuck), fault.Listed)] {
-		if errors.Is(e.records.of(n).err, syscall.EBUSY) {
+		// A fake made from a capture of this very machine has none of its holders.
+		if errors.Is(e.of(n).err, syscall.EBUSY) && !e.Mounter.InMemory() {
 			busy = append(busy, n.Mount)
 		}
 	}
-	return busy
+	return diagnose.FindHolders(e.ctx, e.pool, busy)
+}
+
+// detachOffer is empty where passing Detach would change nothing.
+func (p Policy) detachOffer(h history) string {
+	switch {
+	case p.Detach.given(h) != Never, errors.Is(h.err, fault.ErrPlainOnly):
+		return ""
+	case p.Detach == IfBlocked:
+		return "pass Detach with AsFallback"
+	}
+	return "pass Detach"
+}
+
+func (j *Job) uncuttable(n *mounttree.Node) error {
+	return diagnose.Uncuttable(n, j.Mounter.InMemory(), j.first.Removes != nil)
+}
+
+// leaveToRemoval reports whether a mount that the loop has given up on is to go with its mount point.
+//
+// That is so if its unmount would spread too far. It is also so for a busy layer whose holder
+// was found, since the holder may be on another pod's copy: the kernel refuses an unmount if any
+// copy is in use. RefuseHolders then tells the two apart.
+func (e *engine) leaveToRemoval(n *mounttree.Node, found diagnose.Finding) bool {
+	heldInSight := len(found.Holders) > 0 && n.ForeignTwin() != ""
+	return (e.of(n).refused || heldInSight) && e.Tree.LeaveToRemoval(n)
+}
+
+// RefuseHolders fails if a mount on one of the points is in use, in any namespace that can be seen,
+// and still is when the retry budget that began at that time has passed. Removing a mount point
+// detaches its mounts in all other namespaces, and unlike an unmount it never says that one is busy.
+func (j *Job) RefuseHolders(points []mounttree.MountPoint, began time.Time) {
+	for tries := 1; len(points) > 0; tries++ {
+		points = slices.DeleteFunc(points, func(p mounttree.MountPoint) bool {
+			detach := mounttree.Nearest(j.byPath, p.Path).Detach
+			return detach == AsFallback || detach == FromStart
+		})
+		found, err := diagnose.FindHoldersOn(j.ctx, j.first.Pool, points)
+		if err != nil {
+			j.failures.Add("unmount", j.first.Root.Path, fault.Prefix("cannot tell whether a mount on it is in use", err))
+			return
+		}
+		var held fault.List
+		var pause time.Duration
+		for i, point := range points {
+			if t := mounttree.Nearest(j.byPath, point.Path); len(found[i].Holders) > 0 {
+				held.Add("unmount", point.Path, fault.Wrap(diagnose.Busy(syscall.EBUSY, found[i], t.detachOffer(history{})), fault.ErrMountsRemain))
+				pause = max(pause, min(backoff(tries), time.Until(began.Add(t.RetryBusy))))
+			}
+		}
+		if pause > 0 {
+			select {
+			case <-time.After(pause):
+				continue
+			case <-j.ctx.Done():
+				held.Add("unmount", j.first.Root.Path, j.ctx.Err())
+			}
+		}
+		j.failures.Merge(&held)
+		return
+	}
+}
+
+// AnnounceDetached tells the listeners of the mounts that the removal of their mount points has
+// taken since the last look, and of the twins that have stayed.
+func (j *Job) AnnounceDetached() {
+	now, err := j.Table()
+	if err != nil {
+		return // the caller's own look reports that
+	}
+	for _, n := range j.Tree.Order {
+		if !now.Lists(n.Mount) {
+			j.targetOf(n).emit(Detached, n.Mount, nil)
+		}
+	}
+	e := &engine{Job: j, twins: map[key]twin{}}
+	e.noteTwins(nil)
+	e.announceCopies(now)
 }

@@ -1,101 +1,109 @@
-// Package unmount is the engine that takes down a tree of mounts, for packages mount and
-// cleanup. Read it in this order:
+// Package unmount is the engine that takes down the mounts of any number of roots, for
+// packages mount and cleanup. Read it in this order:
 //
 //	run.go       the loop: look, make a pass, wait, look again
-//	look.go      what the tree is now
+//	look.go      the roots, and what their tree is now
 //	decide.go    what to do with one mount; pure
 //	schedule.go  in which order; pure
-//	runners.go   who makes the system calls, and what happens when one blocks
-//	yield.go     when an attempt waits for another, of this call or any other
+//	attempts.go  who makes the system calls, and what happens when one blocks
 //	shares.go    which network or FUSE mount does not answer
 //	records.go   what has happened to each mount, and the events
-//	leftovers.go mounts that go only when their mount point is removed
-//	report.go    the errors
+//	report.go    the errors, and the mounts that go only when their mount point is removed
 //
-// All state belongs to the calling goroutine. A runner gets an attempt, and sends back
-// its result.
+// All state belongs to the calling goroutine. Each attempt is a task on a worker.
 package unmount
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"syscall"
 	"time"
 
+	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/mounttree"
-	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// A Request says what to unmount.
-type Request struct {
-	Config
-	Root rootpath.Root
-	// Describe makes the typed error for one failure.
-	Describe func(op, path string, cause error) error
-}
-
-// An engine is one Run.
+// An engine is one Unmount.
 type engine struct {
-	ctx     context.Context
-	pool    *worker.Pool
-	request *Request
-	records *records
-	runners *runners
+	*Job
+	pool *worker.Pool
+	// tasksCtx ends with the Unmount. A blocked task that wakes after that starts nothing more.
+	tasksCtx context.Context
+	shares   *shares
 
-	tree  *mounttree.Tree // of the last look
-	depth kernel.Depth    // which that showed
+	// The attempts that have started and not ended. Those that are not pending were left behind.
+	tasks    []*worker.Task
+	attempts map[*worker.Task]*attempt
+	pending  int
+
+	records   map[key]*record
+	twins     map[key]twin // by the outside mount; kept only for listeners
+	looks     int
+	surprises int       // looks that found mounts nobody expected
+	troubled  bool      // some attempt has failed or blocked
+	firstBusy time.Time // when the one retry budget began
+	lastForce time.Time // when a forced unmount last returned
 }
 
-// Run unmounts the tree, and returns it as the last look saw it. The error is nil only if
-// that look found nothing to take but the tree's Leftovers, and no unmount was in flight after it.
-func Run(ctx context.Context, pool *worker.Pool, request Request) (*mounttree.Tree, error) {
-	e := &engine{ctx: ctx, pool: pool, request: &request, records: newRecords(&request.Config), runners: newRunners(ctx, pool, &request)}
-	e.records.shares = newShares(ctx, pool)
-	defer e.runners.dismiss()
+// Unmount unmounts the tree. It adds no failure only if the last look found nothing to take but
+// the tree's Leftovers, and no unmount was in flight after it.
+func (j *Job) Unmount() {
+	ctx, cancel := context.WithCancel(j.ctx)
+	defer cancel()
+	e := &engine{
+		Job: j, pool: j.first.Pool, tasksCtx: ctx, shares: &shares{ctx: ctx, questions: map[topic]*question{}},
+		attempts: map[*worker.Task]*attempt{}, records: map[key]*record{}, twins: map[key]twin{},
+	}
 	done, interruption := e.loop()
-	if e.tree == nil {
-		return nil, request.Describe("unmount", request.Root.Path, interruption)
+	if e.looks == 0 {
+		j.failures.Add("unmount", j.first.Root.Path, interruption)
+		return
 	}
-	e.runners.windDown(e.noteLate)
-	e.records.announceCopies(e.tree.Table)
-	if done {
-		return e.tree, nil
+	cancel()
+	e.pool.WindDown(e.tasks...)
+	e.wait(0)
+	e.announceCopies(e.Tree.Table)
+	if !done {
+		e.report(interruption)
 	}
-	return e.tree, e.report(interruption)
 }
 
 // loop ends when the work is done, when nothing is left to try, or with what interrupted it.
 func (e *engine) loop() (done bool, interruption error) {
 	for {
-		if err := e.look(); err != nil {
+		if err := e.lookAgain(); err != nil {
 			return false, err
 		}
 		tried, changed := e.pass()
-		if e.awaitWoken(); tried && e.ctx.Err() != nil {
+		changed = e.awaitWoken() || changed
+		if tried && e.ctx.Err() != nil {
 			return false, e.ctx.Err()
 		}
-		pause, hope := e.records.nextPass(e.tree)
+		pause, hope := e.nextPass()
 		switch {
 		case changed:
-			e.wait(e.records.pauseForArrivals())
+			e.wait(e.pauseForArrivals())
 		case hope:
 			e.wait(pause)
-		case e.runners.isRescuing():
-			e.wait(min(longestBlockedPause, e.request.StallTimeout))
-		case tried, e.depth < kernel.Subtree:
+		case slices.ContainsFunc(e.tasks, e.isRescuing):
+			e.wait(min(longestBlockedPause, e.pool.Limit))
+		case tried, e.partial:
 			// Look once more. A new child may be why a mount was busy, and a kept one may
 			// have children that are to go.
 		default:
 			// An unmount can have left the table while its filesystem is still being
 			// written. It may be another call's. Once it has ended, the look is stale.
-			unmounts := e.pool.InFlight(e.tree.Root(), e.request.Owner)
-			if len(unmounts) == 0 {
-				return len(e.tree.Order) == 0, nil
+			unmounts := e.inFlight()
+			if len(unmounts) == 0 && !e.wait(0) {
+				return len(e.Tree.Order) == 0, nil
 			}
 			for _, unmount := range unmounts {
-				if e.pool.Await(e.ctx, unmount) != nil {
+				target := cmp.Or(mounttree.Nearest(e.byPath, unmount.Work.Mount.Path), e.first)
+				if target.Pool.Await(e.ctx, unmount) != nil {
 					return false, e.ctx.Err()
 				}
 			}
@@ -104,34 +112,39 @@ func (e *engine) loop() (done bool, interruption error) {
 	}
 }
 
-func (e *engine) look() error {
-	tree, depth, err := e.request.lookAtTree(e.ctx, e.pool, e.depthNeeded(), e.tree)
-	if err != nil {
+func (e *engine) lookAgain() error {
+	var earlier []*mounttree.Node
+	if e.looks > 0 {
+		earlier = e.Tree.Order
+	}
+	expectsMore := e.looks == 0 || e.partial
+	if err := e.look(e.depthNeeded()); err != nil {
 		return err
 	}
-	if err := e.request.refuseInner(tree); err != nil {
-		return err
+	if i := slices.IndexFunc(e.Tree.Order, func(n *mounttree.Node) bool { return n.Enclosure != nil }); i >= 0 && e.first.AsMountUtils {
+		e.looks = 0 // this one error says it all
+		return diagnose.MountInside(e.Tree.Order[i])
 	}
-	var seenWithoutTwins []*mounttree.Node
-	if e.tree != nil && e.depth < kernel.Surroundings {
-		seenWithoutTwins = e.tree.Order
+	for _, t := range e.Targets {
+		if base := e.Tree.Table.Node(t.Root.Mount); base != nil && base.Taken() {
+			t.Root.Close() // or its descriptor would keep that mount busy
+		}
 	}
-	e.records.noteTwins(tree, seenWithoutTwins)
-	e.records.update(tree, e.depth < kernel.Subtree)
-	e.runners.abandonPointless(tree.Table)
-	e.tree, e.depth = tree, depth
+	e.noteTwins(earlier)
+	e.update(expectsMore)
+	e.abandonPointless()
 	return nil
 }
 
 func (e *engine) depthNeeded() kernel.Depth {
-	switch r := e.request; {
-	case len(e.records.twins) > 0:
+	switch t := e.first; {
+	case len(e.twins) > 0:
 		return kernel.Everything // to tell which of them are left
-	case e.records.troubled:
+	case e.troubled:
 		return kernel.Surroundings
-	case e.tree != nil, r.Detach == FromStart, r.Force == FromStart, r.UnmountPath != nil:
+	case e.looks > 0, t.Detach == FromStart, t.Force == FromStart, len(e.Targets) > 1:
 		return kernel.Subtree
-	case len(r.Keep) > 0, r.Strict:
+	case len(t.Keep) > 0, t.Strict:
 		return kernel.Apart
 	}
 	return kernel.InSight
@@ -141,37 +154,41 @@ func (e *engine) depthNeeded() kernel.Depth {
 // as its children and whatever hid it have gone. It reports whether anything was attempted,
 // and whether the table may have changed.
 func (e *engine) pass() (tried, changed bool) {
-	order := newSchedule(e.tree, e.request.Strict)
+	order := newSchedule(e.Tree)
 	offer := func(leaves []*mounttree.Node) {
-		for _, refused := range order.add(e.records.attemptsOn(e.tree, leaves)) {
-			refused.record.refuse(e.request.uncuttable(refused.node))
+		for _, a := range order.add(e.attemptsOn(leaves)) {
+			a.record.err, a.record.blocked, a.record.refused = e.uncuttable(a.node), 0, true
 		}
 	}
-	offer(e.tree.Leaves())
+	offer(e.Tree.Leaves())
 	// A caller's mounter is promised one call at a time. And where branches can change what
 	// becomes of each other, the result has to be the same every time.
-	inOrder := e.request.Mounter != nil || e.request.UnmountPath != nil || e.tree.OrderMatters()
+	atOnce := kernelAttempts
+	if e.Mounter != nil || e.Tree.OrderMatters() {
+		atOnce = 1
+	}
 	for {
-		for e.ctx.Err() == nil && e.runners.haveRoom(inOrder) {
-			a := order.next(e.runners.pending)
+		for e.ctx.Err() == nil && e.pending < atOnce {
+			a := order.next(e.pending)
 			if a == nil {
 				break
 			}
-			e.runners.start(a, e.tree)
+			e.start(a)
 		}
-		if e.runners.pending == 0 {
+		if e.pending == 0 {
 			return tried, changed
 		}
-		r := e.runners.next()
+		r, _ := e.next(context.Background()) // each attempt ends or is left behind, whatever becomes of ctx
 		tried = true
-		changed = changed || !r.yielded && (e.depth < kernel.Subtree || !errors.Is(r.err, syscall.EBUSY))
+		changed = changed || !r.yielded && (e.partial || !errors.Is(r.err, syscall.EBUSY))
 		switch {
 		case r.late:
 			e.noteLate(r)
 		case r.cut:
-			e.records.noteCut(r, order.cutEnded(r.node, r.err == nil))
+			e.noteCut(r, order.cutEnded(r.node, r.err == nil))
 		default:
-			if e.records.note(r, e.depth < kernel.Subtree); r.err == nil {
+			e.note(r, e.partial)
+			if r.err == nil {
 				offer(order.freedBy(r.node))
 			}
 		}
@@ -184,24 +201,31 @@ func (e *engine) noteLate(r result) {
 	switch {
 	case isCancellation(r.err): // that it was blocked says more
 	case r.cut:
-		e.records.noteCut(r, nil)
+		e.noteCut(r, nil)
 	default:
-		e.records.note(r, false)
+		e.note(r, false)
 	}
 }
 
-// awaitWoken lets the blocked attempts return that force has just ended. They need that under
-// IfBlocked alone, where force comes when they have used up all their time.
-func (e *engine) awaitWoken() {
-	until := e.records.lastForce.Add(longestBlockedPause)
-	for e.request.Force == IfBlocked && len(e.runners.leftBehind) > 0 && time.Now().Before(until) && e.ctx.Err() == nil {
-		e.wait(time.Until(until))
+// awaitWoken lets the blocked attempts return that force has just ended, and reports whether any
+// has. They need that under IfBlocked, where force comes when they have used up all their time.
+func (e *engine) awaitWoken() (woken bool) {
+	until := e.lastForce.Add(longestBlockedPause)
+	for len(e.tasks) > 0 && time.Now().Before(until) && e.ctx.Err() == nil {
+		woken = e.wait(time.Until(until)) || woken
 	}
+	return woken
 }
 
 // wait holds back the next look, but not past the end of a blocked attempt or of the context.
-func (e *engine) wait(pause time.Duration) {
-	for _, r := range e.runners.await(pause) {
+// It reports whether an attempt has ended.
+func (e *engine) wait(pause time.Duration) (ended bool) {
+	ctx, cancel := context.WithTimeout(e.ctx, pause)
+	defer cancel()
+	for r, ok := e.next(ctx); ok; r, ok = e.next(ctx) {
 		e.noteLate(r)
+		ended = true
+		cancel()
 	}
+	return ended
 }

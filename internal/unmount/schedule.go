@@ -6,19 +6,10 @@ import (
 	"github.com/teardown/teardown/internal/mounttree"
 )
 
-// An attempt is one call to the mounter: an unmount, or the cut that some unmounts wait for.
-type attempt struct {
-	node      *mounttree.Node
-	cut       bool
-	mode      mounttree.Mode
-	overtakes bool
-	record    *record // nil for a cut; runners leave it alone
-}
-
 // A schedule puts the attempts of one pass in order, with the cuts that they need before them.
 type schedule struct {
 	tree   *mounttree.Tree
-	strict bool
+	strict bool // an unmount that waits for a cut is under strict isolation
 
 	ready        []*attempt // the last is next
 	childrenGone map[*mounttree.Node]int
@@ -28,9 +19,9 @@ type schedule struct {
 	nextCut      int // where in the tree's Enclosures to look first
 }
 
-func newSchedule(tree *mounttree.Tree, strict bool) *schedule {
+func newSchedule(tree *mounttree.Tree) *schedule {
 	s := &schedule{
-		tree: tree, strict: strict, childrenGone: map[*mounttree.Node]int{}, hides: map[*mounttree.Node][]*mounttree.Node{},
+		tree: tree, childrenGone: map[*mounttree.Node]int{}, hides: map[*mounttree.Node][]*mounttree.Node{},
 		awaitingCut: map[*mounttree.Node][]*attempt{}, isCut: map[*mounttree.Node]bool{},
 	}
 	for _, n := range tree.Order {
@@ -45,15 +36,12 @@ func newSchedule(tree *mounttree.Tree, strict bool) *schedule {
 // It returns those that would take a foreign mount along, with no cut to prevent that.
 func (s *schedule) add(unmounts []*attempt) (refused []*attempt) {
 	for _, a := range slices.Backward(unmounts) {
-		target, ok := a.node.CutFor()
-		if a.mode != (mounttree.Mode{}) {
-			target, ok = a.node.CutForSubtree()
-		}
-		switch {
+		switch target, ok := a.node.CutFor(a.mode); {
 		case !ok:
 			refused = append(refused, a)
 		case target != nil && !s.isCut[target]:
 			s.awaitingCut[target] = append(s.awaitingCut[target], a)
+			s.strict = s.strict || a.node.Root.Strict
 		default:
 			s.ready = append(s.ready, a)
 		}

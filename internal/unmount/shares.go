@@ -1,12 +1,10 @@
 package unmount
 
 import (
+	"cmp"
 	"context"
-	"errors"
-	"sync/atomic"
 	"time"
 
-	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/worker"
@@ -16,26 +14,23 @@ import (
 // that one and no other. An unmount's result cannot tell: a hung share gives EBUSY at once while
 // a call is stuck in it, and a blocked lookup may have passed through several shares.
 type shares struct {
-	ctx  context.Context
-	pool *worker.Pool
-
-	byDevice map[[2]uint32]*question // whether its server answers
-	reached  map[key]*question       // whether a lookup gets to it
-	// stuckIn has the lookup that is blocked in a share. It speaks for all that would follow it.
-	stuckIn map[key]*question
+	ctx       context.Context
+	questions map[topic]*question
 }
 
-func newShares(ctx context.Context, pool *worker.Pool) *shares {
-	return &shares{ctx, pool, map[[2]uint32]*question{}, map[key]*question{}, map[key]*question{}}
+// A topic is one of these.
+type topic struct {
+	server  [2]uint32 // whether the server of this device answers
+	reached key       // whether a lookup gets to this mount
+	stuckIn key       // the last lookup in this share, which speaks for all that would follow it
 }
 
 // A question is a system call that changes nothing, and may block.
 type question struct {
-	work worker.Work
-	call func(*worker.Task, mounttree.Mount) error
-
-	result  atomic.Pointer[answer] // stored by the worker, however late
-	overdue bool                   // it has been blocked for the stall timeout
+	pool    *worker.Pool
+	task    *worker.Task
+	ended   time.Time
+	overdue bool // it has been blocked for the stall timeout
 }
 
 // An answer says when and how a question ended, or else for how long it has been blocked.
@@ -45,52 +40,58 @@ type answer struct {
 	blocked time.Duration
 }
 
-// poll makes the call unless it has been made, and does not wait for one that is blocked. A
-// later Run that asks the same finds that one, so the wait adds up and the threads do not.
-func (s *shares) poll(q *question) answer {
-	if q.result.Load() == nil {
-		err := s.pool.WithLimit(s.pool.Patience()).Do(s.ctx, q.work, func(t *worker.Task) error {
-			err := q.call(t, q.work.Mount)
-			q.result.Store(&answer{ended: time.Now(), err: err})
-			return nil
-		})
-		if err != nil && !errors.Is(err, fault.ErrInFlight) {
-			q.result.Store(&answer{ended: time.Now(), err: err})
-		}
+// put asks unless that has been done. A later call that asks the same waits for this question,
+// so the time adds up and the threads do not.
+func (s *shares) put(about topic, pool *worker.Pool, work worker.Work, call func(*worker.Task, mounttree.Mount) error) *question {
+	if s.questions[about] == nil {
+		task := pool.Start(s.ctx, worker.Claiming(work, func(t *worker.Task) error { return call(t, work.Mount) }))
+		s.questions[about] = &question{pool: pool, task: task}
 	}
-	if result := q.result.Load(); result != nil {
-		return *result
-	}
-	blocked, _ := s.pool.Blocked(q.work)
-	q.overdue = q.overdue || blocked >= s.pool.Limit
-	return answer{blocked: max(blocked, s.pool.Patience())}
+	return s.questions[about]
 }
 
-// ask puts a question to the server of n, once for all mounts of its filesystem.
-func (s *shares) ask(n *mounttree.Node) answer {
-	device := [2]uint32{n.Major, n.Minor}
-	if s.byDevice[device] == nil {
-		s.byDevice[device] = &question{work: worker.Work{Name: "ask", Mount: n.Mount}, call: kernel.AskServer}
+// poll does not wait for a question that is blocked.
+func (s *shares) poll(q *question) answer {
+	q.pool.Wait(s.ctx, q.pool.Patience, q.task)
+	if q.task.HasEnded() {
+		q.ended = cmp.Or(q.ended, time.Now())
+		return answer{ended: q.ended, err: q.task.Result()}
 	}
-	return s.poll(s.byDevice[device])
+	blocked := max(q.task.Silence(), q.pool.Patience(q.task))
+	q.overdue = q.overdue || blocked >= q.pool.Limit
+	return answer{blocked: blocked}
+}
+
+func serverOf(n *mounttree.Node) topic { return topic{server: [2]uint32{n.Major, n.Minor}} }
+
+// ask puts a question to the server of n, once for all mounts of its filesystem.
+func (s *shares) ask(pool *worker.Pool, n *mounttree.Node) answer {
+	return s.poll(s.put(serverOf(n), pool, worker.Work{Name: "ask", Mount: n.Mount}, kernel.AskServer))
 }
 
 // isHung stays true after a forced unmount has ended the question with an error.
 func (s *shares) isHung(n *mounttree.Node) bool {
-	q := s.byDevice[[2]uint32{n.Major, n.Minor}]
+	q := s.questions[serverOf(n)]
 	return q != nil && q.overdue
 }
 
 // blame returns the share in which a lookup of n ends up: the innermost one that can still be
 // reached. That is nil if it is n itself. While the lookup of the next one is blocked, and so
 // may only be slow, it also says for how long.
-func (s *shares) blame(n *mounttree.Node, around []*mounttree.Node) (share *mounttree.Node, blocked time.Duration) {
+func (s *shares) blame(pool *worker.Pool, n *mounttree.Node, around []*mounttree.Node) (share *mounttree.Node, blocked time.Duration) {
 	if n.IsNetwork() {
 		around = append(around, n)
 	}
 	share = around[0]
 	for _, inner := range around[1:] {
-		if a := s.reach(inner, share); a.err != nil || a.blocked > 0 {
+		reached, stuckIn := topic{reached: keyOf(&inner.Mount)}, topic{stuckIn: keyOf(&share.Mount)}
+		if last := s.questions[stuckIn]; last != nil && s.questions[reached] == nil {
+			if a := s.poll(last); a.blocked > 0 {
+				return share, a.blocked
+			}
+		}
+		s.questions[stuckIn] = s.put(reached, pool, worker.Work{Name: "reach", Mount: inner.Mount}, kernel.Check)
+		if a := s.poll(s.questions[stuckIn]); a.err != nil || a.blocked > 0 {
 			return share, a.blocked
 		}
 		share = inner
@@ -99,18 +100,4 @@ func (s *shares) blame(n *mounttree.Node, around []*mounttree.Node) (share *moun
 		return nil, 0
 	}
 	return share, 0
-}
-
-func (s *shares) reach(inner, outer *mounttree.Node) answer {
-	q := s.reached[keyOf(&inner.Mount)]
-	if stuck := s.stuckIn[keyOf(&outer.Mount)]; q == nil && stuck != nil {
-		if a := s.poll(stuck); a.blocked > 0 {
-			return a
-		}
-	}
-	if q == nil {
-		q = &question{work: worker.Work{Name: "reach", Mount: inner.Mount}, call: kernel.Check}
-		s.reached[keyOf(&inner.Mount)], s.stuckIn[keyOf(&outer.Mount)] = q, q
-	}
-	return s.poll(q)
 }

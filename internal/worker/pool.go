@@ -1,9 +1,13 @@
-// Package worker runs calls that may block for ever, so that the caller can
-// always return. They run in the caller's mount namespace and root, and one that
-// is left behind is remembered, so that calling again does not block another thread.
+// Package worker runs calls that may block for ever, so that the caller can always return.
+// They run in the caller's mount namespace and root. One that is left behind is remembered,
+// so that calling again does not block another thread.
+//
+// Read pool.go first: Start runs a task, and Wait is the one watchdog. task.go says how a task
+// is seen to be blocked, and registry.go what the tasks of all calls know of each other.
 package worker
 
 import (
+	"context"
 	"sync/atomic"
 	"time"
 
@@ -14,18 +18,23 @@ import (
 // overlay can flush for over a minute.
 const DefaultLimit = 2 * time.Minute
 
-// A Pool is the workers of one call into the library.
+// A Pool is the workers of one call into the library. Only the calling goroutine waits on it.
 type Pool struct {
 	View *sys.View
 	// Limit is how long a task may go without a sign of life before it is left behind.
 	Limit time.Duration
-	*workers
+	// MayBeFake is set for a call with a mounter of the caller's own. See Task.Claim.
+	MayBeFake bool
+
+	workers *workers
+	wake    chan struct{} // a task has ended, or has begun to wait for another
+	calls   chan func()   // see Task.OnCaller
 }
 
 type workers struct {
 	idle   chan func(error)
 	closed chan struct{}
-	users  atomic.Int32 // of View: the caller, and every worker
+	users  atomic.Int32 // of the view: the caller, and every worker
 }
 
 // Open starts a pool in the view of the calling thread.
@@ -34,28 +43,28 @@ func Open(limit time.Duration) (*Pool, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Pool{View: view, Limit: limit, workers: &workers{idle: make(chan func(error)), closed: make(chan struct{})}}
-	p.users.Store(1)
-	return p, nil
+	return newPool(view, limit, &workers{idle: make(chan func(error)), closed: make(chan struct{})}), nil
 }
 
-// WithLimit returns the same workers with another limit. Only p is to be closed.
-func (p *Pool) WithLimit(limit time.Duration) *Pool { return &Pool{p.View, limit, p.workers} }
+func newPool(view *sys.View, limit time.Duration, w *workers) *Pool {
+	w.users.Add(1)
+	return &Pool{View: view, Limit: limit, workers: w, wake: make(chan struct{}, 1), calls: make(chan func())}
+}
 
-// Patience is how long a silent task may hold up other work.
-func (p *Pool) Patience() time.Duration { return min(Patience, p.Limit) }
-
-// Tick is how often whoever waits for a task has to ask for its silence.
-func (p *Pool) Tick() time.Duration { return min(tick, p.Limit) }
+// WithLimit returns the same pool with another limit. Only p is to be closed.
+func (p Pool) WithLimit(limit time.Duration) *Pool {
+	p.Limit = limit
+	return &p
+}
 
 // Close ends the workers; a blocked one ends when it wakes.
 func (p *Pool) Close() {
-	close(p.closed)
+	close(p.workers.closed)
 	p.leave()
 }
 
 func (p *Pool) leave() {
-	if p.users.Add(-1) == 0 {
+	if p.workers.users.Add(-1) == 0 {
 		p.View.Close()
 	}
 }
@@ -64,9 +73,9 @@ func (p *Pool) leave() {
 // the pool's owner, before Close, and its running workers may call Go.
 func (p *Pool) Go(f func(error)) {
 	select {
-	case p.idle <- f:
+	case p.workers.idle <- f:
 	default:
-		p.users.Add(1)
+		p.workers.users.Add(1)
 		p.View.Go(func(err error) { p.work(f, err) })
 	}
 }
@@ -76,9 +85,82 @@ func (p *Pool) work(f func(error), err error) {
 	for {
 		f(err)
 		select {
-		case f = <-p.idle:
-		case <-p.closed:
+		case f = <-p.workers.idle:
+		case <-p.workers.closed:
 			return
 		}
 	}
+}
+
+// Start has a worker call run. The task has to be abandoned in the end, or ctx has to end.
+func (p *Pool) Start(ctx context.Context, run func(*Task) error) *Task {
+	t := &Task{View: p.View, pool: p, ended: make(chan struct{}), err: errGoexit, seenAt: time.Now()}
+	t.Context, t.Abandon = context.WithCancel(ctx)
+	t.Beat()
+	p.Go(func(err error) {
+		defer t.end()
+		if err == nil {
+			err = run(t)
+		}
+		t.err = err
+	})
+	return t
+}
+
+// Wait is the watchdog. It returns the first of the pool's tasks that has ended, or has been
+// silent for as long as limit says. It returns nil if ctx ends before that.
+func (p *Pool) Wait(ctx context.Context, limit func(*Task) time.Duration, tasks ...*Task) *Task {
+	watch := time.NewTicker(min(tick, p.Limit))
+	defer watch.Stop()
+	for {
+		for _, t := range tasks {
+			if t.HasEnded() || t.Silence() >= limit(t) {
+				return t
+			}
+		}
+		select {
+		case <-p.wake:
+		case <-watch.C:
+		case f := <-p.calls:
+			f()
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+// Patience is the limit for Wait when other work is waiting.
+func (p *Pool) Patience(*Task) time.Duration { return min(Patience, p.Limit) }
+
+// WindDown gives abandoned tasks a moment to end, so that they do nothing after the call has
+// returned. That is time enough to tell a blocked task from one that is about to end.
+func (p *Pool) WindDown(tasks ...*Task) {
+	ctx, cancel := context.WithTimeout(context.Background(), 2*Patience)
+	defer cancel()
+	for _, t := range tasks {
+		p.Wait(ctx, p.Patience, t)
+	}
+}
+
+// Run starts a task and waits until it returns, ctx ends, or it has been silent for the
+// pool's limit. What run stores may be read only if Run returns nil.
+func (p *Pool) Run(ctx context.Context, run func(*Task) error) error {
+	t := p.Start(ctx, run)
+	defer t.Abandon()
+	if p.Wait(ctx, func(*Task) time.Duration { return p.Limit }, t) == nil {
+		p.WindDown(t)
+	}
+	switch {
+	case t.HasEnded():
+		return t.Result()
+	case ctx.Err() != nil && t.Silence() < Patience:
+		return ctx.Err()
+	}
+	return t.Blocked(ctx.Err())
+}
+
+// Do is Run for a task that first claims w. So calling again and again on a dead server blocks
+// no more threads.
+func (p *Pool) Do(ctx context.Context, w Work, run func(*Task) error) error {
+	return p.Run(ctx, Claiming(w, run))
 }

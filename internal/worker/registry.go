@@ -3,10 +3,12 @@ package worker
 import (
 	"cmp"
 	"context"
+	"math"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/sys"
 )
@@ -15,8 +17,8 @@ import (
 type Work struct {
 	// Name says what is done, and to which path unless Mount does.
 	Name string
-	// Owner is the mounter that does it, or nil for the kernel.
-	Owner *Owner
+	// Simulation names the fake that it is done on. It is empty for the machine.
+	Simulation string
 	// Mount is the one that is acted on, in this Mode.
 	Mount mounttree.Mount
 	Mode  mounttree.Mode
@@ -24,139 +26,153 @@ type Work struct {
 	// that ID while a lookup is blocked in it, so a new mount on the same path has another.
 	Via uint64
 
-	// Site and Root are set by the unmount engine: where Mount sits, and whose tree it is in.
-	Site mounttree.Site
-	Root string
-}
-
-// Repeats reports whether both would make the same system call on the same thing.
-func (w *Work) Repeats(other *Work) bool {
-	return w.Name == other.Name && w.Mode == other.Mode && w.Mount.Is(&other.Mount) && (w.Mount.Path != "" || w.Via == other.Via)
-}
-
-// An Entry is one task's work in the registry.
-type Entry struct {
-	Work
-	Task *Task
-
-	inFlight bool          // the unmount of Mount has begun
-	ended    chan struct{} // made by the first to wait for it
+	// The unmount engine sets the rest: where Mount sits, whose tree it is in, and that no
+	// lookup of its path asks a server.
+	Site  mounttree.Site
+	Root  string
+	Local bool
 }
 
 // The registry is all that calls share. It outlives them, because a blocked thread does.
 var registry = struct {
 	sync.Mutex
-	entries map[*Task]*Entry
-}{entries: map[*Task]*Entry{}}
+	tasks map[*Task]bool
+}{tasks: map[*Task]bool{}}
 
-// Register enters w as the task's work until Unregister, unless pick returns an entry
-// that it has to yield to. pick is shown the others of the same view and owner.
-func (t *Task) Register(w Work, pick func(others []*Entry) *Entry) (yieldTo *Entry) {
-	registry.Lock()
-	defer registry.Unlock()
-	others := make([]*Entry, 0, len(registry.entries))
-	for _, e := range registry.entries {
-		if e.Task.View.ID == t.View.ID && e.Owner.Is(w.Owner) {
-			others = append(others, e)
+// Claiming returns a function that claims w and then calls run.
+func Claiming(w Work, run func(*Task) error) func(*Task) error {
+	return func(t *Task) error {
+		if err := t.Claim(w); err != nil {
+			return err
 		}
+		return run(t)
 	}
-	if yieldTo = pick(others); yieldTo == nil {
-		t.Beat()
-		registry.entries[t] = &Entry{Work: w, Task: t}
-	}
-	return yieldTo
 }
 
-// Unregister ends the task's work, if it has any.
-func (t *Task) Unregister() {
-	registry.Lock()
-	defer registry.Unlock()
-	if e := registry.entries[t]; e != nil && e.ended != nil {
-		close(e.ended)
+// Claim makes w the task's work, once no other task makes the same call on the same thing.
+//
+// Parallel tests use the same paths on different fakes, and a fake is known only after its first
+// List. So a call that may have one waits for a lookup only if that has been left behind.
+func (t *Task) Claim(w Work) error {
+	return t.ClaimAfter(w, func(others []*Task) *Task {
+		for _, other := range others {
+			theirs := &other.Work
+			samePath := theirs.Via == w.Via && (!t.pool.MayBeFake || other.Err() != nil)
+			if theirs.Name == w.Name && theirs.Mode == w.Mode && theirs.Mount.Is(&w.Mount) && (w.Mount.Path != "" || samePath) {
+				return other
+			}
+		}
+		return nil
+	})
+}
+
+// ClaimAfter makes w the task's work, once pick finds no task that has to end first. pick is
+// shown the others of the same view and simulation.
+func (t *Task) ClaimAfter(w Work, pick func(others []*Task) *Task) error {
+	for t.Err() == nil {
+		first := t.register(w, pick)
+		if first == nil {
+			return nil
+		}
+		if err := t.WaitFor(first); err != nil {
+			return err
+		}
 	}
-	delete(registry.entries, t)
+	return t.Err()
+}
+
+// register gives up the task's earlier claim, so that no two tasks wait for each other.
+// With a nil pick it does no more than that.
+func (t *Task) register(w Work, pick func(others []*Task) *Task) (first *Task) {
 	t.Beat()
-}
-
-// Ended returns a channel that is closed when the work has ended.
-func (e *Entry) Ended() <-chan struct{} {
 	registry.Lock()
 	defer registry.Unlock()
-	if e.ended == nil {
-		if e.ended = make(chan struct{}); registry.entries[e.Task] != e {
-			close(e.ended)
+	delete(registry.tasks, t)
+	if pick == nil {
+		return nil
+	}
+	others := make([]*Task, 0, len(registry.tasks))
+	for other := range registry.tasks {
+		if other.View.ID == t.View.ID && other.Work.Simulation == w.Simulation {
+			others = append(others, other)
 		}
 	}
-	return e.ended
+	if first = pick(others); first == nil {
+		t.Work, registry.tasks[t] = w, true
+	}
+	return first
 }
 
 // BeginUnmount must succeed right before each call that may unmount. From then until
-// the work ends, the unmount is in flight. It fails if the task was abandoned: under the
+// the task ends, the unmount is in flight. It fails if the task was abandoned: under the
 // lock, so that whoever abandons a task and then finds nothing in flight can rely on that.
 func (t *Task) BeginUnmount() error {
 	t.Beat()
 	registry.Lock()
 	defer registry.Unlock()
 	err := t.Err()
-	if err == nil {
-		registry.entries[t].inFlight = true
-	}
+	t.inFlight = t.inFlight || err == nil
 	return err
 }
 
-// InFlight returns the unmounts at, below or above root that any call has begun, one for
-// each path. A mounter other than the kernel's does not see those of other such mounters,
-// so that fakes in parallel tests may use the same paths.
-func (p *Pool) InFlight(root string, owner *Owner) []*Entry {
+// InFlight returns the unmounts at, below or above the roots that any call has begun, one for
+// each path. A call with a mounter of its own does not see those on fakes other than the one named.
+func (p *Pool) InFlight(simulation string, roots ...string) (unmounts []*Task) {
 	registry.Lock()
 	defer registry.Unlock()
-	var unmounts []*Entry
-	for t, e := range registry.entries {
-		// A mount is in one namespace only, so this holds even where /proc cannot name that.
-		if !e.inFlight || t.View.ID.Root != p.View.ID.Root {
-			continue
+	for t := range registry.tasks {
+		w := &t.Work
+		inTree := func(root string) bool {
+			byOtherName := w.Root != "" && !mounttree.Within(w.Mount.Path, w.Root)
+			return mounttree.Overlap(w.Mount.Path, root) || byOtherName && mounttree.Overlap(w.Root, root)
 		}
-		inTree := mounttree.Overlap(e.Mount.Path, root) || e.Root != "" && !mounttree.Within(e.Mount.Path, e.Root) && mounttree.Overlap(e.Root, root)
-		if inTree && (owner == nil || e.Owner == nil || e.Owner.Is(owner)) {
-			unmounts = append(unmounts, e)
-		}
-	}
-	slices.SortFunc(unmounts, func(a, b *Entry) int { return cmp.Compare(a.Mount.Path, b.Mount.Path) })
-	return slices.CompactFunc(unmounts, func(a, b *Entry) bool { return a.Mount.Path == b.Mount.Path })
-}
-
-// Await waits for another task's work as Do would have.
-func (p *Pool) Await(ctx context.Context, e *Entry) error {
-	return e.Task.await(ctx, e.Ended(), p.Limit, nil)
-}
-
-// Blocked reports whether some task is doing the same as w, and for how long that has been silent.
-func (p *Pool) Blocked(w Work) (silence time.Duration, running bool) {
-	registry.Lock()
-	defer registry.Unlock()
-	for t, e := range registry.entries {
-		if t.View.ID == p.View.ID && e.Repeats(&w) {
-			return t.Silence(), true
+		// A mount is in one namespace only, so the root's identity will do where /proc cannot name that.
+		sameWorld := t.View.ID.Root == p.View.ID.Root && (w.Simulation == "" || w.Simulation == simulation || !p.MayBeFake)
+		if t.inFlight && sameWorld && slices.ContainsFunc(roots, inTree) {
+			unmounts = append(unmounts, t)
 		}
 	}
-	return 0, false
+	slices.SortFunc(unmounts, func(a, b *Task) int { return cmp.Compare(a.Work.Mount.Path, b.Work.Mount.Path) })
+	return slices.CompactFunc(unmounts, func(a, b *Task) bool { return a.Work.Mount.Path == b.Work.Mount.Path })
 }
 
-// borrow returns the pool of the call whose mounter has been asked to act on the same mount,
-// if that call is in this thread's root. So a wrapper round the system's mounter need not pay
-// for a view and a thread for each mount. The result is to be left, not closed.
-func borrow(w *Work) *Pool {
-	if w.Mount.Path == "" {
-		return nil
+// Await waits for another call's task as Run would for one of its own.
+func (p *Pool) Await(ctx context.Context, other *Task) error {
+	return p.Run(ctx, func(t *Task) error { return t.WaitFor(other) })
+}
+
+// DoAlone is Do for a caller that has no pool, such as the system's mounter inside a wrapper.
+func DoAlone(ctx context.Context, w Work, run func(*Task) error) (err error) {
+	pool, limit := borrow(&w)
+	if pool != nil {
+		defer pool.leave()
+	} else if pool, err = Open(limit); err != nil {
+		return fault.Wrap(err)
+	} else {
+		defer pool.Close()
 	}
+	if err := pool.Do(ctx, w, run); err != nil {
+		return fault.Wrap(err)
+	}
+	return nil
+}
+
+// borrow finds the engine, if any, that has asked a wrapper to act on w's mount. That engine's
+// watchdog has the caller's limit, so no other applies. If the wrapper is still in that call's root,
+// borrow returns its pool, which saves a view and a thread for each mount. It is to be left, not closed.
+func borrow(w *Work) (pool *Pool, limit time.Duration) {
 	root, known := sys.QuickRoot()
 	registry.Lock()
 	defer registry.Unlock()
-	for t, e := range registry.entries {
-		if known && e.Owner != nil && t.View.ID.Root == root && e.Mount.Is(&w.Mount) {
-			t.workers.users.Add(1) // t's own worker keeps that above zero
-			return &Pool{View: t.View, Limit: DefaultLimit, workers: t.workers}
+	limit = DefaultLimit
+	for t := range registry.tasks {
+		if !t.pool.MayBeFake || t.Work.Root == "" || t.Err() != nil || !t.Work.Mount.Is(&w.Mount) {
+			continue
+		}
+		limit, w.Via, w.Site, w.Root, w.Local = math.MaxInt64, t.Work.Via, t.Work.Site, t.Work.Root, t.Work.Local
+		if known && t.View.ID.Root == root {
+			return newPool(t.View, limit, t.pool.workers), limit // t's own worker keeps the view open
 		}
 	}
-	return nil
+	return nil, limit
 }

@@ -10,8 +10,8 @@ import (
 
 func TestOnlyTimeUnderWatchShowsABlock(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		task := new(Pool).NewTask(t.Context())
-		defer task.Abandon()
+		task := new(Task)
+		task.Beat()
 		want := func(after, silence time.Duration) {
 			t.Helper()
 			time.Sleep(after)

@@ -19,16 +19,25 @@ const (
 	tick     = Patience / 4
 )
 
-// A Task is a worker as its work and its watchers see it. Its context ends when nobody
-// waits for it any more, and from then on it starts nothing destructive.
+// errGoexit is the result of work that ended its goroutine, as t.Fatal in a mock does.
+var errGoexit = errors.New("the mounter ended its goroutine")
+
+// A Task is one function at work on a worker. Its context ends when nobody waits for it any
+// more, and from then on it starts nothing destructive.
 type Task struct {
 	context.Context
 	Abandon context.CancelFunc
 	View    *sys.View
+	// Work is what it has last claimed. Like inFlight, it changes under the registry's lock.
+	Work     Work
+	inFlight bool
 
-	workers  *workers
+	pool     *Pool
+	ended    chan struct{}
+	err      error
+	rethrow  func()
+	waitsFor atomic.Pointer[Task]
 	beats    atomic.Uint64
-	toCaller chan func()
 
 	mu        sync.Mutex
 	seenBeats uint64
@@ -37,23 +46,59 @@ type Task struct {
 	unpin     func()
 }
 
-// NewTask returns a task in the pool's view. Abandon must be called in the end.
-func (p *Pool) NewTask(ctx context.Context) *Task {
-	t := &Task{View: p.View, workers: p.workers}
-	t.Context, t.Abandon = context.WithCancel(ctx)
-	t.Beat()
-	return t
+// end is deferred, so that it also sees a panic and runtime.Goexit.
+func (t *Task) end() {
+	if value := recover(); value != nil {
+		t.rethrow = func() { panic(value) }
+	}
+	t.register(Work{}, nil)
+	close(t.ended)
+	t.wakeCaller()
 }
+
+func (t *Task) wakeCaller() {
+	select {
+	case t.pool.wake <- struct{}{}:
+	default:
+	}
+}
+
+// HasEnded reports whether the task's function has returned.
+func (t *Task) HasEnded() bool {
+	select {
+	case <-t.ended:
+		return true
+	default:
+		return false
+	}
+}
+
+// Result returns what the function of an ended task returned, or panics as that did.
+func (t *Task) Result() error {
+	if t.rethrow != nil {
+		t.rethrow()
+	}
+	return t.err
+}
+
+// MayBeFake reports whether the task's call has a mounter of the caller's own.
+func (t *Task) MayBeFake() bool { return t.pool.MayBeFake }
 
 // Beat shows that the task is not blocked.
 func (t *Task) Beat() { t.beats.Add(1) }
 
-// Silence returns for how long the task has been seen without a beat.
+// Silence returns for how long the task has been seen without a beat. A task that waits for
+// another is as silent as that one.
 func (t *Task) Silence() time.Duration {
+	if other := t.WaitsFor(); other != nil {
+		return other.Silence()
+	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	now, beats := time.Now(), t.beats.Load()
 	switch gap := now.Sub(t.seenAt); {
+	case beats != t.seenBeats && gap < tick: // the count starts at a tick, however often it is asked
+		return 0
 	case beats != t.seenBeats:
 		t.silence = 0
 	case t.silence < Patience:
@@ -71,73 +116,59 @@ func (t *Task) Silence() time.Duration {
 	return t.silence
 }
 
+// WaitsFor returns the task that this one is waiting for, or nil.
+func (t *Task) WaitsFor() *Task { return t.waitsFor.Load() }
+
+// WaitFor holds the task until another has ended. The other may belong to any call.
+func (t *Task) WaitFor(other *Task) error {
+	t.waitsFor.Store(other)
+	defer t.waitsFor.Store(nil)
+	defer t.Beat()
+	t.wakeCaller()
+	select {
+	case <-other.ended:
+		return nil
+	case <-t.Done():
+	}
+	if other.Silence() < Patience {
+		return t.Err()
+	}
+	return other.Blocked(t.Err())
+}
+
 // IfBlocked makes a system call, and has unpin called if that blocks. It returns when both have.
 func (t *Task) IfBlocked(call func() error, unpin func()) error {
-	var unpinning sync.WaitGroup
-	unpinning.Add(1)
-	t.mu.Lock()
-	t.unpin = func() { unpin(); unpinning.Done() }
-	t.mu.Unlock()
-
+	unpinned := make(chan struct{})
+	t.swapUnpin(func() {
+		unpin()
+		close(unpinned)
+	})
 	err := call()
-
-	t.mu.Lock()
-	called := t.unpin == nil
-	t.unpin = nil
-	t.mu.Unlock()
-	if called {
-		unpinning.Wait()
+	if t.swapUnpin(nil) == nil { // Silence has taken it
+		<-unpinned
 	}
 	return err
 }
 
-// OnCaller has f called by the goroutine that waits in Do, unless that has stopped waiting.
-// The task is not watched meanwhile, so f may take its time.
+func (t *Task) swapUnpin(unpin func()) (old func()) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	old, t.unpin = t.unpin, unpin
+	return old
+}
+
+// OnCaller has f called by the goroutine that waits for the task, unless that has stopped waiting.
+// The time that f takes is no silence of the task's.
 func (t *Task) OnCaller(f func()) {
+	call := func() {
+		f()
+		t.Beat()
+	}
 	select {
-	case t.toCaller <- f:
+	case t.pool.calls <- call:
 	case <-t.Done():
 	}
 }
-
-// await waits until done is closed, ctx ends, or the task has been silent for limit.
-func (t *Task) await(ctx context.Context, done <-chan struct{}, limit time.Duration, calls <-chan func()) error {
-	watch := time.NewTicker(min(tick, limit))
-	defer watch.Stop()
-	for t.Silence() < limit {
-		select {
-		case <-done:
-			return nil
-		case f := <-calls:
-			f()
-			t.Beat() // it has been waiting for f, whatever another watcher has made of that
-		case <-watch.C:
-		case <-ctx.Done():
-			return t.windDown(ctx.Err(), done, watch.C)
-		}
-	}
-	return t.Blocked(nil)
-}
-
-// windDown gives a task that is not blocked a moment to notice that its context has ended,
-// so that it does nothing after its caller has returned.
-func (t *Task) windDown(ctxErr error, done <-chan struct{}, ticks <-chan time.Time) error {
-	for range WindDownTicks {
-		if t.Silence() >= Patience {
-			return t.Blocked(ctxErr)
-		}
-		select {
-		case <-done:
-			return nil
-		case <-ticks:
-		}
-	}
-	return ctxErr
-}
-
-// WindDownTicks is the longest that a call outlasts its context. It is time enough to
-// tell a blocked task from one that is about to end.
-const WindDownTicks = int(2 * Patience / tick)
 
 // Blocked describes the task's system call as unfinished. ctxErr may be nil.
 func (t *Task) Blocked(ctxErr error) error {
@@ -147,31 +178,4 @@ func (t *Task) Blocked(ctxErr error) error {
 	}
 	hint := "a filesystem is flushing or frozen, or its disk or server does not answer; try again later"
 	return fault.Wrap(fault.New(ctxErr, text, hint), fault.ErrInFlight)
-}
-
-// ErrGoexit is the result of work that ended its goroutine, as t.Fatal in a mock does.
-var ErrGoexit = errors.New("the mounter ended its goroutine")
-
-// A panicked carries a panic to the caller's goroutine.
-type panicked struct{ resume func() }
-
-func (panicked) Error() string { return "panicked" }
-
-// Catch calls work, and then deliver with its result, however work ends.
-func Catch(work func() error, deliver func(error)) {
-	err := ErrGoexit
-	defer func() {
-		if value := recover(); value != nil {
-			err = panicked{func() { panic(value) }}
-		}
-		deliver(err)
-	}()
-	err = work()
-}
-
-// Rethrow panics as the work did whose result err is, if it did.
-func Rethrow(err error) {
-	if p, ok := err.(panicked); ok { //nolint:errorlint // Catch delivers it bare
-		p.resume()
-	}
 }

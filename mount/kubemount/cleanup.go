@@ -1,6 +1,7 @@
 package kubemount
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io/fs"
@@ -91,7 +92,7 @@ func (j *job) run() (err error) {
 		return j.failure(err)
 	}
 	defer j.pool.Close()
-	if j.absolute, err = rootpath.Absolute(j.path); err == nil {
+	if j.absolute, err = rootpath.Absolute(j.path, rootpath.Rules{ReadOnly: true}); err == nil {
 		j.end, err = j.resolve()
 	}
 	switch {
@@ -125,23 +126,33 @@ func (j *job) failure(cause error) error {
 
 // options has what no exported option can say.
 func (j *job) options() []mount.Option {
-	asMountUtils := unmount.NewOption("kubemount", unmount.ForTrees, func(c *unmount.Config) error {
+	asMountUtils := unmount.NewOption("kubemount", true, func(c *unmount.Config) error {
 		c.LayersOnly, c.AsMountUtils, c.Finally = true, true, updateUtab
 		// The end of a symlink stays, but other pods' layers are to be spared there too.
 		c.Removes = func(string) bool { return false }
-		if !isReal(j.mounter) {
-			c.UnmountPath = j.unmountByMounter
-		}
 		return nil
 	})
-	return []mount.Option{mount.Option(asMountUtils), mount.StallTimeout(j.stallTimeout), mount.Force(j.force)}
+	mounter := mount.System()
+	if !isReal(j.mounter) {
+		mounter = driversUnmount{mounter, j}
+	}
+	return []mount.Option{mount.Option(asMountUtils), mount.WithMounter(mounter), mount.StallTimeout(j.stallTimeout), mount.Force(j.force)}
 }
 
-func (j *job) unmountByMounter(path string) error {
-	if j.forcer != nil {
-		return withErrno(j.forcer.UnmountWithForce(path, j.umountTimeout), path)
+// driversUnmount is the system's mounter, with the driver's own in the place of umount2.
+type driversUnmount struct {
+	mount.Mounter
+	job *job
+}
+
+func (d driversUnmount) Unmount(ctx context.Context, m mount.Mount, _ mount.Mode) error {
+	switch err := cmp.Or(checkPath(ctx, m), ctx.Err()); {
+	case err != nil:
+		return err
+	case d.job.forcer != nil:
+		return withErrno(d.job.forcer.UnmountWithForce(m.Path, d.job.umountTimeout), m.Path)
 	}
-	return withErrno(j.mounter.Unmount(path), path)
+	return withErrno(d.job.mounter.Unmount(m.Path), m.Path)
 }
 
 func (j *job) clearMountPoint() error {

@@ -22,7 +22,7 @@ import (
 func (j *job) delegate() error {
 	// An earlier call's unmount may have left the table, and still be writing.
 	if j.end.Path != "" {
-		for _, unmount := range j.pool.InFlight(j.end.Path, nil) {
+		for _, unmount := range j.pool.InFlight("", j.end.Path) {
 			if err := j.pool.Await(context.Background(), unmount); err != nil {
 				return j.failure(err)
 			}
@@ -46,7 +46,7 @@ func (j *job) delegate() error {
 // pathForWorker is the path as it was given, which a mock expects, unless it is relative and the
 // worker has another working directory than the caller.
 func (j *job) pathForWorker() string {
-	if absolute, _ := rootpath.Absolute(j.path); absolute != j.absolute {
+	if absolute, _ := rootpath.Absolute(j.path, rootpath.Rules{ReadOnly: true}); absolute != j.absolute {
 		return j.absolute
 	}
 	return j.path

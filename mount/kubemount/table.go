@@ -3,6 +3,7 @@ package kubemount
 import (
 	"context"
 	"errors"
+	"fmt"
 	"hash/fnv"
 	"os"
 	"runtime"
@@ -15,6 +16,7 @@ import (
 	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/rootpath"
+	"github.com/teardown/teardown/internal/unmount"
 	"github.com/teardown/teardown/mount"
 )
 
@@ -50,9 +52,9 @@ func (a adapter) table(ctx context.Context, q mount.Query) ([]mount.Mount, error
 	case !isFake && len(points) == 0 && runtime.GOOS == "windows":
 		return nil, errors.ErrUnsupported // the real one, wrapped, never lists anything there
 	case !kernel.Supported, isFake && fake.UnmountFunc == nil:
-		return makeUp(points, nil), nil
+		return a.simulate(ctx, points), nil
 	}
-	actual, err := mount.System().List(ctx, q)
+	actual, err := mount.System().List(undeclared{ctx}, q)
 	if err != nil {
 		return nil, err
 	}
@@ -62,13 +64,28 @@ func (a adapter) table(ctx context.Context, q mount.Query) ([]mount.Mount, error
 		// It may work on this machine, so the kernel's mounts are its business too.
 		rest = withoutMainThreads(rest)
 	case !namesActual:
-		return makeUp(points, nil), nil
+		return a.simulate(ctx, points), nil
 	}
+	unmount.Declare(ctx, unmount.Simulation{})
 	// A made-up mount above the root would hide the kernel's.
 	return makeUp(slices.DeleteFunc(rest, func(point mountutils.MountPoint) bool {
 		return pathOf(point) != q.Root && mounttree.Within(q.Root, pathOf(point))
 	}), actual), nil
 }
+
+// simulate makes up the whole table. A FakeMounter that names none of the kernel's mounts says that it is
+// a fake, so that its hung unmount holds up no other test. Its paths are resolved all the same.
+func (a adapter) simulate(ctx context.Context, points []mountutils.MountPoint) []mount.Mount {
+	if fake, isFake := a.inner.(*mountutils.FakeMounter); isFake {
+		unmount.Declare(ctx, unmount.Simulation{Name: fmt.Sprintf("%p", fake)})
+	}
+	return makeUp(points, nil)
+}
+
+// undeclared keeps a read of the kernel's table from saying that the mounter is the machine's.
+type undeclared struct{ context.Context }
+
+func (undeclared) Value(any) any { return nil }
 
 func isProc(point mountutils.MountPoint) bool { return point.Type == "proc" && point.Path == "/proc" }
 

@@ -239,19 +239,21 @@ type beside struct {
 	model *mounttest.Mounter
 }
 
+func (b beside) List(ctx context.Context, q mount.Query) ([]mount.Mount, error) {
+	_, before := b.model.List(ctx, q)
+	mounts, err := b.Mounter.List(ctx, q)
+	_, after := b.model.List(ctx, q)
+	return mounts, errors.Join(before, err, after)
+}
+
 func TestWrappersRoundTheSystemResolveSymlinks(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "dir /m/run", "link /m/var/run ../run", "link /m/link "+resolved)
-		circular := &private{}
-		circular.inner = circular
 		for _, m := range []mount.Mounter{&private{mount.System()}, beside{mount.System(), mounttest.New()}} {
 			h.Build(t, "tmpfs "+resolved+"/v")
 			h.WantError(t, mount.UnmountTree(t.Context(), "/m/link", mount.WithMounter(m)), fs.ErrInvalid)
 			h.Must(t, mount.UnmountTree(t.Context(), spelled, mount.WithMounter(m)))
 			h.WantMounts(t, resolved)
-		}
-		if _, err := mount.List(t.Context(), "/m/link", mount.WithMounter(circular)); !strings.Contains(fmt.Sprint(err), "symlink") {
-			t.Errorf("got %v", err)
 		}
 	})
 }

@@ -9,8 +9,9 @@
 // is not /run/x. A path exists if a mount is at or below it, or if it is on disk. Otherwise
 // the disk counts only where the files are the test's own: below the temporary directory,
 // at a symlink given with FollowRoot, and at a root that package cleanup finds to delete. Such a path is resolved as for the kernel, and
-// the fake may know it by either spelling. A wrapper keeps all this if it has the fake
-// in a field, embedded or not, and no other mounter; one that hides it in a func does not.
+// the fake may know it by either spelling. A wrapper keeps all this if it passes the
+// context of List on to the fake, and not to mount.System too. The fake's unmounts are then
+// in flight only for calls on the same fake, so parallel tests may use the same paths.
 //
 // Its setup methods return the Mounter, so that they chain, and panic on a mistake.
 // All methods are safe to call concurrently.
@@ -18,6 +19,7 @@ package mounttest
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"sync"
 	"syscall"
@@ -28,7 +30,6 @@ import (
 
 // A Mounter is one mount namespace. Make it with [New] or [Parse].
 type Mounter struct {
-	mark   unmount.InMemory
 	mu     sync.Mutex
 	world  world
 	faults map[string]*faults
@@ -46,7 +47,7 @@ type Call struct {
 // mounted on each path in turn. A path given twice is a stack, and one given after
 // a path below it hides that.
 func New(paths ...string) *Mounter {
-	m := &Mounter{mark: unmount.NewInMemory()}
+	m := new(Mounter)
 	m.world.addRoot()
 	for _, path := range paths {
 		m.Mount(path, "tmpfs")
@@ -56,6 +57,7 @@ func New(paths ...string) *Mounter {
 
 // List returns the whole table.
 func (m *Mounter) List(ctx context.Context, _ mount.Query) ([]mount.Mount, error) {
+	unmount.Declare(ctx, unmount.Simulation{Name: fmt.Sprintf("%p", m), Root: rootInMemory})
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}

@@ -9,7 +9,6 @@ import (
 	"unicode"
 
 	"github.com/teardown/teardown/internal/mounttree"
-	"github.com/teardown/teardown/internal/unmount"
 	"github.com/teardown/teardown/mount"
 )
 
@@ -43,7 +42,7 @@ func Parse(mountinfo io.Reader) (*Mounter, error) {
 	if err := c.checkLoops(); err != nil {
 		return nil, err
 	}
-	m := &Mounter{mark: unmount.NewInMemory()}
+	m := &Mounter{}
 	m.world.load(c.mounts)
 	return m, nil
 }

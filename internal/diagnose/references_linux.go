@@ -1,8 +1,10 @@
-package holders
+package diagnose
 
 import (
 	"cmp"
+	"os"
 	"path"
+	"path/filepath"
 	"strconv"
 	"strings"
 
@@ -12,7 +14,7 @@ import (
 	"github.com/teardown/teardown/internal/sys"
 )
 
-// This file has the references that a thread can hold.
+// This file has the references that a thread can hold, and the kernel itself.
 
 func (t thread) holder(how string) Holder {
 	return Holder{How: how, PID: t.pid, Namespace: t.namespace}
@@ -27,7 +29,7 @@ func (t thread) likelyReferences() {
 	for _, fd := range t.list(t.dir + "/fd") {
 		link := t.readlink(t.dir + "/fd/" + fd)
 		if len(t.suspectsOver(cmp.Or(t.bound[link], link))) > 0 || t.task.Err() != nil {
-			t.addNamespace(t.dir, t.namespace)
+			t.addNamespace()
 			t.openFiles()
 			return
 		}
@@ -35,7 +37,7 @@ func (t thread) likelyReferences() {
 }
 
 func (t thread) directories() {
-	t.addNamespace(t.dir, t.namespace)
+	t.addNamespace()
 	t.link("cwd", "working directory")
 	t.link("root", "root directory")
 }
@@ -102,7 +104,7 @@ func (t thread) socket(fd, link string) {
 			return
 		}
 	}
-	t.found.mayMiss(socketsByName)
+	t.mayMiss(socketsByName)
 	if !path.IsAbs(name) {
 		name = t.readlink(t.dir+"/cwd") + "/" + name
 	}
@@ -150,4 +152,44 @@ func (t thread) mappings() {
 			t.usesPath(file, h)
 		}
 	}
+}
+
+// kernelReferences are those that the kernel holds for no process.
+func (s *scan) kernelReferences(mounts []mounttree.Mount) {
+	files, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
+	for _, file := range files {
+		if backing, err := os.ReadFile(file); err == nil {
+			device := "/dev/" + strings.Split(file, "/")[3]
+			s.usesPath(strings.TrimSuffix(string(backing), "\n"), Holder{How: loopDevice, Device: device})
+		}
+	}
+	for _, m := range mounts {
+		// Without a block device, the source of these is the file or directory that they keep open.
+		if m.Major == 0 && (m.FSType == "erofs" || m.FSType == "ecryptfs") {
+			s.usesPath(m.Source, Holder{How: fileBackedMount, Device: m.Path})
+		}
+	}
+	for _, path := range leadingPaths(s.read("swaps")) {
+		s.usesPath(path, Holder{How: swapFile, Device: path})
+	}
+	s.addNetwork("self")
+}
+
+// exports reads the NFS server's cache for a thread's network namespace. It is the cache
+// that holds a mount, not /etc/exports, and so does an entry that is marked as refused or unanswered.
+func (s *scan) exports(dir string) {
+	cache := s.read(dir + "/net/rpc/nfsd.export/content")
+	for _, path := range leadingPaths(strings.ReplaceAll(cache, "\n# /", "\n/")) {
+		s.usesPath(path, Holder{How: nfsExport, Device: path})
+	}
+}
+
+// leadingPaths returns the first column of a table in which the kernel escapes spaces and tabs.
+func leadingPaths(table string) (paths []string) {
+	for line := range strings.Lines(table) {
+		if end := strings.IndexAny(line, " \t"); end > 0 && line[0] == '/' {
+			paths = append(paths, mounttree.Unescape(line[:end]))
+		}
+	}
+	return paths
 }

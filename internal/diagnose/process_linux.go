@@ -1,4 +1,4 @@
-package holders
+package diagnose
 
 import (
 	"os"
@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/teardown/teardown/internal/sys"
+	"github.com/teardown/teardown/internal/worker"
 )
 
 // firstPIDNamespace has a fixed inode number, PROC_PID_INIT_INO.
@@ -22,63 +23,59 @@ type thread struct {
 }
 
 // processes makes the cheap looks first, since its time may run out.
-func (s *scan) processes(leaders []thread) error {
+func (s *scan) processes(leaders []thread) {
 	// A seccomp filter may kill for a call that it does not know, and the PIDs of an outer
 	// namespace's /proc are not ours.
 	s.direct = s.task.View.Unfiltered() && s.readlink("self") == strconv.Itoa(os.Getpid())
 	if s.readlink("self/ns/pid") != firstPIDNamespace && s.readlink("1/ns/pid") != firstPIDNamespace {
-		s.found.mayMiss(outerProcesses)
+		s.mayMiss(outerProcesses)
 	}
 	var ownFiles []thread
-	s.each(leaders, thread.likelyReferences)
-	s.each(leaders, func(t thread) { t.directories(); t.openFiles() })
-	s.each(leaders, func(t thread) { ownFiles = append(ownFiles, t.otherThreads()...) })
-	// Reading a process's mappings waits for it, if it is stuck in a page fault.
-	s.each(leaders, thread.mappings)
-	s.each(ownFiles, thread.openFiles)
-	return s.task.Err()
+	s.each("links", leaders, thread.likelyReferences)
+	s.each("directories", leaders, thread.directories)
+	s.each("files", leaders, thread.openFiles)
+	s.each("threads", leaders, func(t thread) { ownFiles = append(ownFiles, t.otherThreads()...) })
+	s.each("mappings", leaders, thread.mappings)
+	s.each("files", ownFiles, thread.openFiles)
 }
 
-func (s *scan) each(threads []thread, look func(thread)) {
+func (s *scan) each(what string, threads []thread, look func(thread)) {
 	for _, t := range threads {
-		if s.task.Err() != nil {
-			return
-		}
-		look(t)
-		s.task.Beat()
+		s.inspect(what+" of "+t.dir, func() { look(t) })
 	}
 }
 
 // leaders returns one live thread of each process. Those of our namespace come first,
 // since each other namespace costs a table.
 func (s *scan) leaders() []thread {
-	var ours, others []thread
+	var all, ours, others []thread
 	names := s.list(".")
 	if !slices.Contains(names, "1") { // mounted with hidepid
-		s.found.mayMiss(noRight)
+		s.mayMiss(noRight)
 	}
 	for _, name := range names {
-		pid, err := strconv.Atoi(name)
-		if err != nil || s.task.Err() != nil {
-			continue
+		if pid, err := strconv.Atoi(name); err == nil {
+			all = append(all, thread{scan: s, pid: pid, dir: name})
 		}
-		t, err := s.thread(pid, name)
+	}
+	s.each("namespace", all, func(first thread) {
+		t, err := s.thread(first.pid, first.dir)
 		if err == unix.ENOENT { // the first thread can end before the others
-			for _, other := range s.list(name + "/task") {
-				if t, err = s.thread(pid, other); err == nil {
+			for _, other := range s.list(first.dir + "/task") {
+				if t, err = s.thread(first.pid, other); err == nil {
 					break
 				}
 			}
 		}
 		switch {
 		case err == unix.EACCES || err == unix.EPERM:
-			s.found.mayMiss(noRight)
+			s.mayMiss(noRight)
 		case t.namespace == "":
 			ours = append(ours, t)
 		default:
 			others = append(others, t)
 		}
-	}
+	})
 	return append(ours, others...)
 }
 
@@ -112,4 +109,59 @@ func (t thread) otherThreads() (ownFiles []thread) {
 		}
 	}
 	return ownFiles
+}
+
+// procfs reads a view's /proc. A process may end at any moment, so failure reads as empty.
+type procfs struct {
+	task   *worker.Task
+	buffer []byte
+	// exhausted is a failure for want of descriptors or memory, which may have hidden a holder.
+	exhausted error
+}
+
+func (p *procfs) failed(err error) bool {
+	if sys.Exhausted(err) {
+		p.exhausted = err
+	}
+	return err != nil
+}
+
+func (p *procfs) list(path string) []string {
+	fd, err := p.task.View.OpenProc(path, unix.O_RDONLY)
+	if p.failed(err) {
+		return nil
+	}
+	dir := os.NewFile(uintptr(fd), path)
+	defer dir.Close()
+	names, _ := dir.Readdirnames(0)
+	return names
+}
+
+func (p *procfs) read(path string) string {
+	fd, err := p.task.View.OpenProc(path, unix.O_RDONLY)
+	if p.failed(err) {
+		return ""
+	}
+	defer sys.Close(fd)
+	for p.buffer = p.buffer[:0]; p.task.Err() == nil; p.task.Beat() {
+		p.buffer = slices.Grow(p.buffer, os.Getpagesize())
+		n, _ := unix.Read(fd, p.buffer[len(p.buffer):cap(p.buffer)])
+		if n <= 0 {
+			break
+		}
+		p.buffer = p.buffer[:len(p.buffer)+n]
+	}
+	return string(p.buffer)
+}
+
+func (p *procfs) readlink(path string) string {
+	target, _ := p.task.View.ReadProcLink(path)
+	return target
+}
+
+// mountOf pins where a link leads, which asks that filesystem nothing.
+func (p *procfs) mountOf(link string) (uint64, error) {
+	id, err := p.task.View.MountIDOf(p.task.View.OpenProc(link, unix.O_PATH))
+	p.failed(err)
+	return id, err
 }

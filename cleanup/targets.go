@@ -1,0 +1,138 @@
+package cleanup
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/teardown/teardown/internal/fault"
+	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/remove"
+	"github.com/teardown/teardown/internal/rootpath"
+	"github.com/teardown/teardown/internal/sys"
+	"github.com/teardown/teardown/internal/unmount"
+)
+
+// This file resolves the roots, and works out what they have to leave to each other.
+
+// A target is one root with its options.
+type target struct {
+	given   Target
+	unmount *unmount.Target
+	removal remove.Request
+	guards  []func(context.Context) error // its own, as are the paths to keep
+	keep    []string
+
+	outer *target // the innermost other root that it lies in
+	// covered is set if an outer root unmounts, verifies and removes its path in any case.
+	covered bool
+	// dirs identifies the root and the directories above it. It is known only where a path is kept.
+	dirs []sys.FileID
+}
+
+func (c *call) resolve(t *target) error {
+	base := *c.common
+	base.guards, base.keep = nil, nil
+	cfg, err := c.entry.configure(base, t.given.Options)
+	if err != nil {
+		return err
+	}
+	u, r := t.unmount, &t.removal
+	u.Config, *r, t.guards, t.keep = cfg.unmounting, cfg.removal, cfg.guards, cfg.keep
+	keepsAny := r.KeepDir || len(t.keep)+len(c.common.keep) > 0
+	err = u.Resolve(c.ctx, c.pool, t.given.Path, rootpath.Rules{
+		Follow: cfg.followRoot || cfg.emptyIfPlaced, KeepsMount: r.EmptyMountedRoot || cfg.emptyIfPlaced,
+		LinkAlone: c.entry.neverUnmounts && !keepsAny, AnyLink: u.AsMountUtils, Deletes: true,
+	})
+	placed := u.Root.Mounted || u.Root.Followed
+	switch {
+	case err != nil:
+		return err
+	case u.Root.Link && keepsAny:
+		return rootpath.ErrLink
+	case u.Root.Link:
+		return fault.New(rootpath.ErrLink, rootpath.ErrLink.Error(),
+			"pass FollowRoot to unmount and remove its target, which others may share, or remove the link alone with SafeRemoveAll")
+	case cfg.emptyIfPlaced && !placed && u.Mounter != nil:
+		table, err := unmount.NewJob(c.ctx, nil, u).Table()
+		if err != nil {
+			return err
+		}
+		placed = table.IsMountPoint(u.Listed)
+	}
+	if cfg.emptyIfPlaced && placed {
+		r.KeepDir, r.EmptyMountedRoot = true, true
+	}
+	r.Root, r.Keep, r.OnEvent = u.Root, c.route, cfg.emitter()
+	r.AfterUnmount, r.RootOnly, r.AllowNetwork = !c.entry.neverUnmounts, c.entry.layersOnly, r.AllowNetwork || c.entry.layersOnly
+	return nil
+}
+
+// staysInPart reports whether the root is only to be emptied, of all or of its directories.
+func (t *target) staysInPart() bool { return t.removal.KeepDir || t.removal.EmptyDirsOnly }
+
+// relate puts outer roots first. Only they can see that a mount deep inside was bound in from
+// the host, and spare its twin.
+func (c *call) relate() {
+	if len(c.targets) > 0 {
+		c.name = c.targets[0].removal.Root.Path
+	}
+	slices.SortStableFunc(c.targets, func(a, b *target) int { return cmp.Compare(a.removal.Root.Path, b.removal.Root.Path) })
+	c.mergeSameRoots()
+	for _, t := range c.targets {
+		root, u := t.removal.Root, t.unmount
+		t.outer = mounttree.Nearest(c.byPath, root.Path)
+		u.Inside = t.outer != nil && t.outer.unmount.Mounter.Is(u.Mounter) && (!t.staysInPart() || t.outer.removal.Root.Path == root.Path)
+		t.covered = t.outer != nil && !t.staysInPart() && (t.outer.covered || !t.outer.removal.EmptyDirsOnly)
+		if u.Inside { // its mounts are the outer root's too, so its options come on top of that one's
+			base := config{unmounting: t.outer.unmount.Config}
+			base.unmounting.KeepRoot = false
+			cfg, _ := c.entry.configure(base, t.given.Options) // they have been applied once without an error
+			u.Config, u.Pool = cfg.unmounting, u.Pool.WithLimit(cfg.unmounting.StallTimeout)
+		}
+		u.KeepRoot, u.LayersOnly, u.Removes = t.removal.EmptyMountedRoot, c.entry.layersOnly, c.removes
+		c.byPath[root.Path] = t
+	}
+	for _, t := range c.targets {
+		c.byPath[t.removal.Root.Spelled] = cmp.Or(c.byPath[t.removal.Root.Spelled], t)
+	}
+}
+
+// mergeSameRoots makes targets with one root, by whichever paths, each leave what any of them leaves.
+func (c *call) mergeSameRoots() {
+	type identity struct {
+		path string
+		file sys.FileID
+	}
+	same := map[identity][]*target{}
+	for _, t := range c.targets {
+		for _, id := range []identity{{path: t.removal.Root.Path}, {file: t.removal.Root.File}} {
+			same[id] = append(same[id], t)
+		}
+	}
+	delete(same, identity{})
+	for _, byPath := range []bool{true, false} {
+		for id, targets := range same {
+			if (id.path != "") == byPath && len(targets) > 1 {
+				merge(targets, byPath)
+			}
+		}
+	}
+}
+
+func merge(targets []*target, samePath bool) {
+	var all remove.Request
+	for _, t := range targets {
+		all.KeepDir, all.EmptyDirsOnly = all.KeepDir || t.removal.KeepDir, all.EmptyDirsOnly || t.removal.EmptyDirsOnly
+		if samePath && t.removal.EmptyMountedRoot {
+			all.EmptyMountedRoot, all.Root = true, t.removal.Root
+		}
+	}
+	for _, t := range targets {
+		t.removal.KeepDir, t.removal.EmptyDirsOnly = all.KeepDir, all.EmptyDirsOnly
+		if all.EmptyMountedRoot && !t.removal.EmptyMountedRoot {
+			t.unmount.Root.Close()
+			t.removal.EmptyMountedRoot, t.removal.Root, t.unmount.Root = true, all.Root, all.Root
+		}
+	}
+}

@@ -1,0 +1,227 @@
+package unmount
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"math"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/teardown/teardown/internal/fault"
+	"github.com/teardown/teardown/internal/kernel"
+	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/worker"
+)
+
+const (
+	// kernelAttempts is how many unmounts run at once. Each waits for an RCU grace period,
+	// which concurrent ones share.
+	kernelAttempts = 4
+
+	// Each blocked attempt keeps a thread. These bound them, however often the call is made.
+	// After blockedPerShare hang inside one share, no more are tried there: one hang may be
+	// just a slow flush. blockedOnShares leaves room for local mounts, and for force and detach.
+	blockedPerShare = kernelAttempts
+	blockedOnShares = 24
+	blockedPerRoot  = 40
+
+	// A caller's mounter may pass an attempt on to the system's, which must not take it for a rival.
+	byMounter = " by a mounter"
+)
+
+// An attempt is one call to the mounter: an unmount, or the cut that some unmounts wait for.
+type attempt struct {
+	node      *mounttree.Node
+	cut       bool
+	mode      mounttree.Mode
+	overtakes bool
+	record    *record // nil for a cut
+
+	target     *Target
+	patience   time.Duration // how long it may be silent before it is left behind
+	leftBehind bool
+	queued     atomic.Bool // it waits because too many others are blocked
+}
+
+// A result is how an attempt ended, or that it has not.
+type result struct {
+	*attempt
+	err error
+	// blocked is how long the system call has been running that the attempt made or yielded to.
+	blocked time.Duration
+	// yielded is set if it was not made, and queued if that was for another mount's sake.
+	yielded, queued bool
+	// late is set on the second result of an attempt whose first said that it was blocked.
+	late bool
+}
+
+func (e *engine) start(a *attempt) {
+	a.target, a.patience = e.targetOf(a.node), worker.Patience
+	if a.record != nil {
+		a.patience += a.record.extraPatience
+	}
+	mounter, table, n := e.Mounter, e.Tree.Table, a.node
+	work := worker.Work{Name: "unmount", Simulation: mounter.Simulation().Name, Mount: n.Mount, Mode: a.mode, Site: n.SharedSite(), Root: n.Root.Path, Local: true}
+	if a.cut {
+		work.Name = "cut"
+	}
+	if mounter != nil {
+		work.Name += byMounter
+	}
+	if via := n.Via(); via != nil {
+		work.Via, work.Local = via.ID, false
+	}
+	task := a.target.Pool.Start(e.tasksCtx, func(t *worker.Task) error {
+		err := t.ClaimAfter(work, func(others []*worker.Task) *worker.Task {
+			rival, crowd := a.rival(&work, table, others), a.crowd(&work, table, others)
+			a.queued.Store(rival == nil && crowd != nil)
+			return cmp.Or(rival, crowd)
+		})
+		if err != nil {
+			return err
+		}
+		return a.call(t, mounter)
+	})
+	e.tasks, e.attempts[task] = append(e.tasks, task), a
+	e.pending++
+}
+
+func (a *attempt) call(t *worker.Task, mounter *Mounter) error {
+	switch {
+	case mounter == nil && a.cut:
+		return kernel.MakeSlave(t, a.node.Mount)
+	case mounter == nil:
+		return kernel.Unmount(t, a.node.Mount, a.mode)
+	case a.cut:
+		return mounter.Calls.MakeSlave(t.Context, a.node.Mount)
+	}
+	if err := t.BeginUnmount(); err != nil {
+		return err
+	}
+	return mounter.Calls.Unmount(t.Context, a.node.Mount, a.mode)
+}
+
+// next returns the result of an attempt that has ended, or of a pending one that is blocked.
+// That is then left behind, and holds up no other. The result is false if ctx ends first.
+func (e *engine) next(ctx context.Context) (result, bool) {
+	t := e.pool.Wait(ctx, e.patienceWith, e.tasks...)
+	if t == nil {
+		return result{}, false
+	}
+	a := e.attempts[t]
+	r := result{attempt: a, late: a.leftBehind}
+	if !r.late {
+		e.pending--
+	}
+	ended := t.HasEnded()
+	if !ended { // if it has just woken, a time of 0 would read as a mounter's word that it has given up
+		r.err, r.blocked = t.Blocked(nil), max(t.Silence(), a.target.Pool.Patience(t))
+	}
+	switch other := t.WaitsFor(); {
+	case ended:
+		r.err = t.Result()
+	case other == nil:
+		a.leftBehind = true
+		return r, true
+	case a.queued.Load():
+		r.err = fault.Prefix("it was not tried, since too many others are blocked; at "+fault.Quote(other.Work.Mount.Path), r.err)
+		r.yielded, r.queued = true, true
+	default:
+		r.yielded = true
+	}
+	// In a slow share each attempt would be left behind, and the next one's "blocked" would
+	// replace every real result.
+	if r.late && a.record != nil {
+		a.record.extraPatience += a.patience
+	}
+	t.Abandon()
+	e.tasks = slices.DeleteFunc(e.tasks, func(other *worker.Task) bool { return other == t })
+	delete(e.attempts, t)
+	return r, true
+}
+
+func (e *engine) patienceWith(t *worker.Task) time.Duration {
+	switch a := e.attempts[t]; {
+	case a.leftBehind:
+		return math.MaxInt64
+	case t.WaitsFor() != nil:
+		return a.target.Pool.Patience(t)
+	default:
+		return min(a.patience, a.target.StallTimeout)
+	}
+}
+
+// isRescuing reports whether t is a share's force or detach, made for a mount inside it, and is
+// still worth waiting for. The way to it may lead through a slow share.
+func (e *engine) isRescuing(t *worker.Task) bool {
+	a := e.attempts[t]
+	return a.overtakes && t.Err() == nil && t.Silence() < a.target.StallTimeout
+}
+
+// abandonPointless ends the context of each blocked attempt that has nothing left to do.
+// The kernel's needs its mount. Another mounter's may be flushing one that has left the
+// table, and is only taken to be stuck in a lookup if the share around that has gone too.
+func (e *engine) abandonPointless() {
+	for t, a := range e.attempts {
+		table, via := e.Tree.Table, a.node.Via()
+		if !table.Lists(a.node.Mount) && (e.Mounter == nil || via != nil && !table.Lists(via.Mount)) {
+			t.Abandon()
+		}
+	}
+}
+
+// rival returns the attempt at the same site, if there is one. Two must not overlap. The first
+// umount2 removes both copies. The second's MNT_EXPIRE then marks the mount underneath, and the
+// next MNT_EXPIRE removes that unchecked. An attempt whose mount has left the table is only flushing.
+func (a *attempt) rival(work *worker.Work, table *mounttree.Table, others []*worker.Task) (rival *worker.Task) {
+	for _, t := range others {
+		other := &t.Work
+		sameSite := other.Site == work.Site || other.Mount.Is(&work.Mount) // System() knows no sites
+		if strings.TrimSuffix(work.Name, byMounter) != strings.TrimSuffix(other.Name, byMounter) || !sameSite || !table.Lists(other.Mount) {
+			continue
+		}
+		if other.Mode == work.Mode {
+			return t
+		} else if !a.overtakes {
+			rival = t
+		}
+	}
+	return rival
+}
+
+// crowd returns the oldest of the blocked attempts, if they are too many to risk another.
+func (a *attempt) crowd(work *worker.Work, table *mounttree.Table, others []*worker.Task) *worker.Task {
+	// A wrapper's attempt and the system's inside it count once.
+	type call struct {
+		mount key
+		mode  mounttree.Mode
+	}
+	inShare, inRoot := map[call]*worker.Task{}, map[call]*worker.Task{}
+	for _, t := range others {
+		other := &t.Work
+		if other.Root == "" || t.Silence() < worker.Patience {
+			continue
+		}
+		if work.Via != 0 && other.Via == work.Via && table.Lists(other.Mount) {
+			inShare[call{keyOf(&other.Mount), other.Mode}] = t
+		}
+		if mounttree.Within(other.Mount.Path, work.Root) {
+			inRoot[call{keyOf(&other.Mount), other.Mode}] = t
+		}
+	}
+	limit := blockedPerRoot
+	if (work.Via != 0 || work.Mount.IsNetwork()) && !a.overtakes && !a.cut {
+		limit = blockedOnShares
+	}
+	bySilence := func(a, b *worker.Task) int { return cmp.Compare(a.Silence(), b.Silence()) }
+	switch {
+	case len(inShare) >= blockedPerShare:
+		return slices.MaxFunc(slices.Collect(maps.Values(inShare)), bySilence)
+	case len(inRoot) >= limit:
+		return slices.MaxFunc(slices.Collect(maps.Values(inRoot)), bySilence)
+	}
+	return nil
+}
