@@ -58,21 +58,13 @@ func (e entryPoint) do(ctx context.Context, targets []Target, opts []Option, wor
 	for _, given := range targets {
 		t := &target{given: given, unmount: new(unmount.Target)}
 		defer func() { t.unmount.Root.Close() }()
-		if !c.check(e.op, given.Path, c.resolve(t)) && ctx.Err() != nil {
+		if !c.failures.Check(e.op, given.Path, c.resolve(t)) && ctx.Err() != nil {
 			break
 		}
 		c.targets = append(c.targets, t)
 	}
 	c.inTurn(c.relate, c.resolveKept, func() { work(c) })
 	return c.failures.Err(c.name, newError)
-}
-
-// check notes a failure, and reports whether there was none.
-func (c *call) check(op, path string, err error) bool {
-	if err != nil {
-		c.failures.Add(op, path, err)
-	}
-	return err == nil
 }
 
 // inTurn ends at the first step that has a failure.
@@ -96,7 +88,7 @@ func (c *call) tearDown() {
 func (c *call) admit() {
 	for _, t := range c.targets {
 		if !t.covered {
-			c.check("remove", t.removal.Root.Path, c.refusal(t))
+			c.failures.Check("remove", t.path(), c.refusal(t))
 		}
 	}
 }
@@ -112,7 +104,7 @@ func (c *call) hasGuards() bool {
 func (c *call) guard() {
 	c.ask(c.common.guards, c.name)
 	for _, t := range c.targets {
-		c.ask(t.guards, t.removal.Root.Path)
+		c.ask(t.guards, t.path())
 	}
 	if c.hasGuards() {
 		c.inTurn(c.traceKept)

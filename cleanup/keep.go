@@ -35,10 +35,10 @@ func (c *call) resolveKept() {
 		}
 		if t.staysInPart() && len(c.targets) > 1 {
 			add(t.given.Path, rootpath.Skipped, t)
-			c.route.Add(rootpath.Skipped, t.removal.Root.Path)
+			c.route.Add(rootpath.Skipped, t.path())
 		}
 		if t.removal.EmptyMountedRoot && len(c.targets) > 1 { // its disk stays, and so does the source of that
-			c.route.Add(rootpath.Passage, t.removal.Root.Path)
+			c.route.Add(rootpath.Passage, t.path())
 			c.route.Files[t.removal.Root.File] |= rootpath.Skipped
 		}
 	}
@@ -58,10 +58,10 @@ func (c *call) identifyDirs() {
 	}
 	var trails []*rootpath.Trail
 	for _, t := range c.targets {
-		parent, _ := mounttree.Split(t.removal.Root.Path)
+		parent, _ := mounttree.Split(t.path())
 		trails = append(trails, &rootpath.Trail{Absolute: parent})
 	}
-	if c.check(c.entry.op, c.name, rootpath.NewRoute().Trace(c.ctx, c.pool, nil, trails)) {
+	if c.failures.Check(c.entry.op, c.name, rootpath.NewRoute().Trace(c.ctx, c.pool, nil, trails)) {
 		for i, t := range c.targets {
 			t.dirs = append(trails[i].Files, t.removal.Root.File)
 		}
@@ -119,7 +119,7 @@ func (c *call) outermostAround(paths []string) (outermost *target) {
 
 // liesIn reports whether the root is where a trail ends or below that, by any name.
 func (t *target) liesIn(trail *rootpath.Trail) bool {
-	holds := func(end string) bool { return mounttree.Within(t.removal.Root.Path, end) }
+	holds := func(end string) bool { return mounttree.Within(t.path(), end) }
 	return slices.ContainsFunc(trail.Ends, holds) || trail.End() != (sys.FileID{}) && slices.Contains(t.dirs, trail.End())
 }
 
@@ -133,12 +133,12 @@ func (c *call) refuseAstray(owners map[*rootpath.Trail]*target) {
 		}
 		text := "is not below the root"
 		valid := slices.ContainsFunc(names, func(name string) bool {
-			return owner != nil && name != owner.removal.Root.Path && mounttree.Within(name, owner.removal.Root.Path)
+			return owner != nil && name != owner.path() && mounttree.Within(name, owner.path())
 		})
 		if owner == nil {
 			text = "is outside every root"
 			valid = c.outermostAround(append(names, trail.Ends...)) != nil || slices.ContainsFunc(c.targets, func(t *target) bool {
-				return t.liesIn(trail) || mounttree.Within(t.removal.Root.Path, names[len(names)-1])
+				return t.liesIn(trail) || mounttree.Within(t.path(), names[len(names)-1])
 			})
 		}
 		if !valid && trail.Need == rootpath.Whole {
@@ -151,14 +151,14 @@ func (c *call) refuseAstray(owners map[*rootpath.Trail]*target) {
 // dropKeptRoots leaves a root alone that lies in something kept.
 func (c *call) dropKeptRoots() {
 	c.targets = slices.DeleteFunc(c.targets, func(t *target) bool {
-		return c.route.InKept(t.removal.Root.Path) || slices.ContainsFunc(t.dirs, func(dir sys.FileID) bool { return c.route.Files[dir]&rootpath.Whole != 0 })
+		return c.route.InKept(t.path()) || slices.ContainsFunc(t.dirs, func(dir sys.FileID) bool { return c.route.Files[dir]&rootpath.Whole != 0 })
 	})
 }
 
 // respell turns a path under a root as the caller spelled it into one under the real root.
 func (c *call) respell(path string) string {
 	if t := mounttree.Nearest(c.byPath, path); t != nil && mounttree.Within(path, t.removal.Root.Spelled) {
-		return mounttree.Rebase(path, t.removal.Root.Spelled, t.removal.Root.Path)
+		return mounttree.Rebase(path, t.removal.Root.Spelled, t.path())
 	}
 	return path
 }

@@ -3,6 +3,7 @@ package cleanup
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
 
 	"github.com/teardown/teardown/internal/fault"
@@ -75,14 +76,14 @@ func (t *target) staysInPart() bool { return t.removal.KeepDir || t.removal.Empt
 // the host, and spare its twin.
 func (c *call) relate() {
 	if len(c.targets) > 0 {
-		c.name = c.targets[0].removal.Root.Path
+		c.name = c.targets[0].path()
 	}
-	slices.SortStableFunc(c.targets, func(a, b *target) int { return cmp.Compare(a.removal.Root.Path, b.removal.Root.Path) })
+	slices.SortStableFunc(c.targets, func(a, b *target) int { return cmp.Compare(a.path(), b.path()) })
 	c.mergeSameRoots()
 	for _, t := range c.targets {
 		root, u := t.removal.Root, t.unmount
 		t.outer = mounttree.Nearest(c.byPath, root.Path)
-		u.Inside = t.outer != nil && t.outer.unmount.Mounter.Is(u.Mounter) && (!t.staysInPart() || t.outer.removal.Root.Path == root.Path)
+		u.Inside = t.outer != nil && t.outer.unmount.Mounter.Is(u.Mounter) && (!t.staysInPart() || t.outer.path() == root.Path)
 		t.covered = t.outer != nil && !t.staysInPart() && (t.outer.covered || !t.outer.removal.EmptyDirsOnly)
 		if u.Inside { // its mounts are the outer root's too, so its options come on top of that one's
 			base := config{unmounting: t.outer.unmount.Config}
@@ -100,39 +101,32 @@ func (c *call) relate() {
 
 // mergeSameRoots makes targets with one root, by whichever paths, each leave what any of them leaves.
 func (c *call) mergeSameRoots() {
-	type identity struct {
-		path string
-		file sys.FileID
-	}
-	same := map[identity][]*target{}
+	disks := map[string]rootpath.Root{}
 	for _, t := range c.targets {
-		for _, id := range []identity{{path: t.removal.Root.Path}, {file: t.removal.Root.File}} {
-			same[id] = append(same[id], t)
+		if t.removal.EmptyMountedRoot {
+			disks[t.path()] = t.removal.Root
 		}
 	}
-	delete(same, identity{})
-	for _, byPath := range []bool{true, false} {
-		for id, targets := range same {
-			if (id.path != "") == byPath && len(targets) > 1 {
-				merge(targets, byPath)
-			}
+	keepsDir, keepsFiles := map[string]bool{}, map[string]bool{}
+	for _, t := range c.targets {
+		if disk, found := disks[t.path()]; found && !t.removal.EmptyMountedRoot {
+			t.unmount.Root.Close()
+			t.removal.EmptyMountedRoot, t.removal.Root, t.unmount.Root = true, disk, disk
 		}
+		id := t.identity()
+		keepsDir[id], keepsFiles[id] = keepsDir[id] || t.removal.KeepDir, keepsFiles[id] || t.removal.EmptyDirsOnly
+	}
+	for _, t := range c.targets {
+		t.removal.KeepDir, t.removal.EmptyDirsOnly = keepsDir[t.identity()], keepsFiles[t.identity()]
 	}
 }
 
-func merge(targets []*target, samePath bool) {
-	var all remove.Request
-	for _, t := range targets {
-		all.KeepDir, all.EmptyDirsOnly = all.KeepDir || t.removal.KeepDir, all.EmptyDirsOnly || t.removal.EmptyDirsOnly
-		if samePath && t.removal.EmptyMountedRoot {
-			all.EmptyMountedRoot, all.Root = true, t.removal.Root
-		}
+func (t *target) path() string { return t.unmount.Root.Path }
+
+// identity is the root's path where its directory is missing, or hidden by a mount that is to go.
+func (t *target) identity() string {
+	if file := t.unmount.Root.File; file != (sys.FileID{}) {
+		return fmt.Sprint(file)
 	}
-	for _, t := range targets {
-		t.removal.KeepDir, t.removal.EmptyDirsOnly = all.KeepDir, all.EmptyDirsOnly
-		if all.EmptyMountedRoot && !t.removal.EmptyMountedRoot {
-			t.unmount.Root.Close()
-			t.removal.EmptyMountedRoot, t.removal.Root, t.unmount.Root = true, all.Root, all.Root
-		}
-	}
+	return t.path()
 }

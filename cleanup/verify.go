@@ -61,7 +61,7 @@ func (c *call) refuseStaying() {
 		c.refuseObstacles(job.Tree)
 		for _, t := range c.targets {
 			if t.unmount.Mounter == job.Mounter {
-				c.check("verify", t.removal.Root.Path, c.refusalAfter(t, job))
+				c.failures.Check("verify", t.path(), c.refusalAfter(t, job))
 			}
 		}
 		for _, n := range job.Tree.Staying() {
@@ -120,7 +120,7 @@ func (c *call) removeAroundListed() {
 	if t.unmount.Mounter != nil {
 		t.unmount.Keep = []func(mounttree.Mount) bool{func(mounttree.Mount) bool { return true }}
 		job := c.newJobs()[0]
-		if !job.Look() || !c.check("remove", c.name, c.refusalAfter(t, job)) {
+		if !job.Look() || !c.failures.Check("remove", c.name, c.refusalAfter(t, job)) {
 			return
 		}
 		for _, n := range job.Tree.Staying() {

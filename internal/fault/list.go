@@ -43,6 +43,14 @@ func (l *List) Add(op, path string, cause error) {
 	}
 }
 
+// Check is Add for an error that may be nil, and reports whether it is.
+func (l *List) Check(op, path string, err error) bool {
+	if err != nil {
+		l.Add(op, path, err)
+	}
+	return err == nil
+}
+
 // AddAlike is Add for a cause that can fail many paths. Failures in one place that read the same
 // but for numbers, such as a user's, are reported once, with a count, for the path that sorts first.
 func (l *List) AddAlike(op, place, path string, cause error) {

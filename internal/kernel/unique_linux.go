@@ -76,9 +76,10 @@ func identifyByStatmount(t *worker.Task, unique []uint64, mounts []mounttree.Mou
 func pair(mounts []mounttree.Mount, byID map[uint64]uint64) {
 	for i := range mounts {
 		unique, known := byID[mounts[i].ID]
-		if mounts[i].UniqueID = unique; !known {
-			mounts[i].UniqueID = inFlux
+		if !known {
+			unique = inFlux
 		}
+		mounts[i].UniqueID = unique
 	}
 }
 

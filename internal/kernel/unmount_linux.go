@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
@@ -38,7 +39,7 @@ func (g target) cut(pin int) error {
 	if err = cmp.Or(err, g.task.Err()); err != nil {
 		return err
 	}
-	return unix.Mount("", path, "", unix.MS_REC|unix.MS_SLAVE, "")
+	return sys.MakeSlave(path)
 }
 
 // Unmount unmounts m and no other mount that its path may lead to.
@@ -177,6 +178,22 @@ func (u unmount) call(path string, flags int) error {
 		if err := u.task.BeginUnmount(); err != nil {
 			return err
 		}
-		return unix.Unmount(path, u.flags|flags)
+		return sys.Unmount(path, u.flags|flags)
 	})
+}
+
+// explainDenial tells apart the causes of EPERM from umount2 and mount. For a caller without
+// the capability it gives no hint, since the engine has the same one for every mounter.
+func explainDenial(t *worker.Task, err error, forced bool) error {
+	const despite = "operation not permitted, though this process has CAP_SYS_ADMIN"
+	switch {
+	case err != unix.EPERM:
+		return err
+	case !t.View.Capable(unix.CAP_SYS_ADMIN):
+	case forced:
+		err = fault.New(err, despite, "forcing needs that in the machine's own user namespace, and outside any sandbox that forbids it; do without Force")
+	default:
+		err = fault.New(err, despite, "allow umount2 and mount in its seccomp filter or security profile; in a user namespace, work in a mount namespace made there")
+	}
+	return fault.Wrap(err, fault.ErrNoRight)
 }

@@ -1,6 +1,9 @@
 package mounttree
 
-import "slices"
+import (
+	"cmp"
+	"slices"
+)
 
 // A Node is a mount with its relations.
 type Node struct {
@@ -39,24 +42,19 @@ type Node struct {
 
 // A Table is a mount table linked into the kernel's tree.
 type Table struct {
-	nodes   []Node
-	byID    map[uint64]*Node
-	byPlace map[place]*Node
+	nodes []Node
+	byID  map[uint64]*Node
+	// byPath has the children of the mounts that a lookup has entered.
+	byPath  map[*Node]map[string]*Node
 	orphans []*Node // mounts whose parents are not listed
 	slash   *Node   // the mount that lookups start from
 	twins   *twinIndex
 }
 
-// A place is a mount point in one mount, or in one that is not listed.
-type place struct {
-	parent *Node
-	path   string
-}
-
 // Link links mounts, which are in the kernel's order and have distinct IDs. It
 // accepts any such list: a table read while mounts change need not be a tree.
 func Link(mounts []Mount) *Table {
-	t := &Table{nodes: make([]Node, len(mounts)), byID: make(map[uint64]*Node, len(mounts)), byPlace: make(map[place]*Node, len(mounts))}
+	t := &Table{nodes: make([]Node, len(mounts)), byID: make(map[uint64]*Node, len(mounts)), byPath: map[*Node]map[string]*Node{}}
 	for i, m := range mounts {
 		t.nodes[i] = Node{Mount: m, age: i}
 		t.byID[m.ID] = &t.nodes[i]
@@ -69,9 +67,7 @@ func Link(mounts []Mount) *Table {
 	}
 	t.breakCycles()
 	for i := range t.nodes {
-		n := &t.nodes[i]
-		t.byPlace[place{n.Parent, n.Path}] = n
-		if n.Parent != nil {
+		if n := &t.nodes[i]; n.Parent != nil {
 			n.Parent.Children = append(n.Parent.Children, n)
 		} else {
 			t.orphans = append(t.orphans, n)
@@ -79,7 +75,7 @@ func Link(mounts []Mount) *Table {
 	}
 	noteBottoms(t.orphans)
 	// A mount on / that has siblings under an unlisted parent only covers a chroot.
-	if slash := t.byPlace[place{nil, "/"}]; slash != nil && !slices.ContainsFunc(t.orphans, slash.isUnlistedSibling) {
+	if slash := t.childrenByPath(nil)["/"]; slash != nil && !slices.ContainsFunc(t.orphans, slash.isUnlistedSibling) {
 		t.slash = slash
 	}
 	return t
@@ -160,11 +156,22 @@ func (n *Node) holds(inner *Node) bool {
 // over / is never entered, because lookups start beneath it.
 func (t *Table) step(from *Node, path string) (first *Node) {
 	for dir := range Upward(path) {
-		if n := t.byPlace[place{from, dir}]; n != nil && dir != "/" {
+		if n := t.childrenByPath(from)[dir]; n != nil && dir != "/" {
 			first = n
 		}
 	}
 	return first
+}
+
+// childrenByPath takes nil for a mount that is not listed. Of two at one path, the later is in sight.
+func (t *Table) childrenByPath(parent *Node) map[string]*Node {
+	if t.byPath[parent] == nil {
+		t.byPath[parent] = map[string]*Node{}
+		for _, n := range cmp.Or(parent, &Node{Children: t.orphans}).Children {
+			t.byPath[parent][n.Path] = n
+		}
+	}
+	return t.byPath[parent]
 }
 
 // Refs returns the other mounts of the data at path, or of a part of it. The

@@ -1,3 +1,4 @@
+// Package namespace runs a function in another mount namespace.
 package namespace
 
 import (

@@ -1,5 +1,6 @@
 //go:build !linux
 
+// Package namespace runs a function in another mount namespace.
 package namespace
 
 import (

@@ -96,7 +96,7 @@ func uncover(t *worker.Task, paths []string) error {
 		return err
 	}
 	for _, path := range paths {
-		for t.Err() == nil && unix.Unmount(path, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW) == nil {
+		for t.Err() == nil && sys.Unmount(path, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW) == nil {
 			t.Beat()
 		}
 	}

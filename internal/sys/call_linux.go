@@ -1,6 +1,9 @@
 package sys
 
 import (
+	"encoding/binary"
+	"fmt"
+	"iter"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -10,11 +13,8 @@ import (
 
 // Retry repeats a call for as long as it is interrupted.
 func Retry(call func() error) error {
-	for {
-		if err := call(); err != unix.EINTR {
-			return err
-		}
-	}
+	_, err := RetryCount(func() (int, error) { return 0, call() })
+	return err
 }
 
 // RetryCount is Retry for a call that returns a descriptor or a length.
@@ -32,15 +32,15 @@ type optional struct{ absent atomic.Bool }
 
 var openat2Call, statxCall optional
 
-func (o *optional) try(call func() error) error {
+func (o *optional) try(call func() (int, error)) (int, error) {
 	if o.absent.Load() {
-		return unix.ENOSYS
+		return none, unix.ENOSYS
 	}
-	err := Retry(call)
+	n, err := RetryCount(call)
 	if err == unix.ENOSYS {
 		o.absent.Store(true)
 	}
-	return err
+	return n, err
 }
 
 func unavailable(err error) bool { return err == unix.ENOSYS || err == unix.EPERM }
@@ -93,18 +93,70 @@ func Readlink(dir int, name string) (string, error) {
 	return string(buffer[:max(n, 0)]), err
 }
 
-// Unlink removes a non-directory. On a mount point it fails with EBUSY.
-func Unlink(dir int, name string) error {
-	return Retry(func() error { return unix.Unlinkat(dir, name, 0) })
-}
-
-// Rmdir removes an empty directory. On a mount point it fails with EBUSY.
-func Rmdir(dir int, name string) error {
-	return Retry(func() error { return unix.Unlinkat(dir, name, unix.AT_REMOVEDIR) })
-}
-
 // Stat is fstat. It asks the server of a network filesystem.
 func Stat(fd int) (st unix.Stat_t, err error) {
 	err = Retry(func() error { return unix.Fstat(fd, &st) })
 	return st, err
 }
+
+// KernelAtLeast is for the few behaviours that no call can detect.
+func KernelAtLeast(major, minor int) bool {
+	var name unix.Utsname
+	var haveMajor, haveMinor int
+	_ = unix.Uname(&name) // a failure reads as 0.0
+	_, _ = fmt.Sscanf(unix.ByteSliceToString(name.Release[:]), "%d.%d", &haveMajor, &haveMinor)
+	return haveMajor > major || haveMajor == major && haveMinor >= minor
+}
+
+// An Entry is one name in a directory.
+type Entry struct {
+	Name  string
+	Inode uint64 // of the entry itself, whatever is mounted on it
+	Type  uint8  // a DT_ value; some filesystems only ever give DT_UNKNOWN
+	Next  int64  // where to seek to continue the listing after this entry
+}
+
+// A Batch is the result of one getdents call. It is empty at the end of a listing.
+type Batch []byte
+
+// ReadBatch reads the next entries of dir into buffer.
+func ReadBatch(dir int, buffer []byte) (Batch, error) {
+	n, err := RetryCount(func() (int, error) { return unix.Getdents(dir, buffer) })
+	return buffer[:max(n, 0)], err
+}
+
+// List visits the entries of dir other than "." and "..", for as long as visit wants more.
+func List(dir int, buffer []byte, visit func(Entry) (more bool)) error {
+	for {
+		batch, err := ReadBatch(dir, buffer)
+		if len(batch) == 0 {
+			return err
+		}
+		for entry := range batch.Entries() {
+			if !entry.IsDot() && !visit(entry) {
+				return nil
+			}
+		}
+	}
+}
+
+// Entries yields the batch's entries, "." and ".." included.
+func (b Batch) Entries() iter.Seq[Entry] {
+	// The layout of struct linux_dirent64, the same on every architecture.
+	const offsetAt, lengthAt, typeAt, nameAt = 8, 16, 18, 19
+	return func(yield func(Entry) bool) {
+		for rest := b; len(rest) > 0; {
+			record := rest[:binary.NativeEndian.Uint16(rest[lengthAt:])]
+			rest = rest[len(record):]
+			if !yield(Entry{unix.ByteSliceToString(record[nameAt:]), binary.NativeEndian.Uint64(record), record[typeAt], int64(binary.NativeEndian.Uint64(record[offsetAt:]))}) {
+				return
+			}
+		}
+	}
+}
+
+// IsDot reports whether the entry is "." or "..".
+func (e Entry) IsDot() bool { return e.Name == "." || e.Name == ".." }
+
+// MayBeDir reports whether the listing allows that the entry is a directory.
+func (e Entry) MayBeDir() bool { return e.Type == unix.DT_DIR || e.Type == unix.DT_UNKNOWN }

@@ -108,7 +108,7 @@ func UniqueMountIDByHandle(fd int) (id uint64) {
 
 func statx(dir int, name string, mask int) (st unix.Statx_t, err error) {
 	const flags = unix.AT_EMPTY_PATH | unix.AT_SYMLINK_NOFOLLOW | unix.AT_NO_AUTOMOUNT | unix.AT_STATX_DONT_SYNC
-	err = statxCall.try(func() error { return unix.Statx(dir, name, flags, mask, &st) })
+	_, err = statxCall.try(func() (int, error) { return 0, unix.Statx(dir, name, flags, mask, &st) })
 	return st, err
 }
 

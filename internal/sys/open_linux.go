@@ -1,6 +1,7 @@
 package sys
 
 import (
+	"cmp"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -10,13 +11,9 @@ import (
 
 const pinDir = unix.O_PATH | unix.O_DIRECTORY
 
-func openat2(dir int, path string, flags int, resolve uint64) (fd int, err error) {
+func openat2(dir int, path string, flags int, resolve uint64) (int, error) {
 	how := unix.OpenHow{Flags: uint64(flags | unix.O_CLOEXEC), Resolve: resolve}
-	err = openat2Call.try(func() error {
-		fd, err = unix.Openat2(dir, path, &how)
-		return err
-	})
-	return fd, err
+	return openat2Call.try(func() (int, error) { return unix.Openat2(dir, path, &how) })
 }
 
 // PinDir opens the directory at an absolute path of any length, through no
@@ -138,25 +135,19 @@ func OpenPinnedDir(pin int) (int, error) { return Open(pin, ".", unix.O_RDONLY|u
 // pinByMountID stands in for RESOLVE_NO_XDEV (Linux 5.6). Device numbers cannot:
 // a bind from the same disk keeps its number, and a btrfs subvolume changes it.
 func (v *View) pinByMountID(dir int, name string) (int, error) {
-	here, err := v.MountID(dir)
-	if err != nil {
-		return -1, err
-	}
 	pin, err := Pin(dir, name)
 	if RootRefuses(dir, err) {
 		return -1, unix.EXDEV
 	} else if err != nil {
 		return -1, err
 	}
-	there, err := v.MountID(pin)
-	if err == nil && there == here {
+	here, hereErr := v.MountID(dir)
+	there, thereErr := v.MountID(pin)
+	if hereErr == nil && thereErr == nil && there == here {
 		return pin, nil
 	}
 	Close(pin)
-	if err != nil {
-		return -1, err
-	}
-	return -1, unix.EXDEV
+	return -1, cmp.Or(hereErr, thereErr, error(unix.EXDEV))
 }
 
 // RootRefuses reports whether Pin failed for a name in dir the way it does on the
@@ -204,4 +195,31 @@ func CoversNothing(dir int, name string) bool {
 		return false
 	})
 	return empty && err == nil
+}
+
+const lockFlags = 0x10 | 0x20 // immutable, append-only
+
+// HasLockFlags reports whether a file or directory is known to be immutable or append-only.
+// fd may be a pin.
+func (v *View) HasLockFlags(fd int) bool {
+	return v.ifLocked(fd, func(int, uint32) bool { return true })
+}
+
+// ifLocked opens no device or FIFO, since that can have effects.
+func (v *View) ifLocked(fd int, use func(file int, flags uint32) bool) bool {
+	st, err := Stat(fd)
+	if kind := st.Mode & unix.S_IFMT; err != nil || kind != unix.S_IFDIR && kind != unix.S_IFREG {
+		return false
+	}
+	path, err := v.PathOf(fd)
+	if err != nil {
+		return false
+	}
+	file, err := Open(unix.AT_FDCWD, path, unix.O_RDONLY|unix.O_NONBLOCK)
+	if err != nil {
+		return false
+	}
+	defer Close(file)
+	flags, err := unix.IoctlGetUint32(file, unix.FS_IOC_GETFLAGS)
+	return err == nil && flags&lockFlags != 0 && use(file, flags)
 }

@@ -1,7 +1,6 @@
 package sys
 
 import (
-	"bytes"
 	"cmp"
 	"unsafe"
 
@@ -45,17 +44,24 @@ const (
 	statmountSource     = 0x200
 )
 
-func mountCall(number uintptr, id, param uint64, reply unsafe.Pointer, size uintptr) (n int, err error) {
-	request := mountRequest{id: id, param: param}
-	request.size = uint32(unsafe.Sizeof(request))
-	err = Retry(func() error {
-		result, _, errno := unix.Syscall6(number, uintptr(unsafe.Pointer(&request)), uintptr(reply), size, 0, 0, 0)
-		if n = int(result); errno != 0 {
-			return errno
+func mountCall(number uintptr, id, param uint64, reply unsafe.Pointer, size uintptr) (int, error) {
+	request := mountRequest{size: uint32(unsafe.Sizeof(mountRequest{})), id: id, param: param}
+	return RetryCount(func() (int, error) {
+		n, _, errno := unix.Syscall6(number, uintptr(unsafe.Pointer(&request)), uintptr(reply), size, 0, 0, 0)
+		if errno != 0 {
+			return 0, errno
 		}
-		return nil
+		return int(n), nil
 	})
-	return n, err
+}
+
+// listmount fails with ENOSYS where that may not be called.
+func (v *View) listmount(parent, after uint64, ids []uint64) ([]uint64, error) {
+	if !v.hasStatmount() {
+		return nil, unix.ENOSYS
+	}
+	n, err := mountCall(unix.SYS_LISTMOUNT, parent, after, unsafe.Pointer(&ids[0]), uintptr(len(ids)))
+	return ids[:n], err
 }
 
 // findStatmount reports whether statmount and listmount exist and are safe to call.
@@ -86,10 +92,7 @@ func (v *View) StatMount(fd int) (mounttree.Mount, bool) {
 	if _, err := mountCall(unix.SYS_STATMOUNT, id, wanted|statmountSource, unsafe.Pointer(reply), unsafe.Sizeof(*reply)); err != nil || reply.mask&wanted != wanted {
 		return mounttree.Mount{}, false
 	}
-	text := func(offset uint32) string {
-		text, _, _ := bytes.Cut(reply.text[offset:], []byte{0})
-		return string(text)
-	}
+	text := func(offset uint32) string { return unix.ByteSliceToString(reply.text[offset:]) }
 	m := mounttree.Mount{
 		ID: uint64(reply.id), ParentID: uint64(reply.parentID), UniqueID: id,
 		Path: text(reply.path), FSRoot: text(reply.fsRoot), FSType: text(reply.fstype),
@@ -116,20 +119,44 @@ func (v *View) ListedID(unique uint64) (uint64, error) {
 // order of mountinfo. It fails with ENOSYS if there is no listmount.
 func (v *View) ListMounts(after uint64, ids []uint64) ([]uint64, error) {
 	const wholeTable = ^uint64(0) // LSMT_ROOT
-	if !v.hasStatmount() {
-		return nil, unix.ENOSYS
-	}
-	n, err := mountCall(unix.SYS_LISTMOUNT, wholeTable, after, unsafe.Pointer(&ids[0]), uintptr(len(ids)))
-	return ids[:max(n, 0)], err
+	return v.listmount(wholeTable, after, ids)
 }
 
 // IsChildless reports whether it is sure that nothing is mounted in the mount with that
 // unique ID. The kernel goes through the whole namespace for this, ten times faster than for mountinfo.
 func (v *View) IsChildless(unique uint64) bool {
-	if !v.hasStatmount() {
-		return false
+	children, err := v.listmount(unique, 0, make([]uint64, 1))
+	return len(children) == 0 && err == nil
+}
+
+// A Watch is an open mount table. It knows whether any mount of the namespace has
+// come, gone or moved, and finds that out without reading it or touching a mount.
+type Watch int
+
+// Changed speaks of the time since it was last called, or since the watch began.
+func (w Watch) Changed() bool {
+	events, err := unix.Poll([]unix.PollFd{{Fd: int32(w), Events: unix.POLLPRI}}, 0)
+	return events != 0 || err != nil
+}
+
+// Watch begins a watch, until Unwatch. To open one costs as much as a check and a mark
+// together, so they are used again.
+func (v *View) Watch() (Watch, error) {
+	select {
+	case w := <-v.watches:
+		w.Changed()
+		return w, nil
+	default:
+		fd, err := v.OpenThreadFile("mountinfo", unix.O_RDONLY)
+		return Watch(fd), err
 	}
-	var child uint64
-	n, err := mountCall(unix.SYS_LISTMOUNT, unique, 0, unsafe.Pointer(&child), 1)
-	return n == 0 && err == nil
+}
+
+// Unwatch ends a watch.
+func (v *View) Unwatch(w Watch) {
+	select {
+	case v.watches <- w:
+	default:
+		Close(int(w))
+	}
 }

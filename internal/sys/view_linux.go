@@ -3,10 +3,7 @@ package sys
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"runtime"
-	"strconv"
-	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -27,14 +24,12 @@ type View struct {
 	namespace, root int
 	// hasStatmount is asked anew by each call, since a filter can come at any time.
 	hasStatmount func() bool
-
-	mu      sync.Mutex
-	watches []Watch // not in use
+	watches      chan Watch // not in use
 }
 
 // Capture returns the view of the calling thread.
 func Capture() (*View, error) {
-	v := &View{proc: none, namespace: none, root: none}
+	v := &View{proc: none, namespace: none, root: none, watches: make(chan Watch, 8)}
 	v.hasStatmount = sync.OnceValue(v.findStatmount)
 	if err := v.capture(); err != nil {
 		v.Close()
@@ -67,7 +62,10 @@ func (v *View) capture() (err error) {
 	if v.ID, err = v.identifyThread(); err != nil || v.ID == home {
 		return err
 	}
-	return v.keepThread()
+	if v.namespace, err = v.OpenThreadFile("ns/mnt", unix.O_RDONLY); err == nil {
+		v.root, err = Open(unix.AT_FDCWD, "/", pinDir)
+	}
+	return cannotFollow(err)
 }
 
 // openProc succeeds without one if there is no /proc that shows this process.
@@ -104,26 +102,15 @@ func (v *View) identifyThread() (id ViewID, err error) {
 	return id, err
 }
 
-func (v *View) keepThread() error {
-	namespace, err := v.OpenThreadFile("ns/mnt", unix.O_RDONLY)
-	if err != nil {
-		return cannotFollow(err)
-	}
-	v.namespace = namespace
-	root, err := Open(unix.AT_FDCWD, "/", pinDir)
-	if err != nil {
-		return cannotFollow(err)
-	}
-	v.root = root
-	return nil
-}
-
 func cannotFollow(err error) error {
-	hint := "this needs /proc, CAP_SYS_ADMIN and CAP_SYS_CHROOT"
-	if Exhausted(err) {
-		hint = fault.Hint(err)
+	const text = "cannot follow the calling thread into its mount namespace and root"
+	switch {
+	case err == nil:
+		return nil
+	case Exhausted(err):
+		return fault.Prefix(text, err)
 	}
-	return fault.New(err, "cannot follow the calling thread into its mount namespace and root: "+err.Error(), hint)
+	return fault.New(err, text+": "+err.Error(), "this needs /proc, CAP_SYS_ADMIN and CAP_SYS_CHROOT")
 }
 
 // Close releases the view. No thread may be entering it or using its /proc.
@@ -133,8 +120,8 @@ func (v *View) Close() {
 			Close(fd)
 		}
 	}
-	for _, w := range v.watches {
-		Close(int(w))
+	for len(v.watches) > 0 {
+		Close(int(<-v.watches))
 	}
 }
 
@@ -148,10 +135,7 @@ func (v *View) Go(f func(error)) {
 		if err == nil {
 			err = v.enter()
 		}
-		if err != nil {
-			err = cannotFollow(err)
-		}
-		f(err)
+		f(cannotFollow(err))
 	})
 }
 
@@ -193,7 +177,7 @@ func (v *View) InSlaveCopy(ctx context.Context, f func() error) error {
 			return
 		}
 		if err == nil {
-			err = unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, "")
+			err = MakeSlave("/")
 		}
 		if err != nil {
 			result <- fault.Wrap(fault.New(err, "it goes only from a copy of the mount namespace, and none can be made: "+err.Error(),
@@ -222,72 +206,4 @@ func GoOnOwnThread(f func(error)) {
 		runtime.UnlockOSThread()
 	}()
 	<-started
-}
-
-// OpenProc opens a path in the view's /proc.
-func (v *View) OpenProc(path string, flags int) (int, error) {
-	if v.proc == none {
-		return none, errNoProc
-	}
-	return Open(v.proc, path, flags)
-}
-
-// ReadProcLink reads a link in the view's /proc.
-func (v *View) ReadProcLink(path string) (string, error) {
-	if v.proc == none {
-		return "", errNoProc
-	}
-	return Readlink(v.proc, path)
-}
-
-var errNoProc = fault.New(unix.ENOENT, "no /proc that shows this process is mounted", "mount /proc")
-
-// OpenThreadFile opens one of the calling thread's files in /proc.
-func (v *View) OpenThreadFile(name string, flags int) (int, error) {
-	fd, err := v.OpenProc("thread-self/"+name, flags)
-	if err != unix.ENOENT {
-		return fd, err
-	}
-	// There is no thread-self before Linux 3.17.
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	return v.OpenProc(fmt.Sprintf("self/task/%d/%s", unix.Gettid(), name), flags)
-}
-
-// PathOf returns a path that leads to fd, for calls that take no descriptor. It
-// is valid on a goroutine that Go started.
-func (v *View) PathOf(fd int) (string, error) {
-	switch {
-	case v.proc == none:
-		return "", errNoProc
-	case v.root == none:
-		return "/proc/self/fd/" + strconv.Itoa(fd), nil
-	}
-	return "self/fd/" + strconv.Itoa(fd), nil
-}
-
-// NameOf returns the path of fd as the mount table would spell it, or "" if it has
-// none or /proc cannot tell.
-func (v *View) NameOf(fd int) (string, error) {
-	if v.proc == none {
-		return "", nil
-	}
-	name, err := Readlink(v.proc, "self/fd/"+strconv.Itoa(fd))
-	if err == unix.ENAMETOOLONG || strings.HasSuffix(name, " (deleted)") {
-		return "", nil
-	}
-	return name, unlessAbsent(err)
-}
-
-// WorkingDirectory returns a way for any thread to pin the calling one's working
-// directory, for as long as that thread stays locked. Opening "." can block.
-func (v *View) WorkingDirectory() (pin func() (int, error)) {
-	if v.proc == none {
-		return func() (int, error) { return Pin(unix.AT_FDCWD, ".") }
-	}
-	thread, err := Readlink(v.proc, "thread-self")
-	if err != nil { // before Linux 3.17
-		thread = "self/task/" + strconv.Itoa(unix.Gettid())
-	}
-	return func() (int, error) { return v.OpenProc(thread+"/cwd", unix.O_PATH) }
 }

@@ -77,9 +77,7 @@ func NewJob(ctx context.Context, failures *fault.List, targets ...*Target) *Job 
 // Look finds the tree that Unmount would set out to take, and reports whether it could.
 func (j *Job) Look() bool {
 	before := j.failures.Len()
-	if err := j.look(kernel.Surroundings); err != nil {
-		j.failures.Add("list mounts", j.first.Root.Path, err)
-	}
+	j.failures.Check("list mounts", j.first.Root.Path, j.look(kernel.Surroundings))
 	return j.failures.Len() == before
 }
 
@@ -227,11 +225,12 @@ func (j *Job) inFlight() []*worker.Task {
 // may have left the table, while its filesystem is still being written.
 func (j *Job) AwaitUnmounts() {
 	for _, unmount := range j.inFlight() {
-		path := unmount.Work.Mount.Path
-		if err := cmp.Or(mounttree.Nearest(j.byPath, path), j.first).Pool.Await(j.ctx, unmount); err != nil {
-			j.failures.Add("unmount", path, err)
-		}
+		j.failures.Check("remove", unmount.Work.Mount.Path, j.await(unmount))
 	}
+}
+
+func (j *Job) await(unmount *worker.Task) error {
+	return cmp.Or(mounttree.Nearest(j.byPath, unmount.Work.Mount.Path), j.first).Pool.Await(j.ctx, unmount)
 }
 
 func (t *Target) emit(kind string, m mounttree.Mount, err error) {

@@ -28,9 +28,7 @@ func (e *engine) report(interruption error) {
 	case len(e.Tree.Order) == 0 && len(unfinished) == 0: // it has ended since, but no look has followed
 		cause = fault.New(fault.ErrInFlight, "an unmount was still in flight at the last look", "try again")
 	}
-	if cause != nil {
-		e.failures.Add("unmount", e.first.Root.Path, cause)
-	}
+	e.failures.Check("unmount", e.first.Root.Path, cause)
 	named := map[string]bool{}
 	for _, n := range stuck {
 		named[n.Path] = true

@@ -14,7 +14,6 @@
 package unmount
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -101,11 +100,8 @@ func (e *engine) loop() (done bool, interruption error) {
 			if len(unmounts) == 0 && !e.wait(0) {
 				return len(e.Tree.Order) == 0, nil
 			}
-			for _, unmount := range unmounts {
-				target := cmp.Or(mounttree.Nearest(e.byPath, unmount.Work.Mount.Path), e.first)
-				if target.Pool.Await(e.ctx, unmount) != nil {
-					return false, e.ctx.Err()
-				}
+			if slices.ContainsFunc(unmounts, func(t *worker.Task) bool { return e.await(t) != nil }) {
+				return false, e.ctx.Err()
 			}
 			e.wait(0)
 		}

@@ -137,6 +137,11 @@ func targetsAreGone() bool {
 	return err == nil && len(targets) == 0 && isUnmounted()
 }
 
+func filesAreGone() bool {
+	left, err := filepath.Glob(root + "/*/*")
+	return err == nil && len(left) == 0 && isUnmounted()
+}
+
 func isEmpty() bool { return os.Remove(root) == nil && isGone() }
 
 // prepare builds a fixture and lets its writes reach the disk, so that no contender pays for them.

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"sync"
+	"time"
 
 	containerd "github.com/containerd/containerd/v2/core/mount"
 	moby "github.com/moby/sys/mount"
@@ -61,6 +62,24 @@ func thenRemove(unmount func(string) error) func(string) error {
 	return func(root string) error { return errors.Join(unmount(root), os.RemoveAll(root)) }
 }
 
+// allOf tears down each of the n entries of the root as a root of its own.
+func allOf(n int, opts ...cleanup.Option) contender {
+	return contender{"TeardownAll", func(root string) error {
+		var targets []cleanup.Target
+		for i := range n {
+			targets = append(targets, cleanup.Target{Path: fmt.Sprint(root, "/", i)})
+		}
+		return cleanup.TeardownAll(context.Background(), targets, opts...)
+	}}
+}
+
+func manyRoots(n int) {
+	for name, opts := range map[string][]cleanup.Option{"removed": nil, "with KeepDir": {cleanup.KeepDir()}} {
+		build := each(n, func(root string) { tmpfs(root + "/v"); write(root + "/f") })
+		show(name, medians(1, func(int) time.Duration { return timeOnce(allOf(n, opts...), build, filesAreGone) })[0])
+	}
+}
+
 // volumes is how many a driver unpublishes.
 const volumes = 100
 
@@ -111,6 +130,8 @@ func rows() []row {
 			defer crowd(2000)()
 			compareEach(unpublishers[:2], unpublishers[2:], each(volumes, published), targetsAreGone)
 		}},
+		{"roots: 1,000, each with a mount and a file", func() { manyRoots(1000) }},
+		{"roots: 10,000", func() { manyRoots(10_000) }},
 		{"throttled: 25,000 mounts, stopped 80 ms in each 100", throttled},
 		{"files: 40,000 in 2,000 directories", func() { compare(removers, files(2000, 20), isGone) }},
 		{"busy: 50 mounts", busy},

@@ -1,2 +1,0 @@
-// Package namespace runs a function in another mount namespace.
-package namespace
