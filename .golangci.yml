@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [guest, node, fleet, docs]
+  build-tags: [guest, node, fleet, docs, source]
 linters:
   default: standard
   enable: [errorlint, gocritic, gocyclo, misspell, nilerr, nolintlint, revive, unconvert, unparam]
@@ -16,7 +16,7 @@ linters:
     presets: [std-error-handling]
     rules:
       # These packages get bare errnos from the kernel and compare them as such.
-      - path: ^internal/(sys|kernel|holders|remove|rootpath|namespace|testing/hosttest)/
+      - path: ^internal/(sys|kernel|diagnose|remove|rootpath|namespace|testing/hosttest)/
         linters: [errorlint]
         text: (comparing with|switch on an error)
 formatters:

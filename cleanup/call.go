@@ -2,6 +2,7 @@ package cleanup
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -210,10 +211,9 @@ func (c *call) remove() {
 		return
 	}
 	for _, t := range slices.Backward(c.targets) {
-		ended := c.ctx.Err() != nil // then this removal only reports that
-		remove.Run(c.ctx, t.unmount.Pool, t.removal, &c.failures)
-		if ended {
-			return
+		if c.ctx.Err() != nil && errors.Is(c.failures.Err(c.name, newError), c.ctx.Err()) {
+			return // one error says so for all
 		}
+		remove.Run(c.ctx, t.unmount.Pool, t.removal, &c.failures)
 	}
 }

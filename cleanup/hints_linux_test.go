@@ -205,3 +205,14 @@ func TestGuardsErrnoGetsNoHint(t *testing.T) {
 		}
 	})
 }
+
+func TestFilesOfSubordinateIDsAreOneErrorAsRoot(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.NeedRoot(t, "chown")
+		for i := range 40 {
+			h.Write(t, fmt.Sprint("/store/", i, "/f"))
+			h.Must(t, os.Chown(fmt.Sprint("/store/", i), 100_000+i, 100_000+i))
+		}
+		h.WantText(t, errors.New(removeUnprivileged(t, 1, "/store")), "40 paths fail this way", "user namespace")
+	})
+}

@@ -134,3 +134,20 @@ func shutDown(t *testing.T, xfs string) {
 		t.Fatalf("stat gives %v", err)
 	}
 }
+
+func TestMountsBelowADirectoryOfAShutDownXFSGoAsRoot(t *testing.T) {
+	eachKernel := func(t *testing.T, kernel string) {
+		h.MountImage(t, "xfs", "/xfs")
+		h.Build(t, "dir /xfs/lower", "dir /xfs/upper", "dir /xfs/work", "tmpfs /xfs/bundle/shm", "tmpfs /xfs/other", "link /via /xfs")
+		h.Mount(t, "overlay", "/xfs/bundle/rootfs", "lowerdir=/xfs/lower,upperdir=/xfs/upper,workdir=/xfs/work")
+		shutDown(t, "/xfs")
+		h.Must(t, h.Kernels[kernel]())
+		h.Must(t, mount.UnmountTree(t.Context(), "/via/bundle"))
+		h.WantMounts(t, "/xfs", "/xfs", "/xfs/other")
+		h.WantError(t, cleanup.Teardown(t.Context(), "/xfs/other"), unix.EIO) // nothing can be deleted there
+		h.WantMounts(t, "/xfs", "/xfs")
+	}
+	for kernel := range h.Kernels {
+		t.Run(kernel, func(t *testing.T) { h.Run(t, func(t *testing.T) { eachKernel(t, kernel) }) })
+	}
+}

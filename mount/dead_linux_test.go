@@ -224,3 +224,48 @@ func TestForceSparesAFilesystemMountedOutsideAsRoot(t *testing.T) {
 		h.WantFiles(t, "/out/precious")
 	})
 }
+
+// flushing is the system's mounter with an unmount that blocks once its mount has left the table.
+type flushing struct {
+	mount.Mounter
+	done chan struct{}
+}
+
+func (f *flushing) Unmount(ctx context.Context, m mount.Mount, mode mount.Mode) error {
+	defer func() { <-f.done }()
+	return f.Mounter.Unmount(ctx, m, mode)
+}
+
+func TestUnmountIsInFlightWhicheverWrapperAsks(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "tmpfs /r/v")
+		done := make(chan struct{})
+		for range 2 {
+			anew := mount.WithMounter(&flushing{mount.System(), done})
+			h.WantError(t, mount.UnmountTree(t.Context(), "/r", anew, mount.StallTimeout(short)), mount.ErrInFlight)
+		}
+		close(done)
+		h.Must(t, mount.UnmountTree(t.Context(), "/r"))
+	})
+}
+
+func TestChangesElsewhereRepeatNoLookupInAShareAsRoot(t *testing.T) {
+	eachWay(t, func(t *testing.T, way mount.Option) {
+		server := fusetest.Mount(t, "/backing", "/r/fuse", fusetest.Distant)
+		h.Build(t, "tmpfs /r/fuse/inner", "dir /churn")
+		ctx, stop := context.WithCancel(t.Context())
+		done := make(chan struct{})
+		go func() {
+			defer close(done)
+			for ctx.Err() == nil && unix.Mount("tmpfs", "/churn", "tmpfs", 0, "") == nil && unix.Unmount("/churn", unix.MNT_DETACH) == nil {
+				time.Sleep(10 * time.Millisecond)
+			}
+		}()
+		defer func() { stop(); <-done }()
+		lookups := server.CountLookups("inner")
+		h.Must(t, mount.UnmountTree(t.Context(), "/r", way))
+		if got := lookups(); got != 3 {
+			t.Errorf("%d lookups, want one each to check, mark and take the mount", got)
+		}
+	})
+}

@@ -257,3 +257,12 @@ func TestListingWithoutDevicesHasNoOtherViews(t *testing.T) {
 		t.Errorf("got %v, %v", listed, err)
 	}
 }
+
+func TestMountsInsideAStaleShareAreOneError(t *testing.T) {
+	fake := mounttest.New().Mount(r+"/share", "nfs")
+	for _, path := range []string{r + "/share/a", r + "/share/b", r + "/share/c", r + "/local"} {
+		fake.Mount(path, "tmpfs").Fail(path, syscall.ESTALE)
+	}
+	failures := h.WantFailures(t, mount.UnmountTree(t.Context(), r, mount.WithMounter(fake)), r+"/local", r+"/share/a")
+	h.WantText(t, failures[1], "3 paths fail this way")
+}

@@ -2,13 +2,17 @@ package mount_test
 
 import (
 	"context"
+	"encoding/binary"
+	"errors"
 	"fmt"
 	"net"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -168,4 +172,104 @@ func TestBlindScanSaysWhy(t *testing.T) {
 		err := mount.UnmountTree(ctx, "/r", mount.RetryBusy(time.Hour), mount.OnEvent(func(mount.Event) { cancel() }))
 		h.WantText(t, err, "no holder was found", "time ran out")
 	}))
+}
+
+func TestLoopDeviceWithADeletedFileIsNamedAsRoot(t *testing.T) {
+	for name, c := range map[string]struct{ bind, backing, image string }{
+		"in the mount":      {"tmpfs /r/v", "/r/v/image", "/r/v/image"},
+		"in a directory":    {"tmpfs /r/v", "/r/v/d/image", "/r/v/d/image"},
+		"the mount of it":   {"bind /src/image /r/v", "/r/v", "/src/image"},
+		"in a deleted bind": {"bind /src /r/v", "/r/v/image", "/src/image"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			h.Run(t, func(t *testing.T) {
+				h.Build(t, "file /src/image", c.bind)
+				h.Mkdir(t, filepath.Dir(c.image))
+				h.Must(t, os.WriteFile(c.image, make([]byte, 1<<16), 0o600))
+				device, _ := h.Loop(t, c.backing)
+				h.Must(t, errors.Join(os.Remove(c.image), os.RemoveAll("/src")))
+				if failure := h.WantBusy(t, "/r", "/r/v"); !slices.Contains(failure.Holders, mount.Holder{How: "loop device", Device: device}) {
+					t.Errorf("got %v, want %s", failure, device)
+				}
+			})
+		})
+	}
+}
+
+// emptyEROFS is a superblock, and a root directory with no entries in the next block.
+func emptyEROFS() []byte {
+	const superblock, root = 1024, 4096
+	image := make([]byte, 2*root)
+	binary.LittleEndian.PutUint32(image[superblock:], 0xe0f5e1e2)
+	image[superblock+12], image[superblock+36], image[superblock+40] = 12, 2, 1 // log2 of the block size, blocks, first of the inodes
+	binary.LittleEndian.PutUint16(image[root+4:], unix.S_IFDIR|0o755)
+	image[root+6] = 2 // links
+	return image
+}
+
+func TestFileBackedMountIsNamedAsRoot(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.NeedRoot(t, "EROFS")
+		h.MountImage(t, "ext4", "/r/v")
+		h.Build(t, "dir /image")
+		h.Expect("/image")
+		h.Must(t, os.WriteFile("/r/v/image", emptyEROFS(), 0o600))
+		err := unix.Mount("/r/v/image", "/image", "erofs", unix.MS_RDONLY, "")
+		if errors.Is(err, unix.ENODEV) || errors.Is(err, unix.ENOTBLK) { // before Linux 6.12 nothing can hold it that way
+			h.Must(t, mount.UnmountTree(t.Context(), "/r"))
+			return
+		}
+		h.Must(t, err)
+		h.WantText(t, h.WantBusy(t, "/r", "/r/v"), "held by file-backed mount /image", "!Detach")
+		h.Must(t, errors.Join(mount.UnmountTree(t.Context(), "/image"), mount.UnmountTree(t.Context(), "/r")))
+	})
+}
+
+func TestStuckProcessCostsOneThreadAndHidesNoOtherAsRoot(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "file /backing/f", "file /src/f")
+		server := fusetest.Mount(t, "/backing", "/other/fuse")
+		stuck := h.Holder.Command(t, "dirty-map", "/other/fuse")
+		h.Start(t, stuck)
+		server.Stall()
+		defer server.Resume()
+		h.Write(t, "/other/unmap")
+		h.Eventually(t, "the process to be stuck", func() bool {
+			threads, _ := filepath.Glob(fmt.Sprint("/proc/", stuck.Process.Pid, "/task/*/syscall"))
+			return slices.ContainsFunc(threads, func(file string) bool {
+				call, _ := os.ReadFile(file)
+				return strings.HasPrefix(string(call), fmt.Sprint(unix.SYS_MUNMAP, " "))
+			})
+		})
+		var descriptors int
+		for i := range 12 {
+			root := fmt.Sprint("/r/", i)
+			h.Build(t, "bind /src "+root)
+			stop := h.Start(t, h.Holder.Command(t, "map", root)) // its mappings are read after the stuck one's
+			h.WantText(t, h.WantBusy(t, root, root), "(mapping)")
+			if stop(); i == 0 {
+				descriptors = len(h.Descriptors())
+			}
+		}
+		h.Eventually(t, "the later scans to have left nothing behind", func() bool { return len(h.Descriptors()) <= descriptors })
+	})
+}
+
+func TestConcurrentCallsEachGetTheirHolders(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		var calls sync.WaitGroup
+		for i := range 20 {
+			h.Build(t, fmt.Sprint("tmpfs /r/", i))
+			h.Hold(t, fmt.Sprint("/r/", i))
+		}
+		for i := range 20 {
+			calls.Add(1)
+			go func() {
+				defer calls.Done()
+				root := fmt.Sprint("/r/", i)
+				h.WantText(t, h.WantBusy(t, root, root), fmt.Sprint("held by PID ", os.Getpid(), " "))
+			}()
+		}
+		calls.Wait()
+	})
 }

@@ -23,7 +23,7 @@ type Target struct {
 	Inside bool
 
 	// Each look sets these: the root's path as the mounter spells it, and whether that has come
-	// to lead elsewhere because the mount that the root was on has gone.
+	// to lead to another directory.
 	Listed   string
 	Replaced bool
 }
@@ -100,9 +100,10 @@ func (j *Job) Table() (*mounttree.Table, error) {
 // look finds the tree, to that depth at least. The predicates of Keep run here, on the calling goroutine.
 func (j *Job) look(depth kernel.Depth) error {
 	var replaced []*Target
+	standing := slices.DeleteFunc(slices.Clone(j.Targets), func(t *Target) bool { return t.Replaced })
 	table, err := j.list(depth, func(t *worker.Task) error {
 		// The table lists only paths. Check that ours still lead to the directories we resolved.
-		for _, target := range j.Targets {
+		for _, target := range standing {
 			t.Beat()
 			if err := cmp.Or(t.Err(), target.Root.Confirm(t)); errors.Is(err, rootpath.ErrReplaced) {
 				replaced = append(replaced, target)
@@ -112,16 +113,18 @@ func (j *Job) look(depth kernel.Depth) error {
 		}
 		return nil
 	})
-	if err == nil && len(replaced) > 0 { // only a whole table that is read afterwards tells why
-		table, err = j.Table()
-	}
 	if err != nil {
 		return err
 	}
 	for _, target := range replaced {
-		// If somebody has unmounted what held the root, its mounts have gone with that.
 		target.Replaced = true
-		if table.Node(target.Root.Mount) != nil || !target.Inside && table.HasMountWithin(target.Listed) {
+	}
+	if len(replaced) > 0 { // only a whole table that is read afterwards tells why
+		return j.look(kernel.Everything)
+	}
+	for _, target := range j.Targets {
+		// If somebody has unmounted what held the root, its mounts have gone with that.
+		if target.Replaced && (table.Node(target.Root.Mount) != nil || !target.Inside && table.HasMountWithin(target.Listed)) {
 			j.failures.Add("verify", target.Root.Path, rootpath.ErrReplaced)
 		}
 	}

@@ -17,7 +17,10 @@ import (
 
 	"go.uber.org/multierr"
 
+	"github.com/teardown/teardown/cleanup"
+	"github.com/teardown/teardown/internal/mounttree"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
+	"github.com/teardown/teardown/internal/worker"
 	"github.com/teardown/teardown/mount"
 	"github.com/teardown/teardown/mount/mounttest"
 )
@@ -253,5 +256,63 @@ func TestAttemptThatForceHasWokenIsWaitedFor(t *testing.T) {
 		woken := wokenByForce{l.Mount(r+"/v", "nfs"), make(chan struct{})}
 		h.Must(t, mount.UnmountTree(t.Context(), r, mount.WithMounter(woken), mount.StallTimeout(time.Minute), mount.Force(mount.IfBlocked)))
 		l.want("1m0.325s")
+	})
+}
+
+func TestAllRootsDrawOnOneRetryBudget(t *testing.T) {
+	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		var targets []cleanup.Target
+		for i := range 150 {
+			targets = append(targets, cleanup.Target{Path: fmt.Sprint(r, "/", i)})
+			l.Mount(targets[i].Path+"/v", "tmpfs").Busy(targets[i].Path+"/v", -1)
+		}
+		h.Must(t, cleanup.TeardownAll(t.Context(), targets, cleanup.WithUnmount(mount.WithMounter(l), mount.Detach(mount.AsFallback))))
+		if took := time.Since(l.start); took != 2*time.Second || len(l.Paths()) > 0 {
+			t.Errorf("%d mounts are left after %v", len(l.Paths()), took)
+		}
+	})
+}
+
+func TestInnerTargetsDetachDoesNotReachTheShareAroundIt(t *testing.T) {
+	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		l.Mount(r+"/share", "nfs").Mount(r+"/share/in/v", "tmpfs").Fail(r+"/share/in/v", syscall.ESTALE)
+		targets := []cleanup.Target{{Path: r}, {Path: r + "/share/in", Options: []cleanup.Option{cleanup.WithUnmount(mount.Detach(mount.AsFallback))}}}
+		h.WantFailures(t, cleanup.TeardownAll(t.Context(), targets, cleanup.WithUnmount(mount.WithMounter(l))), r+"/share/in/v")
+		l.want("0s", "0s /share/in/v", "0s /share/in/v detach")
+	})
+}
+
+// viaSystem has a fake's mounts, and blocks on a worker as the system's mounter does.
+type viaSystem struct{ *timeline }
+
+func (v viaSystem) Unmount(ctx context.Context, m mount.Mount, mode mount.Mode) error {
+	work := worker.Work{Name: "unmount", Mount: mounttree.Mount(m), Mode: mounttree.Mode(mode)}
+	return worker.DoAlone(ctx, work, func(t *worker.Task) error {
+		if mode.Detach {
+			return v.timeline.Unmount(t, m, mode)
+		}
+		<-t.Done()
+		return t.Err()
+	})
+}
+
+func TestWrapperRoundTheSystemHasTheCallersStallTimeout(t *testing.T) {
+	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		l.Mount(r+"/v", "tmpfs")
+		_ = mount.UnmountTree(t.Context(), r, mount.WithMounter(viaSystem{l}), mount.StallTimeout(10*time.Minute), mount.Detach(mount.IfBlocked))
+		if want := "10m0.025s /v detach"; !slices.Equal(l.calls, []string{want}) {
+			t.Errorf("got %q, want %q", l.calls, want)
+		}
+	})
+}
+
+func TestHungFakeHoldsUpNoOtherFake(t *testing.T) {
+	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		l.hang("/v", "tmpfs")
+		h.WantError(t, l.run(t.Context()), mount.ErrInFlight)
+		for _, healthy := range []mount.Mounter{mounttest.New(r + "/v"), h.Wrapped{Mounter: mounttest.New(r + "/v")}} {
+			h.Must(t, cleanup.Teardown(t.Context(), r, cleanup.WithUnmount(mount.WithMounter(healthy))))
+		}
+		h.WantError(t, cleanup.SafeRemoveAll(t.Context(), r, cleanup.WithUnmount(mount.WithMounter(&h.Wrapped{Mounter: l}))), mount.ErrInFlight)
 	})
 }

@@ -86,3 +86,15 @@ func (s *Server) AwaitHang(name string) {
 
 // Kill leaves the mount dead: every request fails with ENOTCONN.
 func (s *Server) Kill() { s.stop() }
+
+// CountLookups returns a function that says how often name has been looked up since.
+func (s *Server) CountLookups(name string) func() int {
+	s.t.Helper()
+	const never = 1 << 20
+	s.HangLookup(name, never)
+	return func() int {
+		info, err := os.Stat(s.cmd.Args[1] + hangSuffix + name)
+		hosttest.Must(s.t, err)
+		return never - int(info.Size())
+	}
+}

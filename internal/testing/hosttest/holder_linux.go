@@ -47,6 +47,23 @@ var references = map[string]func(dir string) error{
 			return nil
 		})
 	},
+	// On FUSE the last munmap of a dirty file waits for the server, with the memory map locked.
+	// The file "unmap" beside the directory gives the order.
+	"dirty-map": func(dir string) error {
+		fd, err := unix.Open(dir+"/f", unix.O_RDWR, 0)
+		mapped, mapErr := unix.Mmap(fd, 0, 1, unix.PROT_WRITE, unix.MAP_SHARED)
+		if err != nil || mapErr != nil {
+			return errors.Join(err, mapErr)
+		}
+		mapped[0] = 1
+		go func() {
+			for unix.Access(filepath.Dir(dir)+"/unmap", unix.F_OK) != nil {
+				time.Sleep(time.Millisecond)
+			}
+			_ = unix.Munmap(mapped)
+		}()
+		return nil
+	},
 	"thread-cwd":  func(dir string) error { return onLaterThread(unix.CLONE_FS, func() error { return unix.Chdir(dir) }) },
 	"thread-root": func(dir string) error { return onLaterThread(unix.CLONE_FS, func() error { return unix.Chroot(dir) }) },
 	"thread-file": func(dir string) error {
