@@ -234,12 +234,9 @@ func TestStuckProcessCostsOneThreadAndHidesNoOtherAsRoot(t *testing.T) {
 		server.Stall()
 		defer server.Resume()
 		h.Write(t, "/other/unmap")
-		h.Eventually(t, "the process to be stuck", func() bool {
-			threads, _ := filepath.Glob(fmt.Sprint("/proc/", stuck.Process.Pid, "/task/*/syscall"))
-			return slices.ContainsFunc(threads, func(file string) bool {
-				call, _ := os.ReadFile(file)
-				return strings.HasPrefix(string(call), fmt.Sprint(unix.SYS_MUNMAP, " "))
-			})
+		h.Eventually(t, "a read of its mappings to block", func() bool {
+			reader := exec.CommandContext(h.Deadline(t, time.Second), "/bin/cat", fmt.Sprint("/proc/", stuck.Process.Pid, "/maps"))
+			return reader.Run() != nil && !reader.ProcessState.Exited()
 		})
 		var descriptors int
 		for i := range 12 {

@@ -47,7 +47,7 @@ var references = map[string]func(dir string) error{
 			return nil
 		})
 	},
-	// On FUSE the last munmap of a dirty file waits for the server, with the memory map locked.
+	// To map something over a dirty file of FUSE waits for the server, with the memory map locked.
 	// The file "unmap" beside the directory gives the order.
 	"dirty-map": func(dir string) error {
 		fd, err := unix.Open(dir+"/f", unix.O_RDWR, 0)
@@ -60,7 +60,7 @@ var references = map[string]func(dir string) error{
 			for unix.Access(filepath.Dir(dir)+"/unmap", unix.F_OK) != nil {
 				time.Sleep(time.Millisecond)
 			}
-			_ = unix.Munmap(mapped)
+			_, _, _ = unix.Syscall6(unix.SYS_MMAP, uintptr(unsafe.Pointer(&mapped[0])), 1, unix.PROT_READ, unix.MAP_FIXED|unix.MAP_PRIVATE|unix.MAP_ANONYMOUS, 0, 0)
 		}()
 		return nil
 	},
