@@ -32,6 +32,7 @@ type call struct {
 	name     string  // for errors that are about no target in particular
 	failures fault.List
 
+	several bool               // it was given more than one target
 	targets []*target          // outer roots first, without those that have nothing to do
 	byPath  map[string]*target // by the real path of the root, and as the caller spelled it
 	kept    []*rootpath.Trail
@@ -44,7 +45,7 @@ type call struct {
 
 // do resolves the roots, once for all steps, and runs work.
 func (e entryPoint) do(ctx context.Context, targets []Target, opts []Option, work func(*call)) (err error) {
-	c := &call{entry: e, ctx: ctx, byPath: map[string]*target{}, route: rootpath.NewRoute()}
+	c := &call{entry: e, ctx: ctx, several: len(targets) > 1, byPath: map[string]*target{}, route: rootpath.NewRoute()}
 	if len(targets) > 0 {
 		c.name = targets[0].Path
 	}
@@ -210,7 +211,7 @@ func (c *call) remove() {
 	if c.failures.Len() > before {
 		return
 	}
-	for _, t := range slices.Backward(c.targets) {
+	for _, t := range slices.SortedStableFunc(slices.Values(c.targets), func(a, b *target) int { return b.depth - a.depth }) {
 		if c.ctx.Err() != nil && errors.Is(c.failures.Err(c.name, newError), c.ctx.Err()) {
 			return // one error says so for all
 		}

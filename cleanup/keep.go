@@ -33,11 +33,11 @@ func (c *call) resolveKept() {
 		for _, given := range t.keep {
 			add(given, rootpath.Whole, t)
 		}
-		if t.staysInPart() && len(c.targets) > 1 {
+		if t.staysInPart() && c.several {
 			add(t.given.Path, rootpath.Skipped, t)
 			c.route.Add(rootpath.Skipped, t.path())
 		}
-		if t.removal.EmptyMountedRoot && len(c.targets) > 1 { // its disk stays, and so does the source of that
+		if t.removal.EmptyMountedRoot && c.several { // its disk stays, and so does the source of that
 			c.route.Add(rootpath.Passage, t.path())
 			c.route.Files[t.removal.Root.File] |= rootpath.Skipped
 		}
@@ -53,7 +53,7 @@ func (c *call) resolveKept() {
 
 // identifyDirs lets a root be known to lie in a kept directory that has another name.
 func (c *call) identifyDirs() {
-	if len(c.targets) == 1 {
+	if !c.several {
 		return
 	}
 	var trails []*rootpath.Trail
@@ -63,7 +63,7 @@ func (c *call) identifyDirs() {
 	}
 	if c.failures.Check(c.entry.op, c.name, rootpath.NewRoute().Trace(c.ctx, c.pool, nil, trails)) {
 		for i, t := range c.targets {
-			t.dirs = append(trails[i].Files, t.removal.Root.File)
+			t.dirs = slices.Concat(trails[i].Files, []sys.FileID{t.removal.Root.File})
 		}
 	}
 }
@@ -151,7 +151,8 @@ func (c *call) refuseAstray(owners map[*rootpath.Trail]*target) {
 // dropKeptRoots leaves a root alone that lies in something kept.
 func (c *call) dropKeptRoots() {
 	c.targets = slices.DeleteFunc(c.targets, func(t *target) bool {
-		return c.route.InKept(t.path()) || slices.ContainsFunc(t.dirs, func(dir sys.FileID) bool { return c.route.Files[dir]&rootpath.Whole != 0 })
+		isKept := func(dir sys.FileID) bool { return c.route.Files[dir]&rootpath.Whole != 0 }
+		return c.several && (c.route.InKept(t.path()) || slices.ContainsFunc(t.dirs, isKept))
 	})
 }
 

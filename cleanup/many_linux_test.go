@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -208,5 +209,16 @@ func TestRootOnAShareIsRefusedBeforeTheUnmountAsRoot(t *testing.T) {
 		h.WantMounts(t, "/share/r", "/share/r/v")
 		h.Must(t, cleanup.Teardown(t.Context(), "/share/r", cleanup.AllowNetwork()))
 		h.WantGone(t, "/share/r")
+	})
+}
+
+func TestRootsSideBySideAreDeletedInTheOrderGiven(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "dir /b", "dir /c/in", "dir /a")
+		var removed []string
+		h.Must(t, cleanup.TeardownAll(t.Context(), targets("/b", "/c", "/a", "/c/in"), cleanup.OnEvent(func(e cleanup.Event) { removed = append(removed, e.Path) })))
+		if want := []string{"/c/in", "/b", "/c", "/a"}; !slices.Equal(removed, want) {
+			t.Errorf("removed %q, want %q", removed, want)
+		}
 	})
 }

@@ -3,6 +3,7 @@ package cleanup
 import (
 	"context"
 	"errors"
+	"io/fs"
 
 	"go.uber.org/multierr"
 
@@ -43,7 +44,7 @@ func Preview(ctx context.Context, root string, opts ...Option) (Plan, error) {
 			c.leftovers = job.Tree.Leftovers()
 		}, c.refuseStaying, func() { remove.Run(ctx, t.unmount.Pool, t.removal, &c.failures) })
 	})
-	if err != nil && (!looked || ctx.Err() != nil || fault.IsAny(err, fault.ErrInFlight, errors.ErrUnsupported)) {
+	if err != nil && (!looked || ctx.Err() != nil || fault.IsAny(err, fault.ErrInFlight, errors.ErrUnsupported, fs.ErrInvalid)) {
 		return Plan{}, err
 	}
 	plan.Refused = multierr.Errors(err)

@@ -25,6 +25,7 @@ type target struct {
 	keep    []string
 
 	outer *target // the innermost other root that it lies in
+	depth int     // how many roots it lies in
 	// covered is set if an outer root unmounts, verifies and removes its path in any case.
 	covered bool
 	// dirs identifies the root and the directories above it. It is known only where a path is kept.
@@ -78,13 +79,14 @@ func (c *call) relate() {
 	if len(c.targets) > 0 {
 		c.name = c.targets[0].path()
 	}
-	slices.SortStableFunc(c.targets, func(a, b *target) int { return cmp.Compare(a.path(), b.path()) })
 	c.mergeSameRoots()
-	for _, t := range c.targets {
+	for _, t := range slices.SortedStableFunc(slices.Values(c.targets), func(a, b *target) int { return cmp.Compare(a.path(), b.path()) }) {
 		root, u := t.removal.Root, t.unmount
 		t.outer = mounttree.Nearest(c.byPath, root.Path)
-		u.Inside = t.outer != nil && t.outer.unmount.Mounter.Is(u.Mounter) && (!t.staysInPart() || t.outer.path() == root.Path)
-		t.covered = t.outer != nil && !t.staysInPart() && (t.outer.covered || !t.outer.removal.EmptyDirsOnly)
+		if outer := t.outer; outer != nil {
+			u.Inside = outer.unmount.Mounter.Is(u.Mounter) && (!t.staysInPart() || outer.path() == root.Path)
+			t.depth, t.covered = outer.depth+1, !t.staysInPart() && (outer.covered || !outer.removal.EmptyDirsOnly)
+		}
 		if u.Inside { // its mounts are the outer root's too, so its options come on top of that one's
 			base := config{unmounting: t.outer.unmount.Config}
 			base.unmounting.KeepRoot = false
@@ -94,6 +96,7 @@ func (c *call) relate() {
 		u.KeepRoot, u.LayersOnly, u.Removes = t.removal.EmptyMountedRoot, c.entry.layersOnly, c.removes
 		c.byPath[root.Path] = t
 	}
+	slices.SortStableFunc(c.targets, func(a, b *target) int { return a.depth - b.depth })
 	for _, t := range c.targets {
 		c.byPath[t.removal.Root.Spelled] = cmp.Or(c.byPath[t.removal.Root.Spelled], t)
 	}

@@ -3,6 +3,7 @@ package rootpath
 import (
 	"cmp"
 	"path"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -110,7 +111,7 @@ func (tr *tracer) visit(name string, isLink, isLast bool) error {
 	case isLink:
 		tr.route.Add(Passage, paths...)
 	case isLast:
-		need, trail.Ends, trail.Files = trail.Need, append(paths, tr.roots[file]...), append(trail.Files, file)
+		need, trail.Ends, trail.Files = trail.Need, slices.Concat(paths, tr.roots[file]), append(trail.Files, file)
 	default:
 		tr.here, trail.Files = paths, append(trail.Files, file)
 	}

@@ -187,9 +187,9 @@ func (e *engine) nextPass() (pause time.Duration, hope bool) {
 
 // note takes in the result of an unmount. If the look did not show children, they may be why it is busy.
 func (e *engine) note(res result, mayHaveChildren bool) {
-	r, busy := res.record, errors.Is(res.err, syscall.EBUSY)
+	r := res.record
 	e.troubled = e.troubled || res.err != nil
-	if r.gone || mayHaveChildren && busy {
+	if r.gone || mayHaveChildren && errors.Is(res.err, syscall.EBUSY) {
 		return
 	}
 	knownBlocked := r.blocked > 0 && !r.queued
@@ -197,6 +197,11 @@ func (e *engine) note(res result, mayHaveChildren bool) {
 	if r.blocked > 0 && !r.queued && (!res.yielded || !knownBlocked) {
 		r.emit(InFlight, nil)
 	}
+	e.announce(res)
+}
+
+func (e *engine) announce(res result) {
+	r, busy := res.record, errors.Is(res.err, syscall.EBUSY)
 	if res.mode.Force && (r.gone || busy) {
 		r.emit(Forced, res.err)
 	}
