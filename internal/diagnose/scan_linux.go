@@ -133,7 +133,7 @@ func (s *scan) inspect(what string, look func()) {
 	s.inProcess.Store(true)
 	defer s.inProcess.Store(false)
 	stuck := false
-	err := s.task.ClaimAfter(worker.Work{Name: what}, func(others []*worker.Task) *worker.Task {
+	err := s.task.ClaimAfter(&worker.Work{Name: what}, func(others []*worker.Task) *worker.Task {
 		i := slices.IndexFunc(others, func(other *worker.Task) bool { return other.Work.Name == what })
 		stuck = i >= 0 && others[i].Silence() >= s.patience
 		if i < 0 || stuck {

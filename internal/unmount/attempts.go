@@ -38,7 +38,7 @@ type attempt struct {
 	cut       bool
 	mode      mounttree.Mode
 	overtakes bool
-	record    *record // nil for a cut
+	record    *record
 
 	target     *Target
 	patience   time.Duration // how long it may be silent before it is left behind
@@ -59,10 +59,10 @@ type result struct {
 }
 
 func (e *engine) start(a *attempt) {
-	a.target, a.patience = e.targetOf(a.node), worker.Patience
-	if a.record != nil {
-		a.patience += a.record.extraPatience
+	if a.cut {
+		a.record = &record{target: e.targetOf(a.node)}
 	}
+	a.target, a.patience = a.record.target, worker.Patience+a.record.extraPatience
 	mounter, table, n := e.Mounter, e.Tree.Table, a.node
 	work := worker.Work{Name: "unmount", Simulation: mounter.Simulation().Name, Mount: n.Mount, Mode: a.mode, Site: n.SharedSite(), Root: n.Root.Path, Local: true}
 	if a.cut {
@@ -75,7 +75,7 @@ func (e *engine) start(a *attempt) {
 		work.Via, work.Local = via.ID, false
 	}
 	task := a.target.Pool.Start(e.tasksCtx, func(t *worker.Task) error {
-		err := t.ClaimAfter(work, func(others []*worker.Task) *worker.Task {
+		err := t.ClaimAfter(&work, func(others []*worker.Task) *worker.Task {
 			rival, crowd := a.rival(&work, table, others), a.crowd(&work, table, others)
 			a.queued.Store(rival == nil && crowd != nil)
 			return cmp.Or(rival, crowd)
@@ -134,7 +134,7 @@ func (e *engine) next(ctx context.Context) (result, bool) {
 	}
 	// In a slow share each attempt would be left behind, and the next one's "blocked" would
 	// replace every real result.
-	if r.late && a.record != nil {
+	if r.late {
 		a.record.extraPatience += a.patience
 	}
 	t.Abandon()

@@ -53,6 +53,9 @@ func (r *record) emit(kind string, err error) { r.target.emit(kind, r.mount, err
 // update brings the records in line with a fresh look. New mounts are expected if the look
 // before could not see them all.
 func (e *engine) update(expected bool) {
+	if e.looks == 0 {
+		e.records = make(map[key]*record, len(e.Tree.Order))
+	}
 	e.looks++
 	var newcomers []*record
 	for _, n := range e.Tree.Order {

@@ -55,7 +55,7 @@ func (j *Job) Unmount() {
 	defer cancel()
 	e := &engine{
 		Job: j, pool: j.first.Pool, tasksCtx: ctx, shares: &shares{ctx: ctx, questions: map[topic]*question{}},
-		attempts: map[*worker.Task]*attempt{}, records: map[key]*record{}, twins: map[key]twin{},
+		attempts: map[*worker.Task]*attempt{}, twins: map[key]twin{},
 	}
 	done, interruption := e.loop()
 	if e.looks == 0 {

@@ -34,10 +34,11 @@ type Work struct {
 }
 
 // The registry is all that calls share. It outlives them, because a blocked thread does.
-var registry = struct {
+var registry struct {
 	sync.Mutex
-	tasks map[*Task]bool
-}{tasks: map[*Task]bool{}}
+	tasks  []*Task // that have claimed some work
+	others []*Task // saves register an allocation
+}
 
 // Claiming returns a function that claims w and then calls run.
 func Claiming(w Work, run func(*Task) error) func(*Task) error {
@@ -54,7 +55,7 @@ func Claiming(w Work, run func(*Task) error) func(*Task) error {
 // Parallel tests use the same paths on different fakes, and a fake is known only after its first
 // List. So a call that may have one waits for a lookup only if that has been left behind.
 func (t *Task) Claim(w Work) error {
-	return t.ClaimAfter(w, func(others []*Task) *Task {
+	return t.ClaimAfter(&w, func(others []*Task) *Task {
 		for _, other := range others {
 			theirs := &other.Work
 			samePath := theirs.Via == w.Via && (!t.pool.MayBeFake || other.Err() != nil)
@@ -68,7 +69,7 @@ func (t *Task) Claim(w Work) error {
 
 // ClaimAfter makes w the task's work, once pick finds no task that has to end first. pick is
 // shown the others of the same view and simulation.
-func (t *Task) ClaimAfter(w Work, pick func(others []*Task) *Task) error {
+func (t *Task) ClaimAfter(w *Work, pick func(others []*Task) *Task) error {
 	for t.Err() == nil {
 		first := t.register(w, pick)
 		if first == nil {
@@ -83,22 +84,19 @@ func (t *Task) ClaimAfter(w Work, pick func(others []*Task) *Task) error {
 
 // register gives up the task's earlier claim, so that no two tasks wait for each other.
 // With a nil pick it does no more than that.
-func (t *Task) register(w Work, pick func(others []*Task) *Task) (first *Task) {
+func (t *Task) register(w *Work, pick func(others []*Task) *Task) (first *Task) {
 	t.Beat()
 	registry.Lock()
 	defer registry.Unlock()
-	delete(registry.tasks, t)
+	registry.tasks = slices.DeleteFunc(registry.tasks, func(other *Task) bool { return other == t })
 	if pick == nil {
 		return nil
 	}
-	others := make([]*Task, 0, len(registry.tasks))
-	for other := range registry.tasks {
-		if other.View.ID == t.View.ID && other.Work.Simulation == w.Simulation {
-			others = append(others, other)
-		}
-	}
-	if first = pick(others); first == nil {
-		t.Work, registry.tasks[t] = w, true
+	isForeign := func(other *Task) bool { return other.View.ID != t.View.ID || other.Work.Simulation != w.Simulation }
+	registry.others = slices.DeleteFunc(append(registry.others[:0], registry.tasks...), isForeign)
+	defer clear(registry.others)
+	if first = pick(registry.others); first == nil {
+		t.Work, registry.tasks = *w, append(registry.tasks, t)
 	}
 	return first
 }
@@ -120,7 +118,7 @@ func (t *Task) BeginUnmount() error {
 func (p *Pool) InFlight(simulation string, roots ...string) (unmounts []*Task) {
 	registry.Lock()
 	defer registry.Unlock()
-	for t := range registry.tasks {
+	for _, t := range registry.tasks {
 		w := &t.Work
 		inTree := func(root string) bool {
 			byOtherName := w.Root != "" && !mounttree.Within(w.Mount.Path, w.Root)
@@ -165,7 +163,7 @@ func borrow(w *Work) (pool *Pool, limit time.Duration) {
 	registry.Lock()
 	defer registry.Unlock()
 	limit = DefaultLimit
-	for t := range registry.tasks {
+	for _, t := range registry.tasks {
 		if !t.pool.MayBeFake || t.Work.Root == "" || t.Err() != nil || !t.Work.Mount.Is(&w.Mount) {
 			continue
 		}

@@ -51,7 +51,7 @@ func (t *Task) end() {
 	if value := recover(); value != nil {
 		t.rethrow = func() { panic(value) }
 	}
-	t.register(Work{}, nil)
+	t.register(nil, nil)
 	close(t.ended)
 	t.wakeCaller()
 }
