@@ -5,12 +5,12 @@ import "context"
 // Teardown unmounts everything at or below root and then removes it: guard,
 // [mount.UnmountTree], verify, guard again, [SafeRemoveAll].
 //
-// A root on a share is refused before anything is unmounted. If a mount remains that
-// was not to be kept, nothing is deleted: the files beside
+// If a mount remains that was not to be kept, nothing is deleted: the files beside
 // a stuck volume are what its driver needs to try again. That includes a mount that sits
 // on one of the root's entries by another path and has to stay; its error matches
 // [ErrMountBoundary] too. What a fake mounter lists counts as mounted, on top of what
-// the kernel says. Deletion is never faked. A symlinked root is refused without [FollowRoot].
+// the kernel says. Deletion is never faked. A symlinked root is refused without [FollowRoot],
+// and a root on a share without [AllowNetwork], both before anything is unmounted.
 //
 // A layer on top of a shared bind may be impossible to unmount without its copy on the bind's
 // source. When all else has gone and no process is seen to use it, Teardown removes that mount
@@ -24,7 +24,8 @@ func Teardown(ctx context.Context, root string, opts ...Option) error {
 type Target struct {
 	Path string
 	// Options are for this root, on top of the call's. Where both set a time, a When or
-	// the mounter, these win.
+	// the mounter, these win. A root inside another that is to go whole also has that one's
+	// options for the unmount.
 	Options []Option
 }
 

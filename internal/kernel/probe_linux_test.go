@@ -31,7 +31,7 @@ func lookAt(t *testing.T, s mounttree.Root, depth kernel.Depth) (tree *mounttree
 		mounts, _, err := kernel.Look(task, kernel.Scope{Roots: roots, Depth: depth})
 		wholeTable := slices.ContainsFunc(mounts, func(m mounttree.Mount) bool { return m.Path == "/proc" })
 		if !wholeTable || depth == kernel.Everything {
-			tree = mounttree.Link(mounts).Select(mounttree.Selection{Roots: roots}, nil)
+			tree = mounttree.Link(mounts).Select(mounttree.Selection{Roots: roots, Allows: func(*mounttree.Node) mounttree.Mode { return mounttree.Mode{} }}, nil)
 		}
 		return err
 	}))

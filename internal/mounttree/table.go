@@ -33,6 +33,7 @@ type Node struct {
 	goes    bool // an outside copy that may go with its twin
 	reached bool // an outside twin of a mount whose unmount spreads
 	twins   *twinSet
+	allows  Mode // the ways in which it may be unmounted, beside the plain one
 	// removedAs is the mount point of its stack by the root's path, if the caller is going to
 	// remove that. It is empty for a mount inside another of the tree.
 	removedAs string

@@ -18,6 +18,9 @@ type Selection struct {
 	// Roots has outer ones first. One inside another takes the mounts in it as if it were alone.
 	Roots []*Root
 	Keep  func(Mount) bool // may be nil
+	// Allows says whether a mount may be detached or forced. Mounts that differ in that are
+	// foreign to each other, or one root's Detach would take a twin that is busy in another.
+	Allows func(*Node) Mode
 	// LayersOnly takes only the mounts on a root itself, and what is inside them.
 	LayersOnly bool
 	// Removes says which of the roots' entries the caller is going to remove. It is nil for a
@@ -162,7 +165,7 @@ func (tree *Tree) list(siblings []*Node) {
 			tree.Enclosures = append(tree.Enclosures, n)
 		}
 		if !n.Stays {
-			tree.Order = append(tree.Order, n)
+			tree.Order, n.allows = append(tree.Order, n), tree.selection.Allows(n)
 		}
 	}
 }
@@ -225,7 +228,7 @@ func (n *Node) Via() *Node {
 }
 
 // MayForce reports whether n is a network mount whose filesystem is mounted
-// nowhere but on mounts that are to go, and their copies. A forced unmount fails I/O on them all.
+// nowhere but on mounts that may be forced, and their copies. A forced unmount fails I/O on them all.
 func (tree *Tree) MayForce(n *Node) bool {
 	if !n.IsNetwork() {
 		return false
@@ -233,7 +236,7 @@ func (tree *Tree) MayForce(n *Node) bool {
 	if tree.outsiders == nil {
 		tree.outsiders = map[device]bool{}
 		for i := range tree.Table.nodes {
-			if other := &tree.Table.nodes[i]; !other.Taken() && !other.goes {
+			if other := &tree.Table.nodes[i]; !other.allows.Force && (other.Taken() || !other.goes) {
 				tree.outsiders[other.device()] = true
 			}
 		}

@@ -36,8 +36,9 @@ type twinSet struct {
 }
 
 type twinKey struct {
-	site  Site
-	group uint64
+	site   Site
+	group  uint64
+	allows Mode
 }
 
 type twinIndex struct {
@@ -73,7 +74,7 @@ func (x *twinIndex) of(n *Node) *twinSet {
 	if n.Parent == nil || n.Parent.PeerGroup == 0 {
 		return nil
 	}
-	key := twinKey{n.site(), n.Parent.PeerGroup}
+	key := twinKey{n.site(), n.Parent.PeerGroup, n.allows}
 	if x.sets[key] == nil {
 		x.sets[key] = x.collect(key)
 	}
@@ -83,26 +84,28 @@ func (x *twinIndex) of(n *Node) *twinSet {
 func (x *twinIndex) collect(key twinKey) *twinSet {
 	set := &twinSet{firstOutside: math.MaxInt}
 	for _, n := range x.bySite[key.site] {
-		if !n.Taken() && !n.own {
+		if !key.includes(n) && !n.own {
 			set.firstOutside = min(set.firstOutside, n.age)
 		}
 		if x.receives(n.Parent, key.group) {
-			set.add(n)
+			set.add(n, key.includes(n))
 		}
 	}
 	// A chroot's table omits the mount it lies on. All that is known of a site
 	// there is how its path ends.
 	for _, n := range x.orphans {
 		if strings.HasSuffix(key.site.location, n.Path) {
-			set.add(n)
+			set.add(n, key.includes(n))
 		}
 	}
 	set.foreign = slices.Clone(set.outside)
 	return set
 }
 
-func (set *twinSet) add(n *Node) {
-	if n.Taken() {
+func (key twinKey) includes(n *Node) bool { return n.Taken() && n.allows == key.allows }
+
+func (set *twinSet) add(n *Node, inside bool) {
+	if inside {
 		set.inside = append(set.inside, n)
 	} else {
 		set.outside = append(set.outside, n)

@@ -131,6 +131,7 @@ func (j *Job) look(depth kernel.Depth) error {
 	s := mounttree.Selection{Roots: j.roots(), LayersOnly: j.first.LayersOnly, Keep: func(m mounttree.Mount) bool {
 		return slices.ContainsFunc(j.first.Keep, func(keep func(mounttree.Mount) bool) bool { return keep(m) })
 	}}
+	s.Allows = func(n *mounttree.Node) mounttree.Mode { return j.targetOf(n).allows() }
 	if !j.Mounter.InMemory() { // a fake's mounts outlive the removal of their mount points
 		s.Removes = j.first.Removes
 	}
@@ -153,7 +154,7 @@ func (j *Job) list(depth kernel.Depth, after func(*worker.Task) error) (*mounttr
 	scope, around, mode := kernel.Scope{Roots: j.roots(), Depth: depth}, j.first.Root.Path, mounttree.Mode{}
 	for _, t := range j.Targets {
 		scope.Sources = scope.Sources || len(t.Keep)+len(t.Listeners) > 0
-		mode = mounttree.Mode{Detach: mode.Detach || t.Detach != Never, Force: mode.Force || t.Force != Never}
+		mode.Detach, mode.Force = mode.Detach || t.allows().Detach, mode.Force || t.allows().Force
 		for !mounttree.Within(t.Root.Path, around) {
 			around, _ = mounttree.Split(around)
 		}
@@ -216,6 +217,9 @@ func (j *Job) spelling(table *mounttree.Table, root rootpath.Root) string {
 
 // targetOf returns the innermost target that a mount of the tree lies in.
 func (j *Job) targetOf(n *mounttree.Node) *Target {
+	if len(j.Targets) == 1 {
+		return j.first
+	}
 	return cmp.Or(mounttree.Nearest(j.byPath, cmp.Or(n.PathInRoot, n.Path)), j.byPath[n.Root.Path], j.first)
 }
 
@@ -234,6 +238,10 @@ func (j *Job) AwaitUnmounts() {
 
 func (j *Job) await(unmount *worker.Task) error {
 	return cmp.Or(mounttree.Nearest(j.byPath, unmount.Work.Mount.Path), j.first).Pool.Await(j.ctx, unmount)
+}
+
+func (t *Target) allows() mounttree.Mode {
+	return mounttree.Mode{Detach: t.Detach != Never, Force: t.Force != Never}
 }
 
 func (t *Target) emit(kind string, m mounttree.Mount, err error) {

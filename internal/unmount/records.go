@@ -153,7 +153,7 @@ func (e *engine) shareThatStops(n *mounttree.Node, r *record) (share *mounttree.
 	default:
 		share, blocked = e.shares.blame(t.Pool, n, around)
 	}
-	if share != nil && (e.of(share).target.Force != r.target.Force || e.of(share).target.Detach != r.target.Detach) {
+	if share != nil && e.of(share).target.allows() != r.target.allows() {
 		return nil, blocked
 	}
 	return share, blocked

@@ -316,3 +316,18 @@ func TestHungFakeHoldsUpNoOtherFake(t *testing.T) {
 		h.WantError(t, cleanup.SafeRemoveAll(t.Context(), r, cleanup.WithUnmount(mount.WithMounter(&h.Wrapped{Mounter: l}))), mount.ErrInFlight)
 	})
 }
+
+func TestOneTargetsDetachOrForceReachesNoMountOfAnother(t *testing.T) {
+	drastic := []cleanup.Option{cleanup.WithUnmount(mount.Detach(mount.FromStart), mount.Force(mount.FromStart))}
+	for _, other := range []string{r + "/b", r + "/a/in"} {
+		onVirtualClock(t, func(t *testing.T, l *timeline) {
+			l.Mount(r+"/a/pods", "tmpfs").Mount(r+"/a/pods/v", "nfs").BindRecursive(r+"/a/pods", other+"/x").Busy(r+"/a/pods/v", -1)
+			targets := []cleanup.Target{{Path: r + "/a"}, {Path: other, Options: drastic}}
+			h.WantFailures(t, cleanup.TeardownAll(t.Context(), targets, cleanup.WithUnmount(mount.WithMounter(l))), r+"/a/pods/v")
+			forced := slices.ContainsFunc(l.Calls(), func(call mounttest.Call) bool { return call.Mode.Force })
+			if want := []string{r + "/a/pods", r + "/a/pods/v"}; !slices.Equal(l.Paths(), want) || forced {
+				t.Errorf("left %q after %v", l.Paths(), l.Calls())
+			}
+		})
+	}
+}
