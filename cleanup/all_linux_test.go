@@ -73,6 +73,7 @@ func TestOneBadTargetStopsAllBeforeAnyUnmountAsRoot(t *testing.T) {
 			{bad: target("/b", cleanup.Option{}), want: fs.ErrInvalid},
 			{bad: target("/b", cleanup.Keep("/a/f")), want: fs.ErrInvalid},
 			{bad: target("/b"), opts: []cleanup.Option{cleanup.Keep("/c/f")}, want: fs.ErrInvalid},
+			{bad: target("/b"), opts: []cleanup.Option{cleanup.Keep("/none/../a/f")}, want: fs.ErrInvalid},
 			{bad: target("/b"), opts: []cleanup.Option{cleanup.Keep("")}, want: fs.ErrInvalid},
 			{bad: target("/b"), opts: []cleanup.Option{cleanup.Guard(nil)}, want: fs.ErrInvalid},
 			{bad: target("/share/d"), want: cleanup.ErrNetworkFilesystem},

@@ -20,6 +20,7 @@ type entryPoint struct {
 	refused       []string // options
 	neverUnmounts bool     // so a symlinked root is just a file, unless something is to be kept
 	layersOnly    bool     // nothing is unmounted but the root and what is inside it
+	several       bool     // a kept path may hold a root, which is then left alone
 }
 
 // A call is one of those functions at work, on any number of roots. Each of its steps is
@@ -32,7 +33,6 @@ type call struct {
 	name     string  // for errors that are about no target in particular
 	failures fault.List
 
-	several bool               // it was given more than one target
 	targets []*target          // outer roots first, without those that have nothing to do
 	byPath  map[string]*target // by the real path of the root, and as the caller spelled it
 	kept    []*rootpath.Trail
@@ -45,7 +45,7 @@ type call struct {
 
 // do resolves the roots, once for all steps, and runs work.
 func (e entryPoint) do(ctx context.Context, targets []Target, opts []Option, work func(*call)) (err error) {
-	c := &call{entry: e, ctx: ctx, several: len(targets) > 1, byPath: map[string]*target{}, route: rootpath.NewRoute()}
+	c := &call{entry: e, ctx: ctx, byPath: map[string]*target{}, route: rootpath.NewRoute()}
 	if len(targets) > 0 {
 		c.name = targets[0].Path
 	}

@@ -33,11 +33,11 @@ func (c *call) resolveKept() {
 		for _, given := range t.keep {
 			add(given, rootpath.Whole, t)
 		}
-		if t.staysInPart() && c.several {
+		if t.staysInPart() && len(c.targets) > 1 {
 			add(t.given.Path, rootpath.Skipped, t)
 			c.route.Add(rootpath.Skipped, t.path())
 		}
-		if t.removal.EmptyMountedRoot && c.several { // its disk stays, and so does the source of that
+		if t.removal.EmptyMountedRoot && len(c.targets) > 1 { // its disk stays, and so does the source of that
 			c.route.Add(rootpath.Passage, t.path())
 			c.route.Files[t.removal.Root.File] |= rootpath.Skipped
 		}
@@ -53,7 +53,7 @@ func (c *call) resolveKept() {
 
 // identifyDirs lets a root be known to lie in a kept directory that has another name.
 func (c *call) identifyDirs() {
-	if !c.several {
+	if !c.entry.several {
 		return
 	}
 	var trails []*rootpath.Trail
@@ -92,10 +92,11 @@ func (c *call) follow() {
 		names := c.namesOf(trail)
 		c.route.Add(rootpath.Whole, names...)
 		// A symlink that leads up to its own root, or above that, keeps itself alone.
-		if home := c.outermostAround(names); home == nil || !home.liesIn(trail) {
-			c.route.Add(rootpath.Whole, trail.Ends...)
-			c.route.Files[trail.End()] |= rootpath.Whole
+		if home := c.outermostAround(names); home != nil && home.liesIn(trail) {
+			trail.Ends, trail.Files = slices.DeleteFunc(trail.Ends, home.isWithin), nil
 		}
+		c.route.Add(rootpath.Whole, trail.Ends...)
+		c.route.Files[trail.End()] |= rootpath.Whole
 	}
 	delete(c.route.Files, sys.FileID{})
 }
@@ -119,16 +120,15 @@ func (c *call) outermostAround(paths []string) (outermost *target) {
 
 // liesIn reports whether the root is where a trail ends or below that, by any name.
 func (t *target) liesIn(trail *rootpath.Trail) bool {
-	holds := func(end string) bool { return mounttree.Within(t.path(), end) }
-	return slices.ContainsFunc(trail.Ends, holds) || trail.End() != (sys.FileID{}) && slices.Contains(t.dirs, trail.End())
+	return slices.ContainsFunc(trail.Ends, t.isWithin) || trail.End() != (sys.FileID{}) && slices.Contains(t.dirs, trail.End())
 }
 
 // refuseAstray makes sure that a typing mistake deletes nothing. A path has to lie below its own
-// root. One of a call with several roots has to lead into one of them, or hold one.
+// root. One given to TeardownAll itself has to lead into one of them, or hold one.
 func (c *call) refuseAstray(owners map[*rootpath.Trail]*target) {
 	for _, trail := range c.kept {
 		names, owner := c.namesOf(trail), owners[trail]
-		if len(c.targets) == 1 {
+		if !c.entry.several {
 			owner = c.targets[0]
 		}
 		text := "is not below the root"
@@ -138,7 +138,7 @@ func (c *call) refuseAstray(owners map[*rootpath.Trail]*target) {
 		if owner == nil {
 			text = "is outside every root"
 			valid = c.outermostAround(append(names, trail.Ends...)) != nil || slices.ContainsFunc(c.targets, func(t *target) bool {
-				return t.liesIn(trail) || mounttree.Within(t.path(), names[len(names)-1])
+				return t.liesIn(trail) || slices.ContainsFunc(names, t.isWithin)
 			})
 		}
 		if !valid && trail.Need == rootpath.Whole {
@@ -152,7 +152,7 @@ func (c *call) refuseAstray(owners map[*rootpath.Trail]*target) {
 func (c *call) dropKeptRoots() {
 	c.targets = slices.DeleteFunc(c.targets, func(t *target) bool {
 		isKept := func(dir sys.FileID) bool { return c.route.Files[dir]&rootpath.Whole != 0 }
-		return c.several && (c.route.InKept(t.path()) || slices.ContainsFunc(t.dirs, isKept))
+		return c.entry.several && (c.route.InKept(t.path()) || slices.ContainsFunc(t.dirs, isKept))
 	})
 }
 

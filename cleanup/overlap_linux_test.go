@@ -78,6 +78,17 @@ func TestRootsThatOverlap(t *testing.T) {
 			opts:    []cleanup.Option{cleanup.Keep("/w/a/f", "/w/c", "/w/l")},
 			left:    list{"a", "a/f", "c", "c/d", "c/d/f", "e", "e/f", "l"},
 		},
+		"the only one, kept by the call": {
+			layout:  list{"file /w/a/d/f"},
+			targets: targets("/w/a/d"),
+			opts:    []cleanup.Option{cleanup.Keep("/w/a")},
+			left:    list{"a", "a/d", "a/d/f"},
+		},
+		"a kept symlink to a bind of its root": {
+			layout:  list{"link /w/a/l m", "file /w/a/f", "private /", "bind /w/a /w/a/m"},
+			targets: all{target("/w/a", cleanup.Keep("/w/a/l"))},
+			left:    list{"a", "a/l", "a/m*", "a/m/l", "a/m/m"},
+		},
 		"a kept symlink to above the roots": {
 			layout:  list{"link /w/a/up /w", "file /w/a/f", "file /w/b/f"},
 			targets: all{target("/w/a", cleanup.Keep("/w/a/up")), target("/w/b")},

@@ -126,6 +126,8 @@ func (c *call) mergeSameRoots() {
 
 func (t *target) path() string { return t.unmount.Root.Path }
 
+func (t *target) isWithin(dir string) bool { return mounttree.Within(t.path(), dir) }
+
 // identity is the root's path where its directory is missing, or hidden by a mount that is to go.
 func (t *target) identity() string {
 	if file := t.unmount.Root.File; file != (sys.FileID{}) {

@@ -17,7 +17,7 @@ import "context"
 // point from a private copy of the mount namespace. That detaches the layers on it and no
 // others, and is reported as [mount.Detached].
 func Teardown(ctx context.Context, root string, opts ...Option) error {
-	return TeardownAll(ctx, []Target{{Path: root}}, opts...)
+	return entryPoint{op: "tear down"}.do(ctx, []Target{{Path: root}}, opts, (*call).tearDown)
 }
 
 // A Target is one root for [TeardownAll].
@@ -47,7 +47,7 @@ type Target struct {
 // A root that lies on a mount which another target unmounts goes out of sight with that mount,
 // and nothing on it is deleted.
 func TeardownAll(ctx context.Context, targets []Target, opts ...Option) error {
-	return entryPoint{op: "tear down"}.do(ctx, targets, opts, (*call).tearDown)
+	return entryPoint{op: "tear down", several: true}.do(ctx, targets, opts, (*call).tearDown)
 }
 
 // RemoveMountPoint clears all layers of one mount point, with the mounts inside

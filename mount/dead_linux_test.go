@@ -253,15 +253,7 @@ func TestChangesElsewhereRepeatNoLookupInAShareAsRoot(t *testing.T) {
 	eachWay(t, func(t *testing.T, way mount.Option) {
 		server := fusetest.Mount(t, "/backing", "/r/fuse", fusetest.Distant)
 		h.Build(t, "tmpfs /r/fuse/inner", "dir /churn")
-		ctx, stop := context.WithCancel(t.Context())
-		done := make(chan struct{})
-		go func() {
-			defer close(done)
-			for ctx.Err() == nil && unix.Mount("tmpfs", "/churn", "tmpfs", 0, "") == nil && unix.Unmount("/churn", unix.MNT_DETACH) == nil {
-				time.Sleep(10 * time.Millisecond)
-			}
-		}()
-		defer func() { stop(); <-done }()
+		defer churn(t, 10*time.Millisecond)()
 		lookups := server.CountLookups("inner")
 		h.Must(t, mount.UnmountTree(t.Context(), "/r", way))
 		if got := lookups(); got != 3 {

@@ -66,15 +66,7 @@ func TestUniqueIDsAreTheKernelsWhileMountsChange(t *testing.T) {
 				}
 			}
 			check()
-			ctx, stop := context.WithCancel(t.Context())
-			done := make(chan struct{})
-			go func() {
-				defer close(done)
-				for ctx.Err() == nil && unix.Mount("tmpfs", "/churn", "tmpfs", 0, "") == nil && unix.Unmount("/churn", unix.MNT_DETACH) == nil {
-					time.Sleep(50 * time.Microsecond)
-				}
-			}()
-			defer func() { stop(); <-done }()
+			defer churn(t, 50*time.Microsecond)()
 			for range 100 {
 				check()
 			}

@@ -1,7 +1,11 @@
 package mount_test
 
 import (
+	"context"
 	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/teardown/teardown/internal/testing/fusetest"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
@@ -21,4 +25,17 @@ func eachWay(t *testing.T, test func(t *testing.T, way mount.Option)) {
 			h.Run(t, func(t *testing.T) { test(t, mount.WithMounter(mounter)) })
 		})
 	}
+}
+
+// churn mounts and unmounts the directory /churn until it is stopped.
+func churn(t *testing.T, pause time.Duration) func() {
+	ctx, stop := context.WithCancel(t.Context())
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		for ctx.Err() == nil && unix.Mount("tmpfs", "/churn", "tmpfs", 0, "") == nil && unix.Unmount("/churn", unix.MNT_DETACH) == nil {
+			time.Sleep(pause)
+		}
+	}()
+	return func() { stop(); <-done }
 }
