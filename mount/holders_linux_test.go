@@ -227,13 +227,13 @@ func TestFileBackedMountIsNamedAsRoot(t *testing.T) {
 
 func TestStuckProcessCostsOneThreadAndHidesNoOtherAsRoot(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
-		h.Build(t, "file /backing/f", "file /src/f")
+		h.Build(t, "file /backing/f", "file /backing/g", "file /src/f")
 		server := fusetest.Mount(t, "/backing", "/other/fuse")
-		stuck := h.Holder.Command(t, "dirty-map", "/other/fuse")
+		stuck := h.Holder.Command(t, "stuck-map", "/other/fuse")
 		h.Start(t, stuck)
 		server.Stall()
 		defer server.Resume()
-		h.Write(t, "/other/unmap")
+		h.Write(t, "/other/lock")
 		h.Eventually(t, "a read of its mappings to block", func() bool {
 			reader := exec.CommandContext(h.Deadline(t, time.Second), "/bin/cat", fmt.Sprint("/proc/", stuck.Process.Pid, "/maps"))
 			return reader.Run() != nil && !reader.ProcessState.Exited()

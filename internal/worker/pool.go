@@ -110,8 +110,6 @@ func (p *Pool) Start(ctx context.Context, run func(*Task) error) *Task {
 // Wait is the watchdog. It returns the first of the pool's tasks that has ended, or has been
 // silent for as long as limit says. It returns nil if ctx ends before that.
 func (p *Pool) Wait(ctx context.Context, limit func(*Task) time.Duration, tasks ...*Task) *Task {
-	watch := time.NewTicker(min(tick, p.Limit))
-	defer watch.Stop()
 	for {
 		for _, t := range tasks {
 			if t.HasEnded() || t.Silence() >= limit(t) {
@@ -120,7 +118,7 @@ func (p *Pool) Wait(ctx context.Context, limit func(*Task) time.Duration, tasks 
 		}
 		select {
 		case <-p.wake:
-		case <-watch.C:
+		case <-time.After(min(tick, p.Limit)):
 		case f := <-p.calls:
 			f()
 		case <-ctx.Done():

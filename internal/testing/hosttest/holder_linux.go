@@ -47,23 +47,7 @@ var references = map[string]func(dir string) error{
 			return nil
 		})
 	},
-	// To map something over a dirty file of FUSE waits for the server, with the memory map locked.
-	// The file "unmap" beside the directory gives the order.
-	"dirty-map": func(dir string) error {
-		fd, err := unix.Open(dir+"/f", unix.O_RDWR, 0)
-		mapped, mapErr := unix.Mmap(fd, 0, 1, unix.PROT_WRITE, unix.MAP_SHARED)
-		if err != nil || mapErr != nil {
-			return errors.Join(err, mapErr)
-		}
-		mapped[0] = 1
-		go func() {
-			for unix.Access(filepath.Dir(dir)+"/unmap", unix.F_OK) != nil {
-				time.Sleep(time.Millisecond)
-			}
-			_, _, _ = unix.Syscall6(unix.SYS_MMAP, uintptr(unsafe.Pointer(&mapped[0])), 1, unix.PROT_READ, unix.MAP_FIXED|unix.MAP_PRIVATE|unix.MAP_ANONYMOUS, 0, 0)
-		}()
-		return nil
-	},
+	"stuck-map":   lockMemoryMap,
 	"thread-cwd":  func(dir string) error { return onLaterThread(unix.CLONE_FS, func() error { return unix.Chdir(dir) }) },
 	"thread-root": func(dir string) error { return onLaterThread(unix.CLONE_FS, func() error { return unix.Chroot(dir) }) },
 	"thread-file": func(dir string) error {
@@ -77,6 +61,36 @@ var references = map[string]func(dir string) error{
 	"socket-deleted":  func(dir string) error { return errors.Join(listen(dir+"/s"), os.Remove(dir+"/s")) },
 	"socket-network":  func(dir string) error { return listen(dir + "/s") },
 	"socket-symlink":  func(dir string) error { return errors.Join(os.Symlink(dir, "/link"), listen("/link/s")) },
+}
+
+// lockMemoryMap maps the files f and g of a FUSE mount. Once the file "lock" has appeared beside
+// that, it waits for the server with its memory map locked.
+func lockMemoryMap(dir string) error {
+	var mapped [2]uintptr
+	for i, name := range []string{"/f", "/g"} {
+		fd, err := unix.Open(dir+name, unix.O_RDWR, 0)
+		memory, mapErr := unix.Mmap(fd, 0, 1, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+		if err != nil || mapErr != nil {
+			return errors.Join(err, mapErr)
+		}
+		if mapped[i] = uintptr(unsafe.Pointer(&memory[0])); i == 0 {
+			memory[0] = 1
+		}
+	}
+	mem, err := os.Open("/proc/self/mem")
+	mapOverF := func() {
+		_, _, _ = unix.Syscall6(unix.SYS_MMAP, mapped[0], 1, unix.PROT_READ, unix.MAP_FIXED|unix.MAP_PRIVATE|unix.MAP_ANONYMOUS, 0, 0)
+	}
+	go func() {
+		for unix.Access(filepath.Dir(dir)+"/lock", unix.F_OK) != nil {
+			time.Sleep(time.Millisecond)
+		}
+		mapOverF() // newer kernels write the dirty page out under the lock
+		// Older ones hold it to read g for /proc/self/mem, and a writer that waits stops all readers.
+		time.AfterFunc(time.Second, mapOverF)
+		_, _ = mem.ReadAt(make([]byte, 1), int64(mapped[1]))
+	}()
+	return err
 }
 
 func withFile(dir string, use func(fd int) error) error {
