@@ -79,11 +79,14 @@ func TestAllRootsShareOneCapOnErrors(t *testing.T) {
 
 type countingLists struct {
 	mount.Mounter
-	lists atomic.Int32
+	lists  atomic.Int32
+	before map[int32]func() // the nth List
 }
 
 func (c *countingLists) List(ctx context.Context, q mount.Query) ([]mount.Mount, error) {
-	c.lists.Add(1)
+	if act := c.before[c.lists.Add(1)]; act != nil {
+		act()
+	}
 	return c.Mounter.List(ctx, q)
 }
 
@@ -220,5 +223,17 @@ func TestRootsSideBySideAreDeletedInTheOrderGiven(t *testing.T) {
 		if want := []string{"/c/in", "/b", "/c", "/a"}; !slices.Equal(removed, want) {
 			t.Errorf("removed %q, want %q", removed, want)
 		}
+	})
+}
+
+func TestLookThatFindsOneRootReplacedChecksTheOthersAgain(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "file /p/r/d/f", "tmpfs /volume/r/v")
+		mounter := &countingLists{Mounter: mount.System(), before: map[int32]func(){
+			1: func() { h.Must(t, os.Rename("/p/r/d", "/away")); h.Mkdir(t, "/p/r/d") },
+			2: func() { h.Build(t, "rbind /volume /p") },
+		}}
+		h.WantError(t, cleanup.TeardownAll(t.Context(), targets("/p/r", "/p/r/d"), cleanup.WithUnmount(mount.WithMounter(mounter))), unix.ESTALE)
+		h.WantMounts(t, "/p", "/p", "/p/r/v")
 	})
 }

@@ -104,6 +104,11 @@ func TestRootsThatOverlap(t *testing.T) {
 			targets: all{target("/w/k"), target("/w/k/disk", keepDisk)},
 			left:    list{"k", "k/disk*"},
 		},
+		"the source of a disk to be emptied, inside one to be removed": {
+			layout:  list{"file /w/o/f", "file /w/o/src/f", "bind /w/o/src /w/k"},
+			targets: all{target("/w/o"), target("/w/k", keepDisk)},
+			left:    list{"k*", "o", "o/src"},
+		},
 		"a disk to be emptied and also removed": {
 			layout:  list{"file /w/k/beneath", "tmpfs /w/k", "file /w/k/f", "tmpfs /w/k/v"},
 			targets: all{target("/w/k"), target("/w/k", keepDisk)},

@@ -58,7 +58,7 @@ func TestWithoutMountIDsOnlyFakesWork(t *testing.T) {
 }
 
 func TestOverlayDirectoryThatLeavesTheCacheIsStillTheRoot(t *testing.T) {
-	h.Run(t, func(t *testing.T) {
+	withAndWithoutHandles(t, func(t *testing.T) {
 		h.Build(t, "tmpfs /lower", "tmpfs /rw", "dir /rw/upper", "dir /rw/work")
 		h.Mount(t, "overlay", "/o", "lowerdir=/lower,upperdir=/rw/upper,workdir=/rw/work,userxattr,xino=off")
 		// A remount drops this one filesystem's unused entries from the cache.
