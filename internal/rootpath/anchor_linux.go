@@ -65,7 +65,7 @@ func identify(view *sys.View, fd int, fstype string, isMountRoot bool) (_ *ancho
 		a.born = 0 // an overlay's changes on copy-up, and a server's is whatever it says
 	}
 	if fstype == "overlay" {
-		a.handle = sys.Handle(fd)
+		a.handle = sys.OverlayHandle(fd)
 	}
 	return a, err
 }

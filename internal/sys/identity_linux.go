@@ -166,11 +166,13 @@ func Incarnation(fd int) (mount uint64, born int64, notDir bool, err error) {
 	return mountIn(&st, unix.STATX_MNT_ID_UNIQUE), born, st.Mode&unix.S_IFMT != unix.S_IFDIR, err
 }
 
-// Handle returns a file's handle, or "" where there is none. An overlay has one from Linux 6.6
-// on, which unlike its inode number outlasts both the cache and a copy-up.
-func Handle(fd int) string {
+// OverlayHandle returns the handle of a file on an overlay, which unlike its inode number outlasts
+// both the cache and a copy-up. It is "" before Linux 6.6, and where the overlay has no handles of
+// its own, as in a user namespace: the kernel then makes one up from the inode number.
+func OverlayHandle(fd int) string {
+	const overlaysOwn = 0xf8 // OVL_FILEID_V1
 	handle, _, err := unix.NameToHandleAt(fd, "", unix.AT_EMPTY_PATH|handleFID)
-	if err != nil {
+	if err != nil || handle.Type() != overlaysOwn {
 		return ""
 	}
 	return string(handle.Bytes())
