@@ -64,8 +64,8 @@ func (c *call) refuseStaying() {
 				c.failures.Check("verify", t.path(), c.refusalAfter(t, job))
 			}
 		}
-		for _, n := range job.Tree.Staying() {
-			if job.Mounter != nil { // the walk cannot see a fake's mounts
+		if job.Mounter != nil { // the walk cannot see a fake's mounts
+			for _, n := range job.Tree.Staying() {
 				c.route.Add(rootpath.Skipped, c.respell(n.Path))
 			}
 		}

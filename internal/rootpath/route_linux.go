@@ -54,7 +54,7 @@ func (tr *tracer) follow(trail *Trail) error {
 	tr.trail, trail.Named, trail.Ends = trail, "", nil
 	rest, err := tr.walker.walk(trail.Absolute, true)
 	switch {
-	case isMissing(err) && Lexical(rest) != "": // it stays if it is made during the call
+	case isMissing(err) && !slices.Contains(elements(rest), ".."): // it stays if it is made during the call
 		err = tr.arrive()
 		trail.Ends, trail.Files = tr.pathsOf(rest), append(trail.Files, sys.FileID{})
 		trail.Named = cmp.Or(trail.Named, trail.Ends[0])

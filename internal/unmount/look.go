@@ -244,6 +244,10 @@ func (t *Target) allows() mounttree.Mode {
 	return mounttree.Mode{Detach: t.Detach != Never, Force: t.Force != Never}
 }
 
+func (j *Job) hasListeners() bool {
+	return slices.ContainsFunc(j.Targets, func(t *Target) bool { return len(t.Listeners) > 0 })
+}
+
 func (t *Target) emit(kind string, m mounttree.Mount, err error) {
 	for _, listen := range t.Listeners {
 		listen(kind, m, err)

@@ -263,7 +263,7 @@ func (e *engine) add(r *record, mode mounttree.Mode, res result) {
 
 // noteTwins remembers the outside twins of the tree, and of the mounts of the look before.
 func (e *engine) noteTwins(earlier []*mounttree.Node) {
-	if !slices.ContainsFunc(e.Targets, func(t *Target) bool { return len(t.Listeners) > 0 }) {
+	if !e.hasListeners() {
 		return
 	}
 	e.Tree.Twins(earlier, func(outside mounttree.Mount, inside *mounttree.Node) {

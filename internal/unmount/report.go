@@ -108,11 +108,11 @@ func (e *engine) leaveToRemoval(n *mounttree.Node, found diagnose.Finding) bool 
 // and still is when the retry budget that began at that time has passed. Removing a mount point
 // detaches its mounts in all other namespaces, and unlike an unmount it never says that one is busy.
 func (j *Job) RefuseHolders(points []mounttree.MountPoint, began time.Time) {
+	points = slices.DeleteFunc(points, func(p mounttree.MountPoint) bool {
+		detach := mounttree.Nearest(j.byPath, p.Path).Detach
+		return detach == AsFallback || detach == FromStart
+	})
 	for tries := 1; len(points) > 0; tries++ {
-		points = slices.DeleteFunc(points, func(p mounttree.MountPoint) bool {
-			detach := mounttree.Nearest(j.byPath, p.Path).Detach
-			return detach == AsFallback || detach == FromStart
-		})
 		found, err := diagnose.FindHoldersOn(j.ctx, j.first.Pool, points)
 		if err != nil {
 			j.failures.Add("unmount", j.first.Root.Path, fault.Prefix("cannot tell whether a mount on it is in use", err))
@@ -142,6 +142,9 @@ func (j *Job) RefuseHolders(points []mounttree.MountPoint, began time.Time) {
 // AnnounceDetached tells the listeners of the mounts that the removal of their mount points has
 // taken since the last look, and of the twins that have stayed.
 func (j *Job) AnnounceDetached() {
+	if !j.hasListeners() {
+		return
+	}
 	now, err := j.Table()
 	if err != nil {
 		return // the caller's own look reports that

@@ -67,8 +67,7 @@ func utabWithout(utab, target string) (rest string, found bool) {
 
 // isMountPoint asks the mount nothing.
 func isMountPoint(t *worker.Task, path string) (mounted bool, err error) {
-	parent, name := mounttree.Split(path)
-	dir, err := sys.PinDir(parent)
+	dir, name, err := sys.PinParent(path)
 	if err == nil {
 		defer sys.Close(dir)
 		mounted, err = t.View.IsMountPoint(dir, name)

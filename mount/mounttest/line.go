@@ -3,7 +3,6 @@ package mounttest
 import (
 	"cmp"
 	"errors"
-	"path"
 	"regexp"
 	"slices"
 	"strings"
@@ -32,7 +31,7 @@ func parseLine(line string) (m mounttree.Mount, err error) {
 	m, err = mounttree.FromFields(fields, last)
 	switch err = cmp.Or(err, checkNames(fields[3], fields[4], last[0], last[1]), checkPlaces(fields, last)); {
 	case err != nil:
-	case !path.IsAbs(m.Path) || path.Clean(m.Path) != m.Path:
+	case !mounttree.IsClean(m.Path):
 		err = errors.New("the mount point is not an absolute, clean path")
 	case !m.SetPropagation(strings.Join(fields[6:], " ")) || max(m.PeerGroup, m.Master) >= 1<<63:
 		err = errors.New("a peer group is not a number that the kernel gives")
