@@ -261,3 +261,16 @@ func TestChangesElsewhereRepeatNoLookupInAShareAsRoot(t *testing.T) {
 		}
 	})
 }
+
+// os.Getwd stats the working directory if $PWD is set.
+func TestRelativePathFromAHungWorkingDirectoryAsRoot(t *testing.T) {
+	eachWay(t, func(t *testing.T, way mount.Option) {
+		server := fusetest.Mount(t, "/backing", "/fuse")
+		h.Build(t, "tmpfs /r/v")
+		t.Chdir("/fuse")
+		server.Stall()
+		defer server.Resume()
+		h.Must(t, mount.UnmountTree(t.Context(), "../r", way))
+		h.WantMounts(t, "/r")
+	})
+}

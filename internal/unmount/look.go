@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"path/filepath"
 	"slices"
 
 	"github.com/teardown/teardown/internal/fault"
@@ -39,7 +40,8 @@ func (t *Target) Resolve(ctx context.Context, pool *worker.Pool, given string, r
 	t.Pool = pool.WithLimit(t.StallTimeout)
 	t.Pool.MayBeFake = t.Mounter != nil
 	t.Root, err = rootpath.Resolve(ctx, t.Pool, given, rules)
-	if t.Mounter == nil || err == nil && !t.Root.Link && t.Root.Path == rootpath.Spell(given) {
+	// To spell a relative path takes a stat of the working directory, which may be hung.
+	if t.Mounter == nil || err == nil && !t.Root.Link && filepath.IsAbs(given) && t.Root.Path == rootpath.Spell(given) {
 		return err
 	}
 	// The disk disagrees with the spelling, so it matters already whether the mounter is a fake.
