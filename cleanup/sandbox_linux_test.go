@@ -151,3 +151,31 @@ func TestMountsBelowADirectoryOfAShutDownXFSGoAsRoot(t *testing.T) {
 		t.Run(kernel, func(t *testing.T) { h.Run(t, func(t *testing.T) { eachKernel(t, kernel) }) })
 	}
 }
+
+// oldKernelProgram runs where uname says 2.6, under a filter that kills for every newer call.
+var oldKernelProgram = h.Program{Name: "old-kernel", Main: func([]string) error {
+	err := h.Filter(unix.SECCOMP_RET_KILL_PROCESS, unix.SYS_OPENAT2, unix.SYS_STATX, unix.SYS_STATMOUNT, unix.SYS_LISTMOUNT,
+		unix.SYS_OPEN_TREE, unix.SYS_PIDFD_OPEN, unix.SYS_PIDFD_GETFD, unix.SYS_FACCESSAT2, unix.SYS_KCMP)
+	ctx, atOnce := context.Background(), mount.RetryBusy(0)
+	if busy := mount.UnmountTree(ctx, "/busy", atOnce); !errors.Is(busy, unix.EBUSY) {
+		return fmt.Errorf("the busy mount gave %w", busy)
+	}
+	return errors.Join(err, cleanup.Teardown(ctx, "/r"), cleanup.RemoveMountPoint(ctx, "/target"), cleanup.SafeRemoveAll(ctx, "/files"))
+}}
+
+// On RHEL 8, systemd's filter kills the process for openat2.
+func TestNoCallIsTriedThatIsNewerThanTheKernel(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "rbind /dev /r/x/dev", "file /r/junk", "tmpfs /target", "file /files/d/junk", "tmpfs /busy")
+		h.Hold(t, "/busy")
+		h.OnOwnThread(t, func() {
+			const uname26 = 0x20000 // see personality(2)
+			if _, _, errno := unix.Syscall(unix.SYS_PERSONALITY, uname26, 0, 0); errno != 0 {
+				t.Error(errno)
+			} else if output, err := oldKernelProgram.Command(t).CombinedOutput(); err != nil {
+				t.Errorf("%v: %s", err, output)
+			}
+		})
+		h.WantGone(t, "/r", "/target", "/files")
+	})
+}

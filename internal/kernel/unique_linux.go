@@ -60,24 +60,29 @@ func listAll(t *worker.Task) (unique []uint64, err error) {
 
 func identifyByStatmount(t *worker.Task, unique []uint64, mounts []mounttree.Mount) error {
 	byID := make(map[uint64]uint64, len(unique))
+	unpaired := uint64(inFlux)
 	for _, u := range unique {
-		id, err := t.View.ListedID(u)
-		if t.Beat(); err == nil {
-			byID[id], err = u, t.Err()
-		}
-		if err != nil && err != unix.ENOENT {
+		t.Beat()
+		switch id, err := t.View.ListedID(u); {
+		case t.Err() != nil:
+			return t.Err()
+		case err == nil:
+			byID[id] = u
+		case err == unix.ENOSYS: // a hidden mount has a line too, and goes by its reusable ID
+			unpaired = 0
+		case err != unix.ENOENT:
 			return err
 		}
 	}
-	pair(mounts, byID)
+	pair(mounts, byID, unpaired)
 	return nil
 }
 
-func pair(mounts []mounttree.Mount, byID map[uint64]uint64) {
+func pair(mounts []mounttree.Mount, byID map[uint64]uint64, unpaired uint64) {
 	for i := range mounts {
 		unique, known := byID[mounts[i].ID]
 		if !known {
-			unique = inFlux
+			unique = unpaired
 		}
 		mounts[i].UniqueID = unique
 	}
@@ -111,7 +116,7 @@ func identifyByPath(t *worker.Task, w sys.Watch, roots map[string]bool, mounts [
 	if w.Changed() {
 		mounts, err = Table(t, roots)
 	}
-	pair(mounts, byID)
+	pair(mounts, byID, inFlux)
 	return mounts, err
 }
 

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"iter"
+	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -26,14 +27,25 @@ func RetryCount(call func() (int, error)) (int, error) {
 	}
 }
 
-// optional is a system call that a kernel may lack or a sandbox may forbid.
+// An optional is a system call that came with that release of Linux, and that a sandbox may forbid.
 // Only ENOSYS is remembered: EPERM may be about one file or one thread.
-type optional struct{ absent atomic.Bool }
+type optional struct {
+	major, minor int
+	absent       atomic.Bool
+}
 
-var openat2Call, statxCall optional
+var (
+	statxCall     = optional{major: 4, minor: 11}
+	openTreeCall  = optional{major: 5, minor: 2}
+	openat2Call   = optional{major: 5, minor: 6}
+	pidfdCalls    = optional{major: 5, minor: 6}
+	statmountCall = optional{major: 6, minor: 8} // and listmount
+)
 
+// try never makes a call that is newer than the kernel. A seccomp filter of the kernel's age
+// does not know it either, and systemd's kills the process for that.
 func (o *optional) try(call func() (int, error)) (int, error) {
-	if o.absent.Load() {
+	if o.absent.Load() || !KernelAtLeast(o.major, o.minor) {
 		return none, unix.ENOSYS
 	}
 	n, err := RetryCount(call)
@@ -99,14 +111,18 @@ func Stat(fd int) (st unix.Stat_t, err error) {
 	return st, err
 }
 
-// KernelAtLeast is for the few behaviours that no call can detect.
+// KernelAtLeast goes by the release that uname gives.
 func KernelAtLeast(major, minor int) bool {
-	var name unix.Utsname
-	var haveMajor, haveMinor int
-	_ = unix.Uname(&name) // a failure reads as 0.0
-	_, _ = fmt.Sscanf(unix.ByteSliceToString(name.Release[:]), "%d.%d", &haveMajor, &haveMinor)
+	haveMajor, haveMinor := release()
 	return haveMajor > major || haveMajor == major && haveMinor >= minor
 }
+
+var release = sync.OnceValues(func() (major, minor int) {
+	var name unix.Utsname
+	_ = unix.Uname(&name) // a failure reads as 0.0
+	_, _ = fmt.Sscanf(unix.ByteSliceToString(name.Release[:]), "%d.%d", &major, &minor)
+	return major, minor
+})
 
 // An Entry is one name in a directory.
 type Entry struct {

@@ -179,7 +179,8 @@ func (v *View) IsMountPoint(dir int, name string) (bool, error) {
 // empty directory, so that no mount can lie hidden there. It looks through a bind of dir
 // that has none of its mounts and is attached nowhere (Linux 5.2, CAP_SYS_ADMIN).
 func CoversNothing(dir int, name string) bool {
-	bare, err := unix.OpenTree(dir, "", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_EMPTY_PATH)
+	const flags = unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_EMPTY_PATH
+	bare, err := openTreeCall.try(func() (int, error) { return unix.OpenTree(dir, "", flags) })
 	if err != nil {
 		return false
 	}

@@ -129,7 +129,7 @@ func share(tid, other int, what uintptr) bool {
 // It needs Linux 5.6, CAP_NET_ADMIN and the right to trace the process.
 func PinSocketFile(pid, fd int) (int, error) {
 	const siocUnixFile = unix.SIOCPROTOPRIVATE
-	process, err := unix.PidfdOpen(pid, 0)
+	process, err := pidfdCalls.try(func() (int, error) { return unix.PidfdOpen(pid, 0) })
 	if err != nil {
 		return -1, err
 	}

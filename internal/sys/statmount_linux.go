@@ -46,7 +46,7 @@ const (
 
 func mountCall(number uintptr, id, param uint64, reply unsafe.Pointer, size uintptr) (int, error) {
 	request := mountRequest{size: uint32(unsafe.Sizeof(mountRequest{})), id: id, param: param}
-	return RetryCount(func() (int, error) {
+	return statmountCall.try(func() (int, error) {
 		n, _, errno := unix.Syscall6(number, uintptr(unsafe.Pointer(&request)), uintptr(reply), size, 0, 0, 0)
 		if errno != 0 {
 			return 0, errno
@@ -105,13 +105,17 @@ func (v *View) StatMount(fd int) (mounttree.Mount, bool) {
 }
 
 // ListedID returns mountinfo's ID for a unique one, without touching the mount. It
-// fails with ENOENT if that has gone, and with ENOSYS if there is no statmount.
+// fails with ENOENT if that has gone, and with ENOSYS if there is no statmount, or a security
+// module hides this mount from it.
 func (v *View) ListedID(unique uint64) (uint64, error) {
 	if !v.hasStatmount() {
 		return 0, unix.ENOSYS
 	}
 	var reply statmountReply
 	_, err := mountCall(unix.SYS_STATMOUNT, unique, statmountBasics, unsafe.Pointer(&reply), unsafe.Sizeof(reply))
+	if err == unix.EACCES || err == unix.EPERM {
+		return 0, unix.ENOSYS
+	}
 	return uint64(reply.id), err
 }
 

@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/teardown/teardown/internal/sys"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
 
@@ -243,5 +244,27 @@ func TestFdinfoWithoutAMountIDIsPassedOver(t *testing.T) {
 			t.Errorf("got %q", r.Error)
 		}
 		h.WantFiles(t, "/data/precious")
+	})
+}
+
+// SELinux refuses statmount for a filesystem that the caller may not statfs.
+func TestMountThatIsHiddenFromStatmountFailsNoLook(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "tmpfs "+root+"/v", "tmpfs "+root+"/v/inner")
+		tr := startVictim(t, "native")
+		listed := false
+		r, _ := tr.call(order{Scenario: "UnmountTree of a bundle"}, func(s step) {
+			switch {
+			case s.name == "listmount":
+				listed = true
+				h.Build(t, "tmpfs /elsewhere") // so that each mount has to be asked for its ID
+			case s.name == "statmount" && listed:
+				tr.fail(s, unix.EACCES)
+			}
+		})
+		if r.Error != "" || listed != sys.KernelAtLeast(6, 8) {
+			t.Errorf("got %q; listmount was called: %v", r.Error, listed)
+		}
+		h.WantMounts(t, root)
 	})
 }
