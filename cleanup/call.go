@@ -157,10 +157,19 @@ func (c *call) newJobs() []*unmount.Job {
 func (c *call) unmount() {
 	c.unmountBegan = time.Now()
 	for _, job := range c.newJobs() {
-		job.Unmount()
+		job.Unmount(func() bool {
+			before := c.failures.Len()
+			if len(c.jobs) == 1 { // another job may take a mount that this one leaves
+				c.spareDependents(job, beforeUnmount)
+			}
+			return c.failures.Len() > before
+		})
 		if job.Tree != nil {
 			c.leftovers = append(c.leftovers, job.Tree.Leftovers()...)
 		}
+	}
+	if len(c.jobs) > 1 {
+		c.inTurn(c.lookAgain)
 	}
 }
 

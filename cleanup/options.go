@@ -20,14 +20,15 @@ type Option struct {
 
 // A config is what options add up to.
 type config struct {
-	removal       remove.Request
-	unmounting    unmount.Config
-	unmounts      bool
-	followRoot    bool
-	emptyIfPlaced bool
-	keep          []string // as the caller gave them
-	guards        []func(context.Context) error
-	listeners     []func(Event)
+	removal          remove.Request
+	unmounting       unmount.Config
+	unmounts         bool
+	followRoot       bool
+	emptyIfPlaced    bool
+	ignoreDependents bool
+	keep             []string // as the caller gave them
+	guards           []func(context.Context) error
+	listeners        []func(Event)
 }
 
 // configure applies options on top of those in c.
@@ -101,6 +102,13 @@ func Unlock() Option {
 // provisioner that means to delete on a share. Mounts below it still stop the walk.
 func AllowNetwork() Option {
 	return Option{"AllowNetwork", func(c *config) error { c.removal.AllowNetwork = true; return nil }}
+}
+
+// IgnoreDependentMounts deletes files although a mount that stays is stored in them, as a bind is in
+// its source, an overlay in its layers, or a loop device in its image. That mount loses its data.
+// What a kept mount depends on still stays. On a crowded host it also saves a read of the mount table.
+func IgnoreDependentMounts() Option {
+	return Option{"IgnoreDependentMounts", func(c *config) error { c.ignoreDependents = true; return nil }}
 }
 
 // Guard makes check a condition: it is asked before the unmount and again before

@@ -42,7 +42,11 @@ func Preview(ctx context.Context, root string, opts ...Option) (Plan, error) {
 			}
 			job.Foresee()
 			c.leftovers = job.Tree.Leftovers()
-		}, c.refuseStaying, func() { remove.Run(ctx, t.unmount.Pool, t.removal, &c.failures) })
+		}, c.refuseStaying, func() { c.spareDependents(job, foreseen) }, func() {
+			if len(c.targets) > 0 {
+				remove.Run(ctx, t.unmount.Pool, t.removal, &c.failures)
+			}
+		})
 	})
 	if err != nil && (!looked || ctx.Err() != nil || fault.IsAny(err, fault.ErrInFlight, errors.ErrUnsupported, fs.ErrInvalid)) {
 		return Plan{}, err

@@ -152,16 +152,29 @@ func tearDownRandom(t *testing.T, seed uint64, steps []layouts.Step, mounter mou
 	var refused, unforeseen bool
 	with := cleanup.WithUnmount(mount.WithMounter(mounter))
 	tearDown := func() {
-		plan, planErr := cleanup.Preview(t.Context(), layouts.Root, with)
-		h.Must(t, planErr)
-		removed := 0
-		err = cleanup.Teardown(t.Context(), layouts.Root, with, cleanup.OnEvent(func(cleanup.Event) { removed++ }))
+		opts, removed := []cleanup.Option{with}, 0
+		try := func() cleanup.Plan {
+			plan, planErr := cleanup.Preview(t.Context(), layouts.Root, opts...)
+			h.Must(t, planErr)
+			err = cleanup.Teardown(t.Context(), layouts.Root, append(opts, cleanup.OnEvent(func(cleanup.Event) { removed++ }))...)
+			return plan
+		}
+		plan := try()
+		hasDependents := err != nil && strings.Contains(err.Error(), "IgnoreDependentMounts")
+		if hasDependents && removed == 0 {
+			opts = append(opts, cleanup.IgnoreDependentMounts())
+			plan = try()
+		}
+		// The refusal is right exactly if going on costs a mount its source.
+		if lost := mountsWithoutSource(t); err == nil && hasDependents != (len(lost) > 0) {
+			t.Errorf("refused for a dependent mount: %v; these lost their sources: %q", hasDependents, lost)
+		}
 		refused = checkResult(t, err)
 		if err != nil && removed > 0 {
 			t.Errorf("it failed after deleting %d entries", removed)
 		}
 		unforeseen = (err != nil) != (len(plan.Refused) > 0)
-		if remedyErr := followHints(t, err, with); remedyErr != nil {
+		if remedyErr := followHints(t, err, opts...); remedyErr != nil {
 			t.Errorf("following the hints gave %v", remedyErr)
 		}
 	}
@@ -176,6 +189,17 @@ func tearDownRandom(t *testing.T, seed uint64, steps []layouts.Step, mounter mou
 		t.Fatalf("seed %d, cloned %v: %q gave %v", seed, hi.cloned, hi.steps, err)
 	}
 	return outcome{refused: refused, removed: err == nil, unforeseen: unforeseen}
+}
+
+func mountsWithoutSource(t *testing.T) (paths []string) {
+	t.Helper()
+	for _, m := range h.Table(t) {
+		source, deleted := strings.CutSuffix(m.Root, "//deleted")
+		if deleted && path.Base(source) != path.Base(layouts.Root) { // another name of the root does not count
+			paths = append(paths, m.Mountpoint)
+		}
+	}
+	return paths
 }
 
 // checkResult reports whether a mount was left.

@@ -24,6 +24,8 @@ type target struct {
 	guards  []func(context.Context) error // its own, as are the paths to keep
 	keep    []string
 
+	ignoresDependents bool
+
 	outer *target // the innermost other root that it lies in
 	depth int     // how many roots it lies in
 	// covered is set if an outer root unmounts, verifies and removes its path in any case.
@@ -65,6 +67,9 @@ func (c *call) resolve(t *target) error {
 	if cfg.emptyIfPlaced && placed {
 		r.KeepDir, r.EmptyMountedRoot = true, true
 	}
+	// Only the table shows those mounts, and the ones that a disk on the root hides.
+	t.ignoresDependents = cfg.ignoreDependents || c.entry.layersOnly
+	u.Dependents = (!t.ignoresDependents || r.EmptyMountedRoot && u.Root.Mounted) && u.Root.Mount != 0 && c.pool.View.HasProc()
 	r.Root, r.Keep, r.OnEvent = u.Root, c.route, cfg.emitter()
 	r.AfterUnmount, r.RootOnly, r.AllowNetwork = !c.entry.neverUnmounts, c.entry.layersOnly, r.AllowNetwork || c.entry.layersOnly
 	return nil

@@ -68,9 +68,9 @@ func TeardownAll(ctx context.Context, targets []Target, opts ...Option) error {
 // link alone.
 //
 // It takes every option but [KeepDir], [EmptyMountedRoot], [EmptyIfMountedOrLinked],
-// [Keep] and [EmptyDirsOnly].
+// [Keep], [EmptyDirsOnly] and [IgnoreDependentMounts].
 func RemoveMountPoint(ctx context.Context, path string, opts ...Option) error {
-	refused := []string{"KeepDir", "EmptyMountedRoot", "EmptyIfMountedOrLinked", "Keep", "EmptyDirsOnly"}
+	refused := []string{"KeepDir", "EmptyMountedRoot", "EmptyIfMountedOrLinked", "Keep", "EmptyDirsOnly", "IgnoreDependentMounts"}
 	return entryPoint{op: "remove mount point", refused: refused, layersOnly: true}.do(ctx, []Target{{Path: path}}, opts, (*call).tearDown)
 }
 
@@ -87,6 +87,6 @@ func RemoveMountPoint(ctx context.Context, path string, opts ...Option) error {
 // lists counts as mounted, on top of what the kernel says; it is asked nothing else.
 func SafeRemoveAll(ctx context.Context, path string, opts ...Option) error {
 	return entryPoint{op: "remove", neverUnmounts: true}.do(ctx, []Target{{Path: path}}, opts, func(c *call) {
-		c.inTurn(c.admit, c.guard, c.removeAroundListed)
+		c.inTurn(c.admit, c.guard, c.removeAround)
 	})
 }

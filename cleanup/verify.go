@@ -39,18 +39,32 @@ func (c *call) requireNone(job *unmount.Job) {
 func (c *call) verify() {
 	c.refuseStaying()
 	for _, job := range c.jobs {
-		// Without a mount ID a root was missing, or the removal will say that this system cannot do it.
-		onDisk := slices.DeleteFunc(slices.Clone(job.Targets), func(t *unmount.Target) bool { return t.Root.Mount == 0 })
-		if job.Mounter == nil || len(onDisk) == 0 || c.failures.Len() > 0 {
-			continue
+		looks := []*unmount.Job{job}
+		if kernels := c.kernelsJob(job); kernels != nil {
+			if c.requireNone(kernels); kernels.Tree != nil {
+				c.refuseObstacles(kernels.Tree)
+			}
+			looks = append(looks, kernels)
 		}
-		kernels := unmount.NewJob(c.ctx, &c.failures, onDisk...)
-		kernels.Mounter = nil
-		c.requireNone(kernels)
-		if kernels.Tree != nil {
-			c.refuseObstacles(kernels.Tree)
+		for _, look := range looks {
+			if c.failures.Len() == 0 && c.mindsDependents() {
+				c.spareDependentsIn(look, beforeRemoval)
+			}
 		}
 	}
+}
+
+// kernelsJob returns a job that asks the kernel about the roots of a caller's mounter. It returns
+// nil if there is nothing to ask.
+func (c *call) kernelsJob(job *unmount.Job) *unmount.Job {
+	// Without a mount ID a root was missing, or the removal will say that this system cannot do it.
+	onDisk := slices.DeleteFunc(slices.Clone(job.Targets), func(t *unmount.Target) bool { return t.Root.Mount == 0 })
+	if job.Mounter == nil || len(onDisk) == 0 || c.failures.Len() > 0 && !c.entry.neverUnmounts {
+		return nil
+	}
+	kernels := unmount.NewJob(c.ctx, &c.failures, onDisk...)
+	kernels.Mounter = nil
+	return kernels
 }
 
 // refuseStaying names the mounts of the last look that stay, and on which the removal would fail half way.
@@ -114,21 +128,30 @@ func (c *call) refuseObstacles(tree *mounttree.Tree) {
 	}
 }
 
-// removeAroundListed stops at the mounts that a caller's mounter lists, as the walk does at real ones.
-func (c *call) removeAroundListed() {
+// removeAround stops at what other mounts depend on, and at the mounts that a caller's mounter
+// lists, as the walk does at real ones.
+func (c *call) removeAround() {
 	t := c.targets[0]
-	if t.unmount.Mounter != nil {
+	if t.unmount.Mounter != nil || c.mindsDependents() {
 		t.unmount.Keep = []func(mounttree.Mount) bool{func(mounttree.Mount) bool { return true }}
 		job := c.newJobs()[0]
-		if !job.Look() || !c.failures.Check("remove", c.name, c.refusalAfter(t, job)) {
+		if !job.Look() || job.Mounter != nil && !c.stopAtListed(t, job) || !c.spareDependents(job, beforeRemoval) {
 			return
-		}
-		for _, n := range job.Tree.Staying() {
-			if n.HiddenBy == nil && !c.keeps(n.Path) {
-				c.failures.Add("remove", c.respell(n.Path), t.removal.ErrBoundary())
-			}
-			c.route.Add(rootpath.Skipped, c.respell(n.Path))
 		}
 	}
 	c.remove()
+}
+
+// stopAtListed reports whether any of the root may be removed.
+func (c *call) stopAtListed(t *target, job *unmount.Job) bool {
+	if !c.failures.Check("remove", c.name, c.refusalAfter(t, job)) {
+		return false
+	}
+	for _, n := range job.Tree.Staying() {
+		if n.HiddenBy == nil && !c.keeps(n.Path) {
+			c.failures.Add("remove", c.respell(n.Path), t.removal.ErrBoundary())
+		}
+		c.route.Add(rootpath.Skipped, c.respell(n.Path))
+	}
+	return true
 }

@@ -117,15 +117,15 @@ type system struct{}
 
 func (system) List(ctx context.Context, q Query) ([]Mount, error) {
 	unmount.Declare(ctx, unmount.Simulation{})
-	var mounts []mounttree.Mount
+	var listing kernel.Listing
 	err := worker.DoAlone(ctx, worker.Work{Name: "table for " + q.Root}, func(t *worker.Task) (err error) {
-		mounts, _, err = kernel.Look(t, kernel.Scope{Roots: []*mounttree.Root{{Path: q.Root}}, Depth: kernel.Everything})
+		listing, err = kernel.Look(t, kernel.Scope{Roots: []*mounttree.Root{{Path: q.Root}}, Depth: kernel.Everything})
 		return err
 	})
 	if err != nil {
 		return nil, err
 	}
-	return convert[Mount](mounts), nil
+	return convert[Mount](listing.All), nil
 }
 
 func (system) Unmount(ctx context.Context, m Mount, mode Mode) error {

@@ -25,7 +25,7 @@ import (
 // is spared only with [StrictIsolation].
 func UnmountTree(ctx context.Context, root string, opts ...Option) error {
 	return onTree.do(ctx, "unmount", root, opts, func(job *unmount.Job) error {
-		job.Unmount()
+		job.Unmount(nil)
 		return nil
 	})
 }

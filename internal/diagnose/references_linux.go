@@ -2,9 +2,9 @@ package diagnose
 
 import (
 	"cmp"
-	"os"
+	"maps"
 	"path"
-	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -156,16 +156,13 @@ func (t thread) mappings() {
 
 // kernelReferences are those that the kernel holds for no process.
 func (s *scan) kernelReferences(mounts []mounttree.Mount) {
-	files, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
-	for _, file := range files {
-		if backing, err := os.ReadFile(file); err == nil {
-			device := "/dev/" + strings.Split(file, "/")[3]
-			s.usesPath(strings.TrimSuffix(string(backing), "\n"), Holder{How: loopDevice, Device: device})
-		}
+	files, err := sys.LoopFiles()
+	s.failed(err)
+	for _, name := range slices.Sorted(maps.Keys(files)) {
+		s.usesPath(files[name], Holder{How: loopDevice, Device: "/dev/" + name})
 	}
 	for _, m := range mounts {
-		// Without a block device, the source of these is the file or directory that they keep open.
-		if m.Major == 0 && (m.FSType == "erofs" || m.FSType == "ecryptfs") {
+		if m.IsFileBacked() {
 			s.usesPath(m.Source, Holder{How: fileBackedMount, Device: m.Path})
 		}
 	}

@@ -12,6 +12,26 @@ type Scope struct {
 	Depth Depth
 	// Sources is set if the caller's code gets to see the mounts, so Source must be right.
 	Sources bool
+	// Dependents is set if the look also has to show the mounts elsewhere whose files are in the
+	// roots. Those up to the unique ID Cleared are known to have none there.
+	Dependents bool
+	Cleared    uint64
+}
+
+// A Listing is the result of a look.
+type Listing struct {
+	// Mounts has at least what the scope asked for.
+	Mounts []mounttree.Mount
+	// Partial is set if they are only the mounts in sight.
+	Partial bool
+
+	// The rest is set only if the mount table was read.
+
+	// All is the whole table, and Overlays has the options of each overlay by its ID.
+	All      []mounttree.Mount
+	Overlays map[uint64]string
+	// Newest is the highest unique ID from before the read, or 0 if that is not known.
+	Newest uint64
 }
 
 // A Depth says how much a look shows. Each includes those before it.

@@ -13,9 +13,7 @@ import (
 const Supported = false
 
 // Look is not supported.
-func Look(*worker.Task, Scope) ([]mounttree.Mount, bool, error) {
-	return nil, false, errors.ErrUnsupported
-}
+func Look(*worker.Task, Scope) (Listing, error) { return Listing{}, errors.ErrUnsupported }
 
 // Check is not supported.
 func Check(*worker.Task, mounttree.Mount) error { return errors.ErrUnsupported }

@@ -11,21 +11,28 @@ import (
 )
 
 // Look returns at least what the scope asks for, by the cheapest way that is sure to show it.
-// It reports whether that is only what is in sight. Only the table's cost grows much with the
-// rest of the host, and one read of it serves any number of roots.
-func Look(t *worker.Task, s Scope) (mounts []mounttree.Mount, partial bool, err error) {
-	if s.Depth < Everything && len(s.Roots) == 1 {
+// Only the table's cost grows much with the rest of the host, and one read of it serves any
+// number of roots.
+func Look(t *worker.Task, s Scope) (Listing, error) {
+	if s.Depth < Everything && len(s.Roots) == 1 && (!s.Dependents || t.View.HasNoMountAfter(s.Cleared)) {
 		mounts, sure := probeRoot(t, s.Roots[0].Path, s.Roots[0].KeepRoot)
 		if sure && (len(mounts) == 0 || suffice(t, s, mounts[:len(mounts)-1])) {
-			return mounts, len(mounts) > 0 && s.Depth < Subtree, nil
+			return Listing{Mounts: mounts, Partial: len(mounts) > 0 && s.Depth < Subtree}, nil
 		}
 	}
 	roots := map[string]bool{}
 	for _, root := range s.Roots {
 		roots[root.Path] = true
 	}
-	mounts, err = identifiedTable(t, roots)
-	return mounts, false, err
+	listing := Listing{Overlays: map[uint64]string{}}
+	if err := listing.read(t, roots); err != nil {
+		return Listing{}, err
+	}
+	listing.Mounts = listing.All
+	if s.Depth < Everything {
+		listing.Mounts = mounttree.Around(listing.All, s.Roots)
+	}
+	return listing, nil
 }
 
 // suffice reports whether the mounts that a probe met are all that the scope asks for.

@@ -1,6 +1,7 @@
 package kernel_test
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"slices"
@@ -28,14 +29,42 @@ func lookAt(t *testing.T, s mounttree.Root, depth kernel.Depth) (tree *mounttree
 	t.Helper()
 	h.Must(t, worker.DoAlone(t.Context(), worker.Work{Name: "look"}, func(task *worker.Task) error {
 		roots := []*mounttree.Root{&s}
-		mounts, _, err := kernel.Look(task, kernel.Scope{Roots: roots, Depth: depth})
-		wholeTable := slices.ContainsFunc(mounts, func(m mounttree.Mount) bool { return m.Path == "/proc" })
-		if !wholeTable || depth == kernel.Everything {
-			tree = mounttree.Link(mounts).Select(mounttree.Selection{Roots: roots, Allows: func(*mounttree.Node) mounttree.Mode { return mounttree.Mode{} }}, nil)
+		listing, err := kernel.Look(task, kernel.Scope{Roots: roots, Depth: depth, Dependents: depth == kernel.Surroundings})
+		if listing.All == nil || depth >= kernel.Surroundings {
+			tree = mounttree.Link(listing.Mounts).Select(mounttree.Selection{Roots: roots, Allows: func(*mounttree.Node) mounttree.Mode { return mounttree.Mode{} }}, nil)
 		}
 		return err
 	}))
 	return tree
+}
+
+// verdicts gives all that the engine takes from a tree.
+func verdicts(tree *mounttree.Tree) (all []string) {
+	for _, n := range tree.Order {
+		cut, ok := n.CutFor(mounttree.Mode{})
+		all = append(all, fmt.Sprint(n.ID, cmp.Or(cut, n).ID, ok, n.ForeignTwin(), n.PathInRoot))
+	}
+	return append(all, fmt.Sprint(tree.Obstacles, tree.OrderMatters()))
+}
+
+func TestMountsAroundTheRootGiveTheSameTreeAsTheWholeTable(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		for seed := range uint64(layouts.Count(300)) {
+			arena := layouts.NewReal(t)
+			for _, step := range []func(uint64) []layouts.Step{layouts.Random, layouts.Tangled}[seed/2%2](seed) {
+				arena.Apply(step)
+				s := mounttree.Root{Path: layouts.Root, KeepRoot: seed%2 == 0}
+				around, whole := lookAt(t, s, kernel.Surroundings), lookAt(t, s, kernel.Everything)
+				if got, want := verdicts(around), verdicts(whole); !slices.Equal(got, want) {
+					t.Fatalf("seed %d, after %q: got %q, want %q", seed, step, got, want)
+				}
+				if seed == 0 && around.Table.IsMountPoint("/proc") {
+					t.Fatal("nothing was left out")
+				}
+			}
+			arena.Close()
+		}
+	})
 }
 
 func TestSubtreeShowsEveryMountUnderThePath(t *testing.T) {

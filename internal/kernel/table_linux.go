@@ -20,7 +20,19 @@ const Supported = true
 // Table returns the whole mount table. No mount under the roots that was there
 // throughout the read is missing from it.
 func Table(t *worker.Task, roots map[string]bool) ([]mounttree.Mount, error) {
-	read := func() ([]mounttree.Mount, bool, error) { return readOwn(t, nil) }
+	return readTable(t, roots, map[uint64]string{})
+}
+
+// readTable also notes the options of each overlay, which name its layers.
+func readTable(t *worker.Task, roots map[string]bool, overlays map[uint64]string) ([]mounttree.Mount, error) {
+	read := func() ([]mounttree.Mount, bool, error) {
+		return readOwn(t, func(m mounttree.Mount, options string) bool {
+			if m.FSType == "overlay" {
+				overlays[m.ID] = options
+			}
+			return true
+		})
+	}
 	if sys.KernelAtLeast(5, 8) {
 		mounts, _, err := read()
 		return mounts, err
@@ -50,13 +62,16 @@ func readUntilAgreed(read func() ([]mounttree.Mount, bool, error), roots map[str
 	}
 }
 
-func readOwn(t *worker.Task, stopAt func(mounttree.Mount) bool) (mounts []mounttree.Mount, changed bool, err error) {
+// A visitor is shown each line of the table, with its filesystem's options, while it wants more.
+type visitor func(m mounttree.Mount, options string) (more bool)
+
+func readOwn(t *worker.Task, visit visitor) (mounts []mounttree.Mount, changed bool, err error) {
 	fd, err := t.View.OpenThreadFile("mountinfo", unix.O_RDONLY)
 	if err != nil {
 		return nil, false, err
 	}
 	defer sys.Close(fd)
-	if mounts, err = parse(t, fd, stopAt); err != nil {
+	if mounts, err = parse(t, fd, visit); err != nil {
 		return nil, false, err
 	}
 	if changed = sys.Watch(fd).Changed(); changed {
@@ -72,13 +87,13 @@ func TableOf(t *worker.Task, pid string) ([]mounttree.Mount, error) {
 		return nil, err
 	}
 	defer sys.Close(fd)
-	return parse(t, fd, nil)
+	return parse(t, fd, func(mounttree.Mount, string) bool { return true })
 }
 
 // errDamaged does not quote the line, because mount options may hold passwords.
 var errDamaged = errors.New("the mount table has a line that cannot be parsed")
 
-func parse(t *worker.Task, fd int, stopAt func(mounttree.Mount) bool) ([]mounttree.Mount, error) {
+func parse(t *worker.Task, fd int, visit visitor) ([]mounttree.Mount, error) {
 	var mounts []mounttree.Mount
 	// A line has no limit: one overlay's options can fill megabytes.
 	lines := bufio.NewReader(&taskReader{task: t, fd: fd})
@@ -89,7 +104,7 @@ func parse(t *worker.Task, fd int, stopAt func(mounttree.Mount) bool) ([]mounttr
 		} else if err != nil && err != io.EOF {
 			return nil, err
 		}
-		m, ok := parseLine(line)
+		m, options, ok := parseLine(line)
 		if !ok {
 			return nil, errDamaged
 		}
@@ -97,7 +112,7 @@ func parse(t *worker.Task, fd int, stopAt func(mounttree.Mount) bool) ([]mounttr
 			mounts = slices.Grow(mounts, len(mounts)) // append would copy a large table five times over
 		}
 		mounts = append(mounts, m)
-		if stopAt != nil && stopAt(m) {
+		if !visit(m, options) {
 			return mounts, nil
 		}
 	}
@@ -106,14 +121,29 @@ func parse(t *worker.Task, fd int, stopAt func(mounttree.Mount) bool) ([]mounttr
 // parseLine reads one line of mountinfo, as proc_pid_mountinfo(5) describes it:
 //
 //	36 25 8:1 /dir /mount/point rw,noatime shared:1 master:2 - ext4 /dev/sda1 rw,discard
-func parseLine(line string) (m mounttree.Mount, ok bool) {
+func parseLine(line string) (m mounttree.Mount, options string, ok bool) {
+	var mount [6]string
+	var filesystem [2]string
 	head, tail, _ := strings.Cut(line, " - ")
-	mount, filesystem := strings.SplitN(head, " ", 7), strings.SplitN(tail, " ", 3)
-	if len(mount) < 6 || len(filesystem) < 3 {
-		return m, false
+	propagation, hasMount := cutFields(head, mount[:])
+	options, hasFilesystem := cutFields(tail, filesystem[:])
+	if !hasMount || !hasFilesystem {
+		return m, "", false
 	}
-	m, err := mounttree.FromFields(mount, filesystem)
-	return m, err == nil && (len(mount) == 6 || m.SetPropagation(mount[6]))
+	m, err := mounttree.FromFields(mount[:], filesystem[:])
+	return m, strings.TrimSuffix(options, "\n"), err == nil && m.SetPropagation(propagation)
+}
+
+// cutFields fills fields from the start of text. Unlike strings.Split it allocates nothing.
+func cutFields(text string, fields []string) (rest string, ok bool) {
+	ok = true
+	for i := range fields {
+		if !ok {
+			return "", false
+		}
+		fields[i], text, ok = strings.Cut(text, " ")
+	}
+	return text, true
 }
 
 // dropReusedIDs drops the mounts that went during the read and whose IDs newer
@@ -158,7 +188,7 @@ func FSType(t *worker.Task, fd int) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	mounts, _, err := readOwn(t, func(m mounttree.Mount) bool { return m.ID == id })
+	mounts, _, err := readOwn(t, func(m mounttree.Mount, _ string) bool { return m.ID != id })
 	if last := len(mounts) - 1; err == nil && last >= 0 && mounts[last].ID == id {
 		return mounts[last].FSType, nil
 	}

@@ -65,12 +65,12 @@ func TestParseLine(t *testing.T) {
 		},
 		"1 1 0:2 / /- rw - tmpfs  rw,name=a - b\n": {ID: 1, ParentID: 1, Minor: 2, FSRoot: "/", Path: "/-", FSType: "tmpfs"},
 	} {
-		if got, ok := parseLine(line); !ok || got != want {
+		if got, _, ok := parseLine(line); !ok || got != want {
 			t.Errorf("%q gave %+v, %v", line, got, ok)
 		}
 	}
 	for _, line := range []string{"\n", "1 1 0:2 / / rw tmpfs x rw", "1 1 0:2 / - tmpfs x rw", "1 x 0:2 / / rw - tmpfs x rw", "1 1 0:2 / / rw shared:x - tmpfs x rw"} {
-		if got, ok := parseLine(line); ok {
+		if got, _, ok := parseLine(line); ok {
 			t.Errorf("%q gave %+v", line, got)
 		}
 	}

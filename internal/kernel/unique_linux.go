@@ -19,31 +19,34 @@ const (
 	listBatch = 256
 )
 
-// identifiedTable is Table with unique IDs, as far as they can be had.
+// read reads the table, with unique IDs, as far as they can be had.
 //
 // mountinfo does not show them, and its own IDs are reused at once. So a unique ID
 // is paired with a line only if nothing changed in between, or if it was learnt before
 // the line was read. If that mount is still there later, it had the line's ID all along.
-func identifiedTable(t *worker.Task, roots map[string]bool) ([]mounttree.Mount, error) {
+func (l *Listing) read(t *worker.Task, roots map[string]bool) error {
 	w, err := t.View.Watch()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer t.View.Unwatch(w)
 	unique, listErr := listAll(t)
-	mounts, err := Table(t, roots)
+	l.All, err = readTable(t, roots, l.Overlays)
 	switch {
 	case err != nil:
-		return nil, err
+		return err
 	case listErr != nil:
-		return identifyByPath(t, w, roots, mounts)
-	case w.Changed() || len(unique) != len(mounts): // mountinfo omits a mount that was renamed out of its parent
-		return mounts, identifyByStatmount(t, unique, mounts)
+		return l.identifyByPath(t, w, roots)
+	case len(unique) > 0:
+		l.Newest = unique[len(unique)-1]
 	}
-	for i := range mounts {
-		mounts[i].UniqueID = unique[i]
+	if w.Changed() || len(unique) != len(l.All) { // mountinfo omits a mount that was renamed out of its parent
+		return identifyByStatmount(t, unique, l.All)
 	}
-	return mounts, nil
+	for i := range l.All {
+		l.All[i].UniqueID = unique[i]
+	}
+	return nil
 }
 
 func listAll(t *worker.Task) (unique []uint64, err error) {
@@ -90,34 +93,34 @@ func pair(mounts []mounttree.Mount, byID map[uint64]uint64, unpaired uint64) {
 
 // identifyByPath is for a seccomp filter, under which only statx may be used. It
 // serves the mounts in the roots that a lookup reaches without asking a server.
-func identifyByPath(t *worker.Task, w sys.Watch, roots map[string]bool, mounts []mounttree.Mount) ([]mounttree.Mount, error) {
-	paths := localPaths(mounts, roots)
+func (l *Listing) identifyByPath(t *worker.Task, w sys.Watch, roots map[string]bool) error {
+	paths := localPaths(l.All, roots)
 	if len(paths) == 0 {
-		return mounts, nil
+		return nil
 	}
 	if unique, err := sys.UniqueMountID(int(w), ""); unique == 0 {
-		return mounts, err // the kernel has none
+		return err // the kernel has none
 	}
-	byID := make(map[uint64]uint64, len(mounts))
-	for _, m := range mounts {
+	byID := make(map[uint64]uint64, len(l.All))
+	for _, m := range l.All {
 		byID[m.ID] = 0
 	}
 	for path := range paths {
 		id, unique, err := idsAt(path)
 		if sys.Exhausted(err) {
-			return nil, err
+			return err
 		}
 		if t.Beat(); t.Err() != nil {
-			return nil, t.Err()
+			return t.Err()
 		}
 		byID[id] = unique
 	}
 	var err error
 	if w.Changed() {
-		mounts, err = Table(t, roots)
+		l.All, err = readTable(t, roots, l.Overlays)
 	}
-	pair(mounts, byID, inFlux)
-	return mounts, err
+	pair(l.All, byID, inFlux)
+	return err
 }
 
 func localPaths(mounts []mounttree.Mount, roots map[string]bool) map[string]bool {

@@ -2,6 +2,7 @@ package mounttree
 
 import (
 	"slices"
+	"strings"
 )
 
 // An alias is a mount that sits on the root's own directory, or on something in it,
@@ -20,30 +21,51 @@ type Obstacle struct {
 }
 
 func (tree *Tree) findAliases() (aliases []alias) {
-	rootsIn := map[device]map[string]*Root{}
-	for _, root := range tree.selection.Roots {
-		point, known := tree.MountPoint(root.Path)
-		if known && rootsIn[point.Site.device] == nil {
-			rootsIn[point.Site.device] = map[string]*Root{}
-		}
-		if known {
-			rootsIn[point.Site.device][point.Site.location] = root
-		}
-	}
 	for i := range tree.Table.nodes {
 		n := &tree.Table.nodes[i]
-		if n.Parent == nil || n.Parent.Taken() || n.Taken() || rootsIn[n.Parent.device()] == nil {
+		if n.Parent == nil || n.Parent.Taken() || n.Taken() || tree.dirs[n.Parent.device()] == nil {
 			continue
 		}
-		at := n.site().location
-		if root := Nearest(rootsIn[n.Parent.device()], at); root != nil && n.Parent != root.Base {
-			if name := Rebase(at, root.Base.locate(root.Path), root.Path); name != root.Path || !root.KeepRoot {
-				aliases = append(aliases, alias{n, name, root})
-			}
+		dir, name := tree.dirs.Find(n.site())
+		if root := tree.roots[dir]; root != nil && n.Parent != root.Base && (name != root.Path || !root.KeepRoot) {
+			aliases = append(aliases, alias{n, name, root})
 		}
 	}
 	return aliases
 }
+
+// EntryAt returns the entry of a root that the path leads to, by whichever name of the root, or "".
+func (tree *Tree) EntryAt(path string) string {
+	holder := tree.Table.At(path)
+	if holder != nil {
+		_, entry := tree.dirs.Find(holder.SiteOf(path))
+		return entry
+	}
+	if Nearest(tree.roots, path) != nil { // on a chroot's own mount
+		return path
+	}
+	return ""
+}
+
+// SourceOf returns the entry of a root that m is a bind of, or "".
+func (tree *Tree) SourceOf(m *Mount) string {
+	if strings.HasSuffix(m.FSRoot, "//deleted") {
+		return ""
+	}
+	if _, entry := tree.dirs.Find(m.SiteOf(m.Path)); entry != "" || tree.Table.slash != nil {
+		return entry
+	}
+	// The table does not say where a chroot lies in its filesystem, so any directory may be its /.
+	for jail := range Upward(m.FSRoot) {
+		if entry := m.FSRoot[len(jail):]; jail != "/" && entry != "" && tree.EntryAt(entry) == entry {
+			return entry
+		}
+	}
+	return ""
+}
+
+// MayGo reports whether n is to be unmounted, or may go along with a mount that is.
+func (n *Node) MayGo() bool { return n.Taken() || n.goes || n.own || n.reached }
 
 // markOwn marks the aliases that are the tree's, with all that is inside them.
 // One that was so at the earlier look still is, though the twin that showed it has been unmounted.

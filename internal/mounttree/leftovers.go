@@ -46,7 +46,7 @@ func (tree *Tree) MountPoint(entry string) (MountPoint, bool) {
 	if base == nil || base.device() == (device{}) || !path.IsAbs(base.FSRoot) {
 		return MountPoint{}, false
 	}
-	return MountPoint{entry, Site{base.device(), base.locate(entry)}}, true
+	return MountPoint{entry, base.SiteOf(entry)}, true
 }
 
 // MountsOn returns the mounts that removing the entry at site would detach: those on it or

@@ -102,6 +102,11 @@ func (m *Mount) SameData(other *Mount) bool {
 // locate turns a path at or below the mount into a path within its filesystem.
 func (m *Mount) locate(path string) string { return Rebase(path, m.Path, m.FSRoot) }
 
+// IsFileBacked reports whether m's source is a file or directory that the kernel keeps open for it.
+func (m *Mount) IsFileBacked() bool {
+	return m.Major == 0 && (m.FSType == "erofs" || m.FSType == "ecryptfs")
+}
+
 // IsNetwork reports whether m is of a network or FUSE filesystem.
 func (m *Mount) IsNetwork() bool { return IsNetwork(m.FSType) }
 

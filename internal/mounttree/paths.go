@@ -35,7 +35,7 @@ func Split(path string) (dir, name string) {
 // Upward yields a clean path and then each directory above it.
 func Upward(path string) iter.Seq[string] {
 	return func(yield func(string) bool) {
-		for yield(path) && len(path) > 1 {
+		for yield(path) && len(path) > 1 && path[0] == '/' { // a namespace file's root is "net:[1]"
 			path, _ = Split(path)
 		}
 	}

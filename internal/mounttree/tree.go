@@ -42,6 +42,7 @@ type Tree struct {
 
 	selection Selection
 	roots     map[string]*Root
+	dirs      Dirs    // of the roots, where the table says in which filesystems they lie
 	tops      []*Node // the mounts on the roots' own filesystems, kept ones too
 	outermost []*Node // those of them that are not inside the mounts of an outer root
 	outsiders map[device]bool
@@ -51,7 +52,7 @@ type Tree struct {
 // Select marks the tree in the table, so a table serves one Select only. earlier is the tree of
 // the same call's last look, or nil.
 func (t *Table) Select(s Selection, earlier *Tree) *Tree {
-	tree := &Tree{Table: t, selection: s, roots: map[string]*Root{}, leftovers: map[string]Leftover{}}
+	tree := &Tree{Table: t, selection: s, roots: map[string]*Root{}, dirs: Dirs{}, leftovers: map[string]Leftover{}}
 	for _, tops := range tree.findTops() {
 		if !tops[0].inTree {
 			tree.markKept(tops, nil)
@@ -93,6 +94,9 @@ func (tree *Tree) findTops() (byBase [][]*Node) {
 			bases, rootsOn[root.Base] = append(bases, root.Base), map[string]*Root{}
 		}
 		rootsOn[root.Base][root.Path], tree.roots[root.Path] = root, root
+		if _, known := tree.MountPoint(root.Path); known {
+			tree.dirs.Add(&root.Base.Mount, root.Path)
+		}
 	}
 	for _, base := range bases {
 		var tops []*Node
@@ -177,6 +181,9 @@ func (n *Node) Walk(visit func(*Node)) {
 	}
 	visit(n)
 }
+
+// Roots returns the roots, each with its Base.
+func (tree *Tree) Roots() []*Root { return tree.selection.Roots }
 
 // Staying returns the outermost mounts of the tree that stay.
 func (tree *Tree) Staying() []*Node {

@@ -12,7 +12,34 @@ type Site struct {
 	location string
 }
 
-func (n *Node) site() Site { return Site{n.Parent.device(), n.Parent.locate(n.Path)} }
+func (n *Node) site() Site { return n.Parent.SiteOf(n.Path) }
+
+// SiteOf returns the entry at a path in m.
+func (m *Mount) SiteOf(path string) Site { return Site{m.device(), m.locate(path)} }
+
+// Dirs has directories by their places in their filesystems, so that what lies in one is known
+// through whichever mount it is seen. The values are their paths.
+type Dirs map[device]map[string]string
+
+// Add notes the directory at a path in m.
+func (d Dirs) Add(m *Mount, path string) {
+	if d[m.device()] == nil {
+		d[m.device()] = map[string]string{}
+	}
+	d[m.device()][m.locate(path)] = path
+}
+
+// Find returns the innermost directory that site is within, and the site's path there, or "".
+func (d Dirs) Find(site Site) (dir, entry string) {
+	if byLocation := d[site.device]; byLocation != nil {
+		for location := range Upward(site.location) {
+			if dir := byLocation[location]; dir != "" {
+				return dir, Rebase(site.location, location, dir)
+			}
+		}
+	}
+	return "", ""
+}
 
 // SharedSite returns what n has in common with every mount that its unmount can reach,
 // or that can reach it.

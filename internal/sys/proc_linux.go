@@ -15,6 +15,9 @@ import (
 
 // This file has what is learnt from /proc, and from other processes.
 
+// HasProc reports whether there is a /proc that shows this process, and so a mount table.
+func (v *View) HasProc() bool { return v.proc != none }
+
 // OpenProc opens a path in the view's /proc.
 func (v *View) OpenProc(path string, flags int) (int, error) {
 	if v.proc == none {

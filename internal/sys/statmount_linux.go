@@ -126,6 +126,13 @@ func (v *View) ListMounts(after uint64, ids []uint64) ([]uint64, error) {
 	return v.listmount(wholeTable, after, ids)
 }
 
+// HasNoMountAfter reports whether it is sure that no mount here is newer than the one that had
+// that unique ID.
+func (v *View) HasNoMountAfter(unique uint64) bool {
+	newer, err := v.ListMounts(unique, make([]uint64, 1))
+	return len(newer) == 0 && err == nil
+}
+
 // IsChildless reports whether it is sure that nothing is mounted in the mount with that
 // unique ID. The kernel goes through the whole namespace for this, ten times faster than for mountinfo.
 func (v *View) IsChildless(unique uint64) bool {

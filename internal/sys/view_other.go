@@ -14,5 +14,8 @@ func (*View) Go(f func(error)) { go f(nil) }
 // Close does nothing.
 func (*View) Close() {}
 
+// HasProc is false.
+func (*View) HasProc() bool { return false }
+
 // QuickRoot is not known.
 func QuickRoot() (Identity, bool) { return Identity{}, false }

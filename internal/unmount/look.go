@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/teardown/teardown/internal/dependents"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/mounttree"
@@ -22,6 +23,9 @@ type Target struct {
 	Pool *worker.Pool // with its stall timeout
 	// Inside is set if its mounts are in the tree of another target, so that only its options count.
 	Inside bool
+	// Dependents and Cleared are as in kernel.Scope.
+	Dependents bool
+	Cleared    uint64
 
 	// Each look sets these: the root's path as the mounter spells it, and whether that has come
 	// to lead to another directory.
@@ -57,14 +61,18 @@ func (t *Target) Resolve(ctx context.Context, pool *worker.Pool, given string, r
 // A Job is the work on any number of targets that have one mounter.
 type Job struct {
 	Mounter *Mounter
-	Targets []*Target       // outer roots first
-	Tree    *mounttree.Tree // as the last look saw it
+	Targets []*Target // outer roots first
+	// These are as the last look saw them.
+	Tree    *mounttree.Tree
+	Listing kernel.Listing
 
 	ctx      context.Context
 	failures *fault.List
 	first    *Target // has the settings that are the same for all
 	byPath   map[string]*Target
-	partial  bool // the last look showed only the mounts in sight
+
+	dependents   []dependents.Dependent
+	dependentsOf *mounttree.Tree
 }
 
 // NewJob returns a job that adds what goes wrong to failures.
@@ -92,6 +100,25 @@ func (j *Job) Foresee() {
 			j.failures.Add("unmount", n.Path, fault.Wrap(j.uncuttable(n), fault.ErrMountsRemain))
 		}
 	}
+}
+
+// Dependents returns the mounts of the last look that are not to go, and have data in the roots.
+func (j *Job) Dependents() ([]dependents.Dependent, error) {
+	tree, listing := j.Tree, j.Listing
+	if j.dependentsOf == tree {
+		return j.dependents, nil
+	}
+	var found []dependents.Dependent
+	work := worker.Work{Name: "find dependents of " + j.first.Root.Path, Via: j.first.Root.Via}
+	err := j.first.Pool.Do(j.ctx, work, func(t *worker.Task) (err error) {
+		found, err = dependents.Find(t, tree, listing)
+		return err
+	})
+	if err != nil {
+		return nil, fault.Prefix("cannot tell whether a mount is stored in it", err)
+	}
+	j.dependents, j.dependentsOf = found, tree
+	return found, nil
 }
 
 // Table returns the whole table, and sets each target's Listed.
@@ -153,23 +180,24 @@ func (j *Job) roots() (roots []*mounttree.Root) {
 
 // list asks the mounter once for all targets, and then calls after on the same worker.
 func (j *Job) list(depth kernel.Depth, after func(*worker.Task) error) (*mounttree.Table, error) {
-	scope, around, mode := kernel.Scope{Roots: j.roots(), Depth: depth}, j.first.Root.Path, mounttree.Mode{}
+	scope, around, mode := kernel.Scope{Roots: j.roots(), Depth: depth, Cleared: j.first.Cleared}, j.first.Root.Path, mounttree.Mode{}
 	for _, t := range j.Targets {
 		scope.Sources = scope.Sources || len(t.Keep)+len(t.Listeners) > 0
+		scope.Dependents = scope.Dependents || t.Dependents
 		mode.Detach, mode.Force = mode.Detach || t.allows().Detach, mode.Force || t.allows().Force
 		for !mounttree.Within(t.Root.Path, around) {
 			around, _ = mounttree.Split(around)
 		}
 	}
-	var mounts []mounttree.Mount
-	var partial bool
+	var listing kernel.Listing
 	mounter := j.Mounter
 	work := worker.Work{Name: "list " + j.first.Root.Path, Simulation: mounter.Simulation().Name, Via: j.first.Root.Via}
 	err := j.first.Pool.Do(j.ctx, work, func(t *worker.Task) (err error) {
 		if mounter == nil {
-			mounts, partial, err = kernel.Look(t, scope)
+			listing, err = kernel.Look(t, scope)
 		} else {
-			mounts, err = mounter.Calls.List(context.WithValue(t.Context, listingKey{}, mounter), around, mode)
+			listing.All, err = mounter.Calls.List(context.WithValue(t.Context, listingKey{}, mounter), around, mode)
+			listing.Mounts = listing.All
 		}
 		if err != nil {
 			return err
@@ -179,8 +207,8 @@ func (j *Job) list(depth kernel.Depth, after func(*worker.Task) error) (*mounttr
 	if err != nil {
 		return nil, err
 	}
-	j.partial = partial
-	return j.link(mounts)
+	j.Listing = listing
+	return j.link(listing.Mounts)
 }
 
 func (j *Job) link(mounts []mounttree.Mount) (*mounttree.Table, error) {

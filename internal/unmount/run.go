@@ -49,15 +49,16 @@ type engine struct {
 }
 
 // Unmount unmounts the tree. It adds no failure only if the last look found nothing to take but
-// the tree's Leftovers, and no unmount was in flight after it.
-func (j *Job) Unmount() {
+// the tree's Leftovers, and no unmount was in flight after it. It touches nothing if refuses, which
+// may be nil, objects to the first look.
+func (j *Job) Unmount(refuses func() bool) {
 	ctx, cancel := context.WithCancel(j.ctx)
 	defer cancel()
 	e := &engine{
 		Job: j, pool: j.first.Pool, tasksCtx: ctx, shares: &shares{ctx: ctx, questions: map[topic]*question{}},
 		attempts: map[*worker.Task]*attempt{}, twins: map[key]twin{},
 	}
-	done, interruption := e.loop()
+	done, interruption := e.loop(refuses)
 	if e.looks == 0 {
 		j.failures.Add("unmount", j.first.Root.Path, interruption)
 		return
@@ -72,10 +73,13 @@ func (j *Job) Unmount() {
 }
 
 // loop ends when the work is done, when nothing is left to try, or with what interrupted it.
-func (e *engine) loop() (done bool, interruption error) {
+func (e *engine) loop(refuses func() bool) (done bool, interruption error) {
 	for {
 		if err := e.lookAgain(); err != nil {
 			return false, err
+		}
+		if e.looks == 1 && refuses != nil && refuses() {
+			return true, nil
 		}
 		tried, changed := e.pass()
 		changed = e.awaitWoken() || changed
@@ -90,7 +94,7 @@ func (e *engine) loop() (done bool, interruption error) {
 			e.wait(pause)
 		case slices.ContainsFunc(e.tasks, e.isRescuing):
 			e.wait(min(longestBlockedPause, e.pool.Limit))
-		case tried, e.partial:
+		case tried, e.Listing.Partial:
 			// Look once more. A new child may be why a mount was busy, and a kept one may
 			// have children that are to go.
 		default:
@@ -113,7 +117,7 @@ func (e *engine) lookAgain() error {
 	if e.looks > 0 {
 		earlier = e.Tree.Order
 	}
-	expectsMore := e.looks == 0 || e.partial
+	expectsMore := e.looks == 0 || e.Listing.Partial
 	if err := e.look(e.depthNeeded()); err != nil {
 		return err
 	}
@@ -176,14 +180,14 @@ func (e *engine) pass() (tried, changed bool) {
 		}
 		r, _ := e.next(context.Background()) // each attempt ends or is left behind, whatever becomes of ctx
 		tried = true
-		changed = changed || !r.yielded && (e.partial || !errors.Is(r.err, syscall.EBUSY))
+		changed = changed || !r.yielded && (e.Listing.Partial || !errors.Is(r.err, syscall.EBUSY))
 		switch {
 		case r.late:
 			e.noteLate(r)
 		case r.cut:
 			e.noteCut(r, order.cutEnded(r.node, r.err == nil))
 		default:
-			e.note(r, e.partial)
+			e.note(r, e.Listing.Partial)
 			if r.err == nil {
 				offer(order.freedBy(r.node))
 			}

@@ -1,0 +1,123 @@
+package cleanup
+
+import (
+	"fmt"
+	"slices"
+	"syscall"
+
+	"github.com/teardown/teardown/internal/dependents"
+	"github.com/teardown/teardown/internal/fault"
+	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/rootpath"
+	"github.com/teardown/teardown/internal/unmount"
+	"github.com/teardown/teardown/mount"
+)
+
+// This file protects the files in the roots that some mount depends on: a bind's source, an
+// overlay's layer, a loop device's image.
+
+// A phase says how far the call has got when it looks for such mounts.
+type phase int
+
+const (
+	beforeUnmount phase = iota // a mount that may yet go is judged later
+	foreseen                   // the same, and no unmount follows
+	beforeRemoval
+)
+
+// mindsDependents is also true with IgnoreDependentMounts, if a mount may be kept.
+func (c *call) mindsDependents() bool {
+	return len(c.kept) > 0 && c.pool.View.HasProc() || slices.ContainsFunc(c.targets, func(t *target) bool { return t.unmount.Dependents })
+}
+
+// spareDependents asks the job's last look, and the kernel too if that was a mounter's. It reports
+// whether it could tell.
+func (c *call) spareDependents(job *unmount.Job, when phase) bool {
+	if !c.mindsDependents() {
+		return true
+	}
+	if !c.spareDependentsIn(job, when) {
+		return false
+	}
+	kernels := c.kernelsJob(job)
+	return kernels == nil || kernels.Look() && c.spareDependentsIn(kernels, when)
+}
+
+// spareDependentsIn keeps what a kept mount depends on, and fails for what any other mount does.
+func (c *call) spareDependentsIn(job *unmount.Job, when phase) bool {
+	if job.Listing.All == nil && len(job.Tree.Staying()) > 0 && !job.Look() {
+		return false
+	}
+	if job.Listing.All == nil { // no mount is new since the table was read, or only kept ones matter
+		return true
+	}
+	found, err := job.Dependents()
+	if !c.failures.Check("verify", c.name, err) {
+		return false
+	}
+	found = slices.DeleteFunc(slices.Clone(found), c.isHarmless)
+	if len(found) == 0 {
+		job.Targets[0].Cleared = job.Listing.Newest
+	}
+	spared := map[string]bool{}
+	for _, d := range found {
+		spared[c.respell(d.Entry)] = spared[c.respell(d.Entry)] || c.keepsMount(d.Mount)
+	}
+	for _, d := range found {
+		entry := c.respell(d.Entry)
+		ignored := c.route.InKept(entry) || mounttree.Nearest(c.byPath, entry).ignoresDependents
+		if !ignored && !mounttree.Nearest(spared, entry) && (!d.MayGo || when == beforeRemoval) {
+			c.failures.Add(c.entry.dependentOp(), entry, c.dependentError(d))
+			spared[entry] = true
+		}
+	}
+	if when != beforeUnmount {
+		c.keepEntries(spared)
+	}
+	return true
+}
+
+// isHarmless reports whether the entry may be deleted although the mount shows it.
+func (c *call) isHarmless(d dependents.Dependent) bool {
+	switch {
+	case slices.ContainsFunc(c.leftovers, func(l mounttree.Leftover) bool { return l.Has(d.Mount) }):
+		return true
+	case d.Role != dependents.Source && d.Role != dependents.SourceFile:
+		return false
+	case c.byPath[d.Entry] != nil: // the mount is just another name of a root
+		return true
+	}
+	// A file outlives its name, and every container has some, such as its /etc/hosts.
+	return d.Role == dependents.SourceFile && !c.keepsMount(d.Mount) && (d.MayGo || mounttree.Nearest(c.byPath, d.Mount.Path) == nil)
+}
+
+// keepsMount reports whether m is kept, or a kept path leads through it.
+func (c *call) keepsMount(m mounttree.Mount) bool { return m.Path != "/" && c.keeps(m.Path) }
+
+func (c *call) keepEntries(entries map[string]bool) {
+	for entry, stays := range entries {
+		if stays {
+			c.route.Add(rootpath.Whole, entry)
+		}
+	}
+	c.targets = slices.DeleteFunc(c.targets, func(t *target) bool { return mounttree.Nearest(entries, t.path()) })
+}
+
+func (e entryPoint) dependentOp() string {
+	if e.neverUnmounts {
+		return "remove"
+	}
+	return "verify"
+}
+
+func (c *call) dependentError(d dependents.Dependent) error {
+	text := fmt.Sprintf("it is %s of the mount at %q, which stays", d.Role, d.Mount.Path)
+	hint := "pass IgnoreDependentMounts to delete it anyway"
+	if c.byPath[d.Entry] == nil {
+		hint = "pass Keep with this path to delete the rest, or IgnoreDependentMounts to delete it too"
+	}
+	if c.entry.neverUnmounts {
+		return fault.Wrap(fault.New(syscall.EBUSY, text, hint), ErrMountBoundary)
+	}
+	return fault.Wrap(fault.New(syscall.EBUSY, text+", so nothing was deleted", hint), ErrMountBoundary, mount.ErrMountsRemain)
+}
