@@ -41,6 +41,7 @@ type call struct {
 	jobs         []*unmount.Job // as the last unmount or look left them
 	leftovers    []mounttree.Leftover
 	unmountBegan time.Time
+	inUse        map[string]error // see remove.Request
 }
 
 // do resolves the roots, once for all steps, and runs work.
@@ -173,35 +174,13 @@ func (c *call) unmount() {
 	}
 }
 
-// refuseHolders fails if a mount is in use that will go with its mount point, and not by an unmount:
-// a leftover in this namespace, or a copy that a cut has left in another.
-func (c *call) refuseHolders() {
-	for _, job := range c.jobs {
-		var points []mounttree.MountPoint
-		for _, leftover := range c.leftovers {
-			if mounttree.Nearest(c.byPath, leftover.Path).unmount.Mounter == job.Mounter {
-				points = append(points, leftover.MountPoint)
-			}
-		}
-		// The cut may have been an earlier call's, so RemoveMountPoint always asks. The tree knows
-		// no mount point if its look has proved the root to be mounted nowhere.
-		if root, known := job.Tree.MountPoint(c.name); known && c.entry.layersOnly && !job.Mounter.InMemory() {
-			points = []mounttree.MountPoint{root}
-		}
-		job.RefuseHolders(points, c.unmountBegan)
-	}
-}
-
 // removeLeftovers comes before all other deletion, and ends with a look that finds no mount.
 func (c *call) removeLeftovers() {
 	if len(c.leftovers) == 0 {
 		return
 	}
 	for _, leftover := range c.leftovers {
-		t := mounttree.Nearest(c.byPath, leftover.Path)
-		for t.covered { // it may lie on the very mount that is to go
-			t = t.outer
-		}
+		t := c.remover(leftover)
 		remove.RunOnLeftover(c.ctx, t.unmount.Pool, t.removal, leftover, &c.failures)
 	}
 	for _, job := range c.jobs {
@@ -209,6 +188,15 @@ func (c *call) removeLeftovers() {
 	}
 	c.leftovers = nil
 	c.inTurn(c.lookAgain, c.verify)
+}
+
+// remover returns the target that removes a leftover. An inner one may lie on the very mount that is to go.
+func (c *call) remover(leftover mounttree.Leftover) *target {
+	t := mounttree.Nearest(c.byPath, leftover.Path)
+	for t.covered {
+		t = t.outer
+	}
+	return t
 }
 
 // remove takes inner roots first, so that each goes by its own options.
@@ -224,6 +212,6 @@ func (c *call) remove() {
 		if c.ctx.Err() != nil && errors.Is(c.failures.Err(c.name, newError), c.ctx.Err()) {
 			return // one error says so for all
 		}
-		remove.Run(c.ctx, t.unmount.Pool, t.removal, &c.failures)
+		c.removeRoot(t)
 	}
 }

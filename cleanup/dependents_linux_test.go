@@ -3,7 +3,6 @@ package cleanup_test
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"testing"
 	"time"
@@ -15,7 +14,6 @@ import (
 	"github.com/teardown/teardown/internal/testing/fusetest"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
-	"github.com/teardown/teardown/mount/mounttest"
 )
 
 var ignoring = cleanup.IgnoreDependentMounts()
@@ -87,12 +85,8 @@ var dependentMounts = map[string]func(t *testing.T) []string{
 	},
 	"FUSE that names its source AsRoot": func(t *testing.T) []string {
 		h.NeedRoot(t, "FUSE")
-		h.Build(t, "file /r/image", "dir /live")
-		h.Expect("/live")
-		server, err := os.OpenFile("/dev/fuse", os.O_RDWR, 0)
-		h.Must(t, err)
-		defer server.Close()
-		h.Must(t, unix.Mount("/r/image", "/live", "fuse.squashfuse", 0, fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=0", server.Fd())))
+		h.Build(t, "file /r/image")
+		h.DeadFUSE(t, "/r/image", "/live")
 		return []string{"/r/image"}
 	},
 	"ext4 on a loop device AsRoot": func(t *testing.T) []string {
@@ -240,13 +234,6 @@ func TestDependentThatArrivesDuringTheCall(t *testing.T) {
 			})
 		})
 	}
-}
-
-func TestFakeBindIsADependentToo(t *testing.T) {
-	dir := t.TempDir()
-	h.Must(t, os.MkdirAll(dir+"/r/src", 0o755))
-	fake := mounttest.New().Bind(dir+"/r/src", dir+"/live")
-	h.WantError(t, cleanup.Teardown(t.Context(), dir+"/r", cleanup.WithUnmount(mount.WithMounter(fake))), cleanup.ErrMountBoundary)
 }
 
 // The table has the host's spelling of a layer, and a pod sees the host under /host.

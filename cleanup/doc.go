@@ -4,10 +4,13 @@
 // is still on the same mount, so it is safe whatever ran before it and whatever is
 // mounted meanwhile. It never follows a symlink below the root.
 //
-// Not protected: files stored under the root are deleted even if they are visible
-// elsewhere, as a bind's source or an overlay's layer is. And removing a directory
-// that is a mount point only in another namespace detaches that mount there,
-// deleting none of its data.
+// Nor does it delete what a mount that stays is stored in: a bind's source, an overlay's
+// layer or a loop device's image. See [IgnoreDependentMounts]. And since to remove an entry
+// detaches what other namespaces have mounted on it, an entry stays while such a mount is
+// in use, unless [mount.Detach] allows that. Idle copies go.
+//
+// Not protected: a mount that only another namespace has and that is stored in the root,
+// and the mounts of processes that /proc does not show.
 //
 // Paths, contexts, namespaces and errors are as in package mount: a missing path
 // is success, each root cause is one [*mount.Error], and no failure matches
@@ -22,7 +25,7 @@ import (
 
 // Sentinels for [errors.Is]. Package mount has those about unmounting.
 var (
-	// ErrMountBoundary means that removal stopped at a mount point.
+	// ErrMountBoundary means that removal stopped at a mount point, or at what a mount is stored in.
 	ErrMountBoundary = fault.ErrMountBoundary
 	// ErrNetworkFilesystem means that the root lies on a network or FUSE filesystem.
 	ErrNetworkFilesystem = fault.ErrNetworkFilesystem

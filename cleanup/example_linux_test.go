@@ -198,3 +198,15 @@ func ExampleEvent_LogValue() {
 	fmt.Println(slog.AnyValue(cleanup.Event{Kind: cleanup.Removed, Path: "/node/pods"}).Resolve())
 	// Output: [kind=removed path=/node/pods]
 }
+
+func ExampleIgnoreDependentMounts() {
+	dir := tempTree("volume/data")
+	fake := cleanup.WithUnmount(mount.WithMounter(mounttest.New().Bind(dir+"/volume", "/var/lib/longhorn")))
+
+	err := cleanup.Teardown(context.Background(), dir, fake)
+	fmt.Println(errors.Is(err, cleanup.ErrMountBoundary))
+	fmt.Println(cleanup.Teardown(context.Background(), dir, fake, cleanup.IgnoreDependentMounts()), left(dir))
+	// Output:
+	// true
+	// <nil> gone
+}

@@ -58,6 +58,7 @@ func KeepDir() Option {
 // EmptyMountedRoot is [KeepDir] for a root that may be the operator's own disk:
 // whatever is mounted on the root when the call begins stays mounted, and is emptied.
 // If another mount covers or replaces it meanwhile, the call fails and leaves that alone.
+// So it does if that mount hides others, with [mount.ErrMountsRemain].
 // A root on a kernel interface, such as cgroup, proc, sysfs or devtmpfs, gives [io/fs.ErrInvalid].
 func EmptyMountedRoot() Option {
 	return Option{"EmptyMountedRoot", func(c *config) error { c.removal.KeepDir, c.removal.EmptyMountedRoot = true, true; return nil }}
@@ -78,7 +79,7 @@ func FollowRoot() Option {
 // Keep names paths below the root that are neither unmounted nor deleted. Their
 // parent directories stay too, and a mount that holds one stays whole. So does each
 // symlink on the way and what it leads to, unless that is the root or above it: a kept
-// path leads to the same data afterwards. A relative path starts at the working
+// path leads to the same data afterwards, and what a kept mount is stored in stays too. A relative path starts at the working
 // directory, as the root does. A path outside the root is an error, so that a typing
 // mistake deletes nothing.
 func Keep(paths ...string) Option {
@@ -126,13 +127,14 @@ func Guard(check func(context.Context) error) Option {
 
 // WithUnmount passes options to the unmount. mount.KeepRoot, mount.FollowRoot and
 // mount.Keep are refused: this package's own options set both halves.
-// [mount.StallTimeout] applies to the removal too. [SafeRemoveAll] takes only that
-// and [mount.WithMounter].
+// [mount.StallTimeout] applies to the removal too. [SafeRemoveAll] takes only that,
+// [mount.WithMounter] and [mount.Detach].
 func WithUnmount(opts ...mount.Option) Option {
 	opts = slices.Clone(opts)
 	return Option{"WithUnmount", func(c *config) error {
 		for _, opt := range opts {
-			if err := c.unmounting.Apply(unmount.Option(opt), c.unmounts); err != nil {
+			// A removal detaches the mounts of other namespaces, so Detach means something to all.
+			if err := c.unmounting.Apply(unmount.Option(opt), c.unmounts || unmount.Option(opt).Name() == "Detach"); err != nil {
 				return err
 			}
 		}

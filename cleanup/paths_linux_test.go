@@ -123,7 +123,8 @@ func TestOptionsThatCannotBeHonoured(t *testing.T) {
 		h.Build(t, "file /r/f", "tmpfs /r/v", "link /link /r/f")
 		ctx := t.Context()
 		for _, err := range []error{
-			cleanup.SafeRemoveAll(ctx, "/r", cleanup.WithUnmount(mount.Detach(mount.Never))),
+			cleanup.SafeRemoveAll(ctx, "/r", cleanup.WithUnmount(mount.Force(mount.Never))),
+			cleanup.RemoveMountPoint(ctx, "/r/v", cleanup.IgnoreDependentMounts()),
 			cleanup.SafeRemoveAll(ctx, "/r", cleanup.WithUnmount(mount.OnEvent(func(mount.Event) {}))),
 			cleanup.SafeRemoveAll(ctx, "/r", cleanup.WithUnmount(mount.FollowRoot())),
 			cleanup.RemoveMountPoint(ctx, "/r/v", cleanup.EmptyIfMountedOrLinked()),

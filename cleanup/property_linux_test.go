@@ -239,6 +239,8 @@ func followHints(t *testing.T, err error, opts ...cleanup.Option) error {
 			opts = append(opts, cleanup.Keep(failure.Path))
 		case strings.HasPrefix(failure.Hint, "pass Keep with its path in the root"):
 			opts = append(opts, cleanup.Keep(strings.Split(failure.Hint, `"`)[1]))
+		case strings.HasSuffix(failure.Hint, "StrictIsolation to leave it"):
+			opts = append(opts, cleanup.WithUnmount(mount.StrictIsolation()))
 		case strings.HasPrefix(failure.Hint, "pass KeepDir"):
 			opts = append(opts, cleanup.KeepDir())
 		case strings.Contains(failure.Hint, "pass EmptyMountedRoot"):

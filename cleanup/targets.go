@@ -67,12 +67,18 @@ func (c *call) resolve(t *target) error {
 	if cfg.emptyIfPlaced && placed {
 		r.KeepDir, r.EmptyMountedRoot = true, true
 	}
-	// Only the table shows those mounts, and the ones that a disk on the root hides.
-	t.ignoresDependents = cfg.ignoreDependents || c.entry.layersOnly
-	u.Dependents = (!t.ignoresDependents || r.EmptyMountedRoot && u.Root.Mounted) && u.Root.Mount != 0 && c.pool.View.HasProc()
 	r.Root, r.Keep, r.OnEvent = u.Root, c.route, cfg.emitter()
 	r.AfterUnmount, r.RootOnly, r.AllowNetwork = !c.entry.neverUnmounts, c.entry.layersOnly, r.AllowNetwork || c.entry.layersOnly
+	t.ignoresDependents = cfg.ignoreDependents || c.entry.layersOnly
+	u.Dependents = t.needsTable() && c.pool.View.HasProc()
 	return nil
+}
+
+// needsTable reports whether a walk of the root will not do. Only the mount table shows the mounts
+// that are stored in the root, and those that a disk on the root hides.
+func (t *target) needsTable() bool {
+	root := t.removal.Root
+	return root.Mount != 0 && (!t.ignoresDependents || t.removal.EmptyMountedRoot && root.Mounted)
 }
 
 // staysInPart reports whether the root is only to be emptied, of all or of its directories.

@@ -10,7 +10,8 @@ import "context"
 // on one of the root's entries by another path and has to stay; its error matches
 // [ErrMountBoundary] too. What a fake mounter lists counts as mounted, on top of what
 // the kernel says. Deletion is never faked. A symlinked root is refused without [FollowRoot],
-// and a root on a share without [AllowNetwork], both before anything is unmounted.
+// a root on a share without [AllowNetwork], and one that a mount which stays is stored in without
+// [IgnoreDependentMounts], all before anything is unmounted.
 //
 // A layer on top of a shared bind may be impossible to unmount without its copy on the bind's
 // source. When all else has gone and no process is seen to use it, Teardown removes that mount
@@ -76,15 +77,16 @@ func RemoveMountPoint(ctx context.Context, path string, opts ...Option) error {
 
 // SafeRemoveAll removes path and all it safely can below it, and never unmounts.
 // At each mount it stops, leaves the mount point and its parents, and reports
-// [ErrMountBoundary]. One failure does not stop the rest.
+// [ErrMountBoundary]. It does the same at what a mount is stored in (see
+// [IgnoreDependentMounts]). One failure does not stop the rest.
 //
 // It refuses, deleting nothing, if path is itself a mount point (see
 // [EmptyMountedRoot]), if it lies on a network or FUSE filesystem other than the
 // very mount at / (see [AllowNetwork]), or while an unmount in the tree is in flight.
 // If path is a symlink, only the link is removed, wherever it leads (see [FollowRoot]).
 //
-// Through [WithUnmount] it takes mount.StallTimeout and mount.WithMounter. What that mounter
-// lists counts as mounted, on top of what the kernel says; it is asked nothing else.
+// Through [WithUnmount] it takes mount.StallTimeout, mount.Detach for the mounts of other
+// namespaces, and mount.WithMounter. What that mounter lists counts as mounted, on top of what the kernel says; it is asked nothing else.
 func SafeRemoveAll(ctx context.Context, path string, opts ...Option) error {
 	return entryPoint{op: "remove", neverUnmounts: true}.do(ctx, []Target{{Path: path}}, opts, func(c *call) {
 		c.inTurn(c.admit, c.guard, c.removeAround)

@@ -27,7 +27,7 @@ func TestRealOperationsAreUnsupported(t *testing.T) {
 		for _, err := range []error{
 			listErr, pointErr, refsErr, previewErr, systemErr, sysctlErr, mount.UnmountTree(ctx, path),
 			mount.InNamespace(ctx, path, func(context.Context) error { return nil }),
-			cleanup.SafeRemoveAll(ctx, path), cleanup.Teardown(ctx, path), cleanup.RemoveMountPoint(ctx, path),
+			cleanup.SafeRemoveAll(ctx, path), cleanup.Teardown(ctx, path), cleanup.RemoveMountPoint(ctx, path), mount.WaitReleased(ctx, path),
 		} {
 			h.WantError(t, err, errors.ErrUnsupported)
 		}

@@ -115,6 +115,10 @@ func (c *call) refuseObstacles(tree *mounttree.Tree) {
 		named[name] = true
 		hint := "pass Keep with this path to delete the rest"
 		switch {
+		case o.Buried:
+			text := "a mount is hidden there beneath the root's own mount, which has to stay, so nothing was deleted"
+			c.failures.Add("verify", name, fault.Wrap(fault.New(syscall.EBUSY, text, hint+", or unmount the root's own mount first"), mount.ErrMountsRemain))
+			continue
 		case c.entry.layersOnly && o.Name == o.Path:
 			c.failures.Add("verify", name, errStillMounted)
 			continue

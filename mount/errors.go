@@ -84,22 +84,27 @@ func WithoutHints(err error) error {
 type Holder struct {
 	// How is "open file", "working directory", "root directory", "mapping" or "bound socket"
 	// for a process, and otherwise "loop device", "swap file", "NFS export" or "file-backed mount".
-	// Later versions may add others.
+	// [WaitReleased] also gives "mount", "stacked device" and "open device". Later versions may add others.
 	How string
-	// PID and Command name the process, whichever of its threads it is.
+	// PID and Command name the process, whichever of its threads it is. For a "mount" in another
+	// namespace they name a process in that.
 	PID     int
 	Command string
-	// Namespace is set, as in "mnt:[4026532301]", if what the process holds is a copy
-	// of the mount in another mount namespace.
+	// Namespace is set, as in "mnt:[4026532301]", if what is held is a mount in another
+	// mount namespace.
 	Namespace string
 	// Device is the path of a holder that is no process: the loop device, as in "/dev/loop3",
-	// the swap file, the exported directory, or the mount point.
+	// the stacked device, the swap file, the exported directory, or the mount point.
 	Device string
 }
 
 // String describes the holder in a few words, with the command quoted.
 func (h Holder) String() string {
 	switch {
+	case h.Device != "" && h.PID != 0:
+		return fmt.Sprintf("%s %s in namespace %s, of PID %d %q", h.How, fault.Quote(h.Device), h.Namespace, h.PID, h.Command)
+	case h.Device != "" && h.Namespace != "":
+		return fmt.Sprintf("%s %s, on a copy in namespace %s", h.How, fault.Quote(h.Device), h.Namespace)
 	case h.Device != "":
 		return h.How + " " + fault.Quote(h.Device)
 	case h.Namespace != "":

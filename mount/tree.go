@@ -21,8 +21,9 @@ import (
 // Mounts on root's own directory go too, by whichever path they are seen, and so do the
 // copies that a cut would strand in a directory that is bound on root.
 //
-// nil speaks for this namespace only. An original that only another namespace can see
-// is spared only with [StrictIsolation].
+// nil speaks for this namespace only. An original that only another namespace can see is
+// spared if it lies in a bind of a subdirectory, or of a directory such as /dev. Any other is
+// spared only with [StrictIsolation].
 func UnmountTree(ctx context.Context, root string, opts ...Option) error {
 	return onTree.do(ctx, "unmount", root, opts, func(job *unmount.Job) error {
 		job.Unmount(nil)

@@ -23,13 +23,13 @@ type names struct {
 	mounts []mounttree.Mount
 	err    error
 
-	real    map[string]string // "" for a path that leads nowhere
-	unasked map[string]bool   // mounts that may block, mount something, or answer for this process only
-	holders []*mounttree.Node // the mounts that the roots lie in, at any remove
+	realPaths map[string]string // "" for a path that leads nowhere
+	unasked   map[string]bool   // mounts that may block, mount something, or answer for this process only
+	holders   []*mounttree.Node // the mounts that the roots lie in, at any remove
 }
 
 func (n *names) prepare() {
-	n.real, n.unasked = map[string]string{"": "/"}, map[string]bool{}
+	n.realPaths, n.unasked = map[string]string{"": "/"}, map[string]bool{}
 	for i := range n.mounts {
 		if m := &n.mounts[i]; m.Path != "/" && (m.IsNetwork() || m.FSType == "autofs" || m.FSType == "proc") {
 			n.unasked[m.Path] = true
@@ -44,20 +44,20 @@ func (n *names) prepare() {
 
 // entry returns the entry of a root that name stands for, or "".
 func (n *names) entry(name string, near ...string) string {
-	if real := n.locate(name, near...); real != "" {
-		return n.tree.EntryAt(real)
+	if found := n.locate(name, near...); found != "" {
+		return n.tree.EntryAt(found)
 	}
 	return ""
 }
 
 // locate returns the real path of the first thing that name may stand for, or "" if none exists.
 func (n *names) locate(name string, near ...string) string {
-	if n.real == nil {
+	if n.realPaths == nil {
 		n.prepare()
 	}
 	for _, guess := range n.guesses(name, near) {
-		if real := n.resolve(guess); real != "" {
-			return real
+		if found := n.resolve(guess); found != "" {
+			return found
 		}
 	}
 	return ""
@@ -91,29 +91,29 @@ func (n *names) guesses(name string, near []string) (guesses []string) {
 
 // resolve follows the symlinks in an absolute path. It returns "" if that leads nowhere.
 func (n *names) resolve(absolute string) string {
-	if real, known := n.real[absolute]; known {
-		return real
+	if found, known := n.realPaths[absolute]; known {
+		return found
 	}
-	n.real[absolute] = "" // which ends a loop of symlinks
+	n.realPaths[absolute] = "" // which ends a loop of symlinks
 	slash := strings.LastIndexByte(absolute, '/')
 	dir := n.resolve(absolute[:slash])
 	if dir == "" || n.task.Err() != nil {
 		return ""
 	}
-	real := path.Join(dir, absolute[slash+1:])
-	if !mounttree.Nearest(n.unasked, real) {
+	found := path.Join(dir, absolute[slash+1:])
+	if !mounttree.Nearest(n.unasked, found) {
 		n.task.Beat()
-		switch text, err := sys.Readlink(unix.AT_FDCWD, real); {
+		switch text, err := sys.Readlink(unix.AT_FDCWD, found); {
 		case err == nil && path.IsAbs(text):
-			real = n.resolve(text)
+			found = n.resolve(text)
 		case err == nil:
-			real = n.resolve(dir + "/" + text)
+			found = n.resolve(dir + "/" + text)
 		case err == unix.ENOENT || err == unix.ENOTDIR:
-			real = ""
+			found = ""
 		case sys.Exhausted(err):
 			n.err = err
 		}
 	}
-	n.real[absolute] = real
-	return real
+	n.realPaths[absolute] = found
+	return found
 }

@@ -104,10 +104,29 @@ func Busy(err error, found Finding, detach string) error {
 	return fault.New(errors.Join(err, heldBy(found.Holders)), text, hint)
 }
 
+// Claimed explains why a block device is not free.
+func Claimed(found Finding) error {
+	text, hint := "it is still in use", "unmount or stop what has it, and do not detach its disk before that"
+	if !slices.ContainsFunc(found.Holders, func(h Holder) bool { return h.How != openDevice }) {
+		text += ", perhaps by a holder that is out of sight: " + strings.Join(append(found.Blind,
+			"it may be a filesystem that is shutting down, or a namespace or detached mount that no process is seen in"), "; or ")
+		hint = "look for it as root on the host, and do not detach its disk before it has let go"
+	}
+	return fault.New(errors.Join(syscall.EBUSY, heldBy(found.Holders)), text, hint)
+}
+
 const stopUsers = "stop what uses it"
 
 // Uncuttable is the refusal of a mount whose unmount would spread too far. It never advises unmounting by hand, which would take the twin.
 func Uncuttable(n *mounttree.Node, inMemory, callerRemoves bool) error {
+	if n.Enclosure != nil {
+		text := fmt.Sprintf("the root is a bind, and the table cannot tell whether the mount at %q is a copy that has to go or the host's own", n.Enclosure.DoubtfulTwin)
+		option := "KeepRoot"
+		if callerRemoves {
+			option = "EmptyMountedRoot"
+		}
+		return fault.New(fault.ErrPropagation, text, "pass "+option+" to take it and keep the root's bind, or StrictIsolation to leave it")
+	}
 	text := "its unmount would spread to a mount that has to stay, and the propagation cannot be cut from here"
 	if twin := n.ForeignTwin(); twin != "" {
 		text = fmt.Sprintf("its unmount would spread to the mount at %q, and the propagation cannot be cut from here", twin)

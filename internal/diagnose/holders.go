@@ -8,7 +8,7 @@ package diagnose
 import (
 	"context"
 	"errors"
-	"fmt"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -40,9 +40,14 @@ const (
 	swapFile        = "swap file"
 	nfsExport       = "NFS export"
 	fileBackedMount = "file-backed mount"
+	mounted         = "mount"
+	stackedDevice   = "stacked device"
 )
 
-// A Finding is what a scan has to say about one mount, or one mount point.
+// openDevice is a process that has a block device open. Nothing shows whether that is with O_EXCL.
+const openDevice = "open device"
+
+// A Finding is what a scan has to say about one mount, mount point or device.
 type Finding struct {
 	Holders []Holder
 	// Searched is false if the kernel does not list the mount, as with a fake's.
@@ -51,13 +56,25 @@ type Finding struct {
 	Blind []string
 }
 
-// A subject is a busy mount, or a mount point that is about to be removed.
+// A Dir is an entry that is about to be removed, with all that it holds.
+type Dir struct {
+	Path  string
+	Mount uint64 // the ID of the mount that it lies on
+}
+
+// A subject is one of these: a busy mount, some entries that are about to be removed, or a
+// claimed block device.
 type subject struct {
-	mount    mounttree.Mount
-	point    *mounttree.MountPoint
+	mount  mounttree.Mount
+	dirs   []Dir
+	device string // the kernel's name for it
+
 	view     sys.ViewID
-	found    Finding // changes under the lock of waiting, even after the caller has stopped waiting
-	answered bool    // belongs to the call that has the turn
+	answered bool // belongs to the call that has the turn
+
+	// These change under the lock of waiting, even after the caller has stopped waiting.
+	found   Finding
+	byEntry map[string][]Holder // for dirs, in place of found.Holders
 }
 
 var (
@@ -78,49 +95,59 @@ func locked(change func()) {
 
 // FindHolders returns what uses each mount, by its ID, as far as a scan of bounded time can tell.
 func FindHolders(ctx context.Context, pool *worker.Pool, busy []mounttree.Mount) map[uint64]Finding {
-	ctx, cancel := context.WithTimeout(ctx, scanTime)
-	defer cancel()
 	var subjects []*subject
 	for _, m := range busy {
 		subjects = append(subjects, &subject{mount: m, found: Finding{Searched: kernel.Supported}})
 	}
-	found, err := find(ctx, pool, subjects)
 	byID := map[uint64]Finding{}
-	for i, f := range found {
-		switch {
-		case err == nil:
-		case ctx.Err() != nil || errors.Is(err, fault.ErrInFlight):
-			f.Blind = append(f.Blind, "the scan's time ran out")
-		default:
-			f.Blind = append(f.Blind, "the scan failed: "+err.Error())
-		}
-		byID[busy[i].ID] = f
+	for i, found := range findBriefly(ctx, pool, subjects) {
+		byID[busy[i].ID] = found
 	}
 	return byID
 }
 
-// FindHoldersOn returns what uses the mounts that sit on each of the points, in every namespace that
-// can be seen. A removal depends on that, so this scan has no time limit of its own, and fails if it
-// cannot finish. An entry that is mounted nowhere costs no read of /proc.
-func FindHoldersOn(ctx context.Context, pool *worker.Pool, points []mounttree.MountPoint) ([]Finding, error) {
-	var subjects []*subject
-	for _, point := range points {
-		subjects = append(subjects, &subject{point: &point})
+// FindClaims is FindHolders for the block device with that name in /sys.
+func FindClaims(ctx context.Context, pool *worker.Pool, device string) Finding {
+	if device == "" {
+		return Finding{Blind: []string{"/sys does not list the device"}}
 	}
-	mayBeMounted := false
-	err := pool.Do(ctx, worker.Work{Name: fmt.Sprint("ask about ", points)}, func(*worker.Task) error {
-		mayBeMounted = slices.ContainsFunc(points, func(p mounttree.MountPoint) bool { return kernel.MayBeMountedOn(p.Path) })
-		return nil
-	})
-	if err != nil || !mayBeMounted {
-		return make([]Finding, len(points)), err
-	}
-	return find(ctx, pool, subjects)
+	return findBriefly(ctx, pool, []*subject{{device: device}})[0]
 }
 
-func find(ctx context.Context, pool *worker.Pool, subjects []*subject) (found []Finding, err error) {
+func findBriefly(ctx context.Context, pool *worker.Pool, subjects []*subject) (found []Finding) {
+	ctx, cancel := context.WithTimeout(ctx, scanTime)
+	defer cancel()
+	var blind []string
+	switch err := find(ctx, pool, subjects); {
+	case err == nil:
+	case ctx.Err() != nil || errors.Is(err, fault.ErrInFlight):
+		blind = []string{"the scan's time ran out"}
+	default:
+		blind = []string{"the scan failed: " + err.Error()}
+	}
+	locked(func() {
+		for _, s := range subjects {
+			found = append(found, Finding{slices.Clone(s.found.Holders), s.found.Searched, slices.Concat(s.found.Blind, blind)})
+		}
+	})
+	return found
+}
+
+// FindHoldersIn returns, for each entry at or below the dirs, what uses the mounts that sit on it in
+// any namespace that can be seen. A removal depends on that, so this scan has no time limit of its
+// own, and fails if it cannot finish.
+func FindHoldersIn(ctx context.Context, pool *worker.Pool, dirs []Dir) (byEntry map[string][]Holder, err error) {
+	s := &subject{dirs: dirs, byEntry: map[string][]Holder{}}
+	if len(dirs) > 0 && pool.View.HasProc() {
+		err = find(ctx, pool, []*subject{s})
+	}
+	locked(func() { byEntry = maps.Clone(s.byEntry) })
+	return byEntry, err
+}
+
+func find(ctx context.Context, pool *worker.Pool, subjects []*subject) (err error) {
 	if len(subjects) == 0 {
-		return nil, nil
+		return nil
 	}
 	locked(func() {
 		for _, s := range subjects {
@@ -138,11 +165,10 @@ func find(ctx context.Context, pool *worker.Pool, subjects []*subject) (found []
 	}
 	locked(func() {
 		for _, s := range subjects {
-			found = append(found, Finding{slices.Clone(s.found.Holders), s.found.Searched, slices.Clone(s.found.Blind)})
 			delete(waiting.subjects, s)
 		}
 	})
-	return found, err
+	return err
 }
 
 // heldBy carries holders inside an error.

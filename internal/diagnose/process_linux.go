@@ -24,12 +24,6 @@ type thread struct {
 
 // processes makes the cheap looks first, since its time may run out.
 func (s *scan) processes(leaders []thread) {
-	// A seccomp filter may kill for a call that it does not know, and the PIDs of an outer
-	// namespace's /proc are not ours.
-	s.direct = s.task.View.Unfiltered() && s.readlink("self") == strconv.Itoa(os.Getpid())
-	if s.readlink("self/ns/pid") != firstPIDNamespace && s.readlink("1/ns/pid") != firstPIDNamespace {
-		s.mayMiss(outerProcesses)
-	}
 	var ownFiles []thread
 	s.each("links", leaders, thread.likelyReferences)
 	s.each("directories", leaders, thread.directories)
@@ -48,6 +42,12 @@ func (s *scan) each(what string, threads []thread, look func(thread)) {
 // leaders returns one live thread of each process. Those of our namespace come first,
 // since each other namespace costs a table.
 func (s *scan) leaders() []thread {
+	// A seccomp filter may kill for a call that it does not know, and the PIDs of an outer
+	// namespace's /proc are not ours.
+	s.direct = s.task.View.Unfiltered() && s.readlink("self") == strconv.Itoa(os.Getpid())
+	if s.readlink("self/ns/pid") != firstPIDNamespace && s.readlink("1/ns/pid") != firstPIDNamespace {
+		s.mayMiss(outerProcesses)
+	}
 	var all, ours, others []thread
 	names := s.list(".")
 	if !slices.Contains(names, "1") { // mounted with hidepid

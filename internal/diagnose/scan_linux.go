@@ -12,6 +12,7 @@ import (
 
 	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
 )
 
@@ -27,6 +28,7 @@ const (
 // that its unmount would have to take along, or a mount that a removal would detach.
 type suspect struct {
 	of        *subject
+	entry     string // the one of the subject's that it would be detached from
 	namespace string // empty for ours
 }
 
@@ -37,6 +39,8 @@ type scan struct {
 	patience  time.Duration
 	inProcess atomic.Bool
 
+	dirs   map[*subject]mounttree.Dirs
+	stacks map[*subject]sys.BlockStack
 	// ours has the busy mounts and their parents: all that is needed of our table to find copies elsewhere.
 	ours   map[uint64]mounttree.Mount
 	byID   map[uint64][]suspect
@@ -63,6 +67,7 @@ func scanForAll(ctx context.Context, pool *worker.Pool) error {
 	for {
 		s := &scan{
 			subjects: subjects, patience: worker.Patience, ours: map[uint64]mounttree.Mount{}, byID: map[uint64][]suspect{}, byPath: map[string][]suspect{},
+			dirs: map[*subject]mounttree.Dirs{}, stacks: map[*subject]sys.BlockStack{},
 			users: map[uint64][]Holder{}, namespaces: map[string]bool{}, bound: map[string]string{}, isSocket: map[uint64]bool{},
 		}
 		if s.beforeRemoval() {
@@ -93,7 +98,7 @@ func scanForAll(ctx context.Context, pool *worker.Pool) error {
 }
 
 func (s *scan) beforeRemoval() bool {
-	return slices.ContainsFunc(s.subjects, func(each *subject) bool { return each.point != nil })
+	return slices.ContainsFunc(s.subjects, func(each *subject) bool { return each.dirs != nil })
 }
 
 // run stops as soon as it can: with no suspect in any namespace, it looks at no process's files.
@@ -104,28 +109,47 @@ func (s *scan) run(t *worker.Task) error {
 		return err
 	}
 	table := mounttree.Link(mounts)
-	s.subjects = slices.DeleteFunc(slices.Clone(s.subjects), func(each *subject) bool {
-		n := table.Node(each.mount.ID)
-		listed := each.point != nil || table.Lists(each.mount)
-		if each.point == nil && listed && n.Parent != nil && n.Parent.PeerGroup != 0 {
-			s.ours[n.ID], s.ours[n.ParentID] = n.Mount, n.Parent.Mount
-		}
-		locked(func() { each.found.Searched = listed })
-		return !listed
-	})
+	s.subjects = slices.DeleteFunc(slices.Clone(s.subjects), func(each *subject) bool { return !s.prepare(each, table) })
 	if len(s.subjects) == 0 {
 		return nil
 	}
-	s.addSuspects(table, "")
+	thread{scan: s}.addSuspects(table)
 	leaders := s.leaders()
-	if s.beforeRemoval() {
-		s.each("table", leaders, thread.addNamespace)
+	if len(s.dirs)+len(s.stacks) > 0 {
+		s.each("tables", leaders, thread.addEveryNamespace)
 	}
 	if len(s.byID) > 0 {
 		s.kernelReferences(mounts)
 		s.processes(leaders)
 	}
+	for each, stack := range s.stacks {
+		s.otherClaims(each, stack, leaders)
+	}
 	return cmp.Or(t.Err(), s.exhausted)
+}
+
+// prepare reports whether our table shows what is needed to look for a subject's holders.
+func (s *scan) prepare(each *subject, table *mounttree.Table) bool {
+	n := table.Node(each.mount.ID)
+	switch {
+	case each.dirs != nil:
+		s.dirs[each] = mounttree.Dirs{}
+		for _, dir := range each.dirs {
+			if n := table.Node(dir.Mount); n != nil && mounttree.Within(dir.Path, n.Path) {
+				s.dirs[each].Add(&n.Mount, dir.Path)
+			}
+		}
+	case each.device != "":
+		stack, err := sys.StackOn(each.device)
+		s.stacks[each] = stack
+		s.failed(err)
+	case !table.Lists(each.mount):
+		locked(func() { each.found.Searched = false })
+		return false
+	case n.Parent != nil && n.Parent.PeerGroup != 0:
+		s.ours[n.ID], s.ours[n.ParentID] = n.Mount, n.Parent.Mount
+	}
+	return true
 }
 
 // inspect makes one look at a process, unless an earlier scan is stuck in the same look.
@@ -148,44 +172,73 @@ func (s *scan) inspect(what string, look func()) {
 	}
 }
 
-func (s *scan) addSuspects(table *mounttree.Table, namespace string) {
-	for _, each := range s.subjects {
-		var mounts []*mounttree.Node
-		if each.point != nil {
-			mounts = table.MountsOn(each.point.Site)
-		} else if n := table.Node(each.mount.ID); n != nil {
-			mounts = table.Copies(n)
-		}
-		for _, n := range mounts {
-			if _, isOurs := s.ours[n.ID]; isOurs && namespace != "" {
-				continue
+// addSuspects goes through the table of the thread's namespace.
+func (t thread) addSuspects(table *mounttree.Table) {
+	for _, each := range t.subjects {
+		add := func(entry string, n *mounttree.Node) {
+			if _, isOurs := t.ours[n.ID]; isOurs && t.namespace != "" {
+				return
 			}
-			m := suspect{each, namespace}
-			s.byID[n.ID], s.byPath[n.Path] = append(s.byID[n.ID], m), append(s.byPath[n.Path], m)
-			for _, h := range s.users[n.ID] {
-				s.blame(m, h)
+			m := suspect{each, entry, t.namespace}
+			t.byID[n.ID], t.byPath[n.Path] = append(t.byID[n.ID], m), append(t.byPath[n.Path], m)
+			for _, h := range t.users[n.ID] {
+				t.blame(m, h)
+			}
+		}
+		switch n := table.Node(each.mount.ID); {
+		case each.dirs != nil:
+			table.EachMountIn(t.dirs[each], add)
+		case each.device != "":
+			t.mountClaims(each, table)
+		case n != nil:
+			for _, copied := range table.Copies(n) {
+				add("", copied)
 			}
 		}
 	}
 }
 
-// addNamespace looks for copies in the table of a thread in another namespace.
+// addNamespace looks for suspects in the table of a thread in another namespace.
 // Mount IDs and peer groups are the same throughout the machine.
 func (t thread) addNamespace() {
-	if t.namespace == "" || t.namespaces[t.namespace] || len(t.ours) == 0 && !t.beforeRemoval() {
+	if t.namespace == "" || len(t.ours)+len(t.dirs)+len(t.stacks) == 0 {
+		return
+	}
+	view := t.namespace + t.readlink(t.dir+"/root") // a chroot shows only a part of the table
+	if t.namespaces[view] {
 		return
 	}
 	if theirs, err := kernel.TableOf(t.task, t.dir); !t.failed(err) {
-		t.namespaces[t.namespace] = true
-		t.addSuspects(mounttree.Link(slices.AppendSeq(theirs, maps.Values(t.ours))), t.namespace)
+		t.namespaces[view] = true
+		t.addSuspects(mounttree.Link(slices.AppendSeq(theirs, maps.Values(t.ours))))
+	}
+}
+
+// addEveryNamespace allows for a thread that has left its process's namespace, as a Go program's does.
+func (t thread) addEveryNamespace() {
+	t.addNamespace()
+	for _, dir := range t.list(t.dir + "/task") {
+		if tid, _ := strconv.Atoi(dir); dir != t.dir && (!t.direct || !sys.ShareDirectories(t.tid, tid)) {
+			other, _ := t.thread(t.pid, dir)
+			other.addNamespace()
+		}
 	}
 }
 
 func (s *scan) blame(m suspect, h Holder) {
 	if h.PID != 0 {
-		h.Namespace, h.Command = m.namespace, strings.TrimSuffix(s.read(strconv.Itoa(h.PID)+"/comm"), "\n")
+		h.Command = strings.TrimSuffix(s.read(strconv.Itoa(h.PID)+"/comm"), "\n")
 	}
-	locked(func() { m.of.found.Holders = withHolder(m.of.found.Holders, h) })
+	if h.PID != 0 || m.entry != "" {
+		h.Namespace = m.namespace
+	}
+	waiting.Lock()
+	defer waiting.Unlock()
+	if m.entry != "" {
+		m.of.byEntry[m.entry] = withHolder(m.of.byEntry[m.entry], h)
+	} else {
+		m.of.found.Holders = withHolder(m.of.found.Holders, h)
+	}
 }
 
 func withHolder(known []Holder, h Holder) []Holder {

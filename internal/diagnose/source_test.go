@@ -76,7 +76,7 @@ func TestSourceHasDestructiveCallsInOneFile(t *testing.T) {
 }
 
 func TestSourceOfThisPackageOnlyReads(t *testing.T) {
-	readsOfKernel := []string{"MayBeMountedOn", "Supported", "Table", "TableOf"}
+	readsOfKernel := []string{"Supported", "Table", "TableOf"}
 	destructive := []string{"InSlaveCopy"}
 	for _, declaration := range sources(t, changeFile)[changeFile].Decls {
 		if f, ok := declaration.(*ast.FuncDecl); ok {

@@ -27,5 +27,5 @@ func Unmount(*worker.Task, mounttree.Mount, mounttree.Mode) error { return error
 // MakeSlave is not supported.
 func MakeSlave(*worker.Task, mounttree.Mount) error { return errors.ErrUnsupported }
 
-// MayBeMountedOn is false, since only a fake has mounts here.
-func MayBeMountedOn(string) bool { return false }
+// TryClaim is not supported.
+func TryClaim(*worker.Task, string) (string, error) { return "", errors.ErrUnsupported }

@@ -95,22 +95,6 @@ func probeRoot(t *worker.Task, root string, keepRoot bool) ([]mounttree.Mount, b
 	return append(p.mounts, base), described && !stacked
 }
 
-// MayBeMountedOn reports whether the entry at path may be a mount point, by any path and in any
-// namespace. Before Linux 5.12 that cannot be ruled out.
-func MayBeMountedOn(path string) bool {
-	dir, name, err := sys.PinParent(path)
-	if err != nil {
-		return err != unix.ENOENT
-	}
-	defer sys.Close(dir)
-	pin, err := sys.PinIfNeverMounted(dir, name)
-	if err != nil {
-		return err != unix.ENOENT
-	}
-	sys.Close(pin)
-	return false
-}
-
 // coversNothing reports whether it is sure that m hides no other mount.
 func coversNothing(m mounttree.Mount) bool {
 	dir, name, err := sys.PinParent(m.Path)

@@ -18,6 +18,8 @@ type alias struct {
 type Obstacle struct {
 	Name string // the entry, by the root's path
 	Path string // where the mount shows
+	// Buried is set if it stops no removal, but a disk on the root hides it: see findBuried.
+	Buried bool
 }
 
 func (tree *Tree) findAliases() (aliases []alias) {
@@ -126,7 +128,7 @@ func (tree *Tree) adopt(aliases []alias) bool {
 	tree.list(stranded)
 	for _, a := range aliases {
 		if !a.adopted {
-			tree.Obstacles = append(tree.Obstacles, Obstacle{a.name, a.Path})
+			tree.Obstacles = append(tree.Obstacles, Obstacle{Name: a.name, Path: a.Path})
 		} else if !a.Parent.inTree {
 			a.Walk(func(n *Node) { n.PathInRoot = Rebase(n.Path, a.Path, a.name) })
 			if tree.removes(a.name) {
@@ -135,6 +137,29 @@ func (tree *Tree) adopt(aliases []alias) bool {
 		}
 	}
 	return len(stranded) > 0
+}
+
+// findBuried notes the mounts that a root's own disk hides, and that do not go by propagation:
+//
+//	mount tmpfs /kubelet/pods/p/volume
+//	mount /dev/sdb /kubelet
+func (tree *Tree) findBuried() {
+	disks := map[string]*Node{}
+	for _, root := range tree.selection.Roots {
+		if root.Base != nil && root.Base.Path == root.Path {
+			disks[root.Path] = root.Base
+		}
+	}
+	for i := 0; i < len(tree.Table.nodes) && len(disks) > 0; i++ {
+		n := &tree.Table.nodes[i]
+		disk := Nearest(disks, n.Path)
+		if disk == nil || n.inTree || n.Path == disk.Path || n.Parent == nil || n.vanishes() {
+			continue
+		}
+		if n.Parent == disk.bottom.Parent || n.Parent.bottom == disk.bottom {
+			tree.Obstacles = append(tree.Obstacles, Obstacle{Name: n.Path, Path: n.Path, Buried: true})
+		}
+	}
 }
 
 // vanishes reports whether n goes along with the tree as it stands.

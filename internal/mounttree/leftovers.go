@@ -60,6 +60,18 @@ func (t *Table) MountsOn(site Site) (mounts []*Node) {
 	return mounts
 }
 
+// EachMountIn is MountsOn for every entry of the dirs. It visits each mount with the entry that it
+// would be detached from.
+func (t *Table) EachMountIn(dirs Dirs, visit func(entry string, n *Node)) {
+	for i := range t.nodes {
+		if n := &t.nodes[i]; n.Parent != nil && dirs[n.Parent.device()] != nil {
+			if _, entry := dirs.Find(n.site()); entry != "" {
+				n.Walk(func(inner *Node) { visit(entry, inner) })
+			}
+		}
+	}
+}
+
 // PathsTo returns the path of each mount that a lookup of one of the mounts may pass through or
 // end in, other than "/". An outer one comes before those below it.
 func (t *Table) PathsTo(mounts []*Node) (paths []string) {

@@ -38,6 +38,9 @@ func (tree *Tree) judge() {
 		}
 		n.NeedsCut = loses || tree.wantsCutAnyway(n)
 	}
+	for _, n := range tree.tops {
+		tree.findDoubtfulTwin(n)
+	}
 	tree.markReached()
 }
 
@@ -70,7 +73,7 @@ func (tree *Tree) wantsCutAnyway(n *Node) bool {
 	case n.Enclosure != nil:
 		// An anchored or redundant twin is worth a cut, though not a refusal. And a driver's
 		// container does not show the source of a volume, so there every inner mount gets one.
-		return len(n.twins.foreign) > 0 || tree.selection.LayersOnly || n.twinsItsEnclosure()
+		return len(n.twins.foreign) > 0 || tree.selection.LayersOnly || n.twinsItsEnclosure() || tree.mayBeUnseenBind(n.Parent)
 	}
 	return n.covers() && n.removedAs != "" && tree.Table.mayHaveUnseenTwin(n)
 }
@@ -135,12 +138,50 @@ func (n *Node) tucked() bool {
 	return cover != nil && cover.age < n.age
 }
 
-// madeInRootSince reports whether n sits in the directory that is bound on the
-// root, and came after that bind. If a whole outside mount was bound, the
-// directory is that mount's rather than the root's.
+// madeInRootSince reports whether n sits in the directory that is bound on the root, and came after
+// that bind. If a whole outside mount was bound, that takes more proof: a cloned namespace lists each
+// mount right before those inside it, so only a bind between the two shows that ages were not lost.
 func (n *Node) madeInRootSince(bind *Node) bool {
-	whole := n.Parent.FSRoot == bind.FSRoot && n.Parent.Path != bind.Path
-	return !whole && n.age > bind.age
+	source := n.Parent
+	if source.FSRoot == bind.FSRoot && source.Path != bind.Path && (source.age > bind.age || source.holds(bind) || bind.isSystemDir()) {
+		return false
+	}
+	return n.age > bind.age
+}
+
+// findDoubtfulTwin looks at a root that is bound from another disk, and is to go. These two give the same table:
+//
+//	mount --bind /disk/kubelet /root; mount tmpfs /root/v            # from a container, as by a CSI driver
+//	mount --bind /disk/kubelet /root; mount tmpfs /disk/kubelet/v    # on the host
+//
+// A cut would leave the first one's copy on /disk/kubelet/v for good, and an unmount would take the
+// second one's original. So neither is made. There is no doubt if the bind has brought older mounts
+// along, since the directory is then somebody else's.
+func (tree *Tree) findDoubtfulTwin(bind *Node) {
+	for bind.cover() != nil {
+		bind = bind.cover()
+	}
+	bind.DoubtfulTwin = ""
+	fromDisk := bind.Path == bind.Root.Path && (bind.Root.Base == nil || bind.Root.Base.device() != bind.device())
+	if !fromDisk || !bind.Taken() || bind.Root.Strict || tree.selection.LayersOnly || bind.isSystemDir() {
+		return
+	}
+	doubtful := ""
+	for _, n := range bind.Children {
+		if n.twins == nil {
+			continue
+		}
+		for _, twin := range n.twins.foreign {
+			switch {
+			case twin.Parent == nil, twin.inTree, !twin.SameData(&n.Mount):
+			case twin.age < bind.age:
+				return
+			case twin.madeInRootSince(bind) && twin.Parent.age < bind.age:
+				doubtful = twin.Path
+			}
+		}
+	}
+	bind.DoubtfulTwin = doubtful
 }
 
 // copiedBackFrom reports whether n is the copy, on the source of a bind, of a cover
@@ -203,7 +244,7 @@ func (tree *Tree) enclosure(n *Node) *Node {
 // that were automounted.
 func (n *Node) CutFor(mode Mode) (target *Node, ok bool) {
 	if n.NeedsCut {
-		return n.Enclosure, n.Enclosure != nil
+		return n.Enclosure, n.Enclosure != nil && n.Enclosure.DoubtfulTwin == ""
 	}
 	if mode != (Mode{}) {
 		n.Walk(func(descendant *Node) {
@@ -265,15 +306,47 @@ func (tree *Tree) mayBeInService(twin *Node) bool {
 //	mount --bind /data/vol /pod/target
 //	mount /dev/sdc /data/vol            # is copied onto /pod/target
 func (t *Table) mayHaveUnseenTwin(layer *Node) bool {
-	bind := layer.Parent
+	return !layer.isRedundant() && t.lacksSourceOf(layer.Parent)
+}
+
+// lacksSourceOf reports whether a mount is a bind of a subdirectory, and the table has no mount
+// around that directory with which it shares unmounts.
+func (t *Table) lacksSourceOf(bind *Node) bool {
 	// A share's root is a path on its server, and says nothing of a bind.
-	if bind.IsNetwork() || bind.FSRoot == "/" || !path.IsAbs(bind.FSRoot) || layer.isRedundant() {
+	if bind.IsNetwork() || bind.FSRoot == "/" || !path.IsAbs(bind.FSRoot) {
 		return false
 	}
 	for i := range t.nodes {
-		if source := &t.nodes[i]; source.device() == bind.device() && source.FSRoot != bind.FSRoot && Within(bind.FSRoot, source.FSRoot) {
+		source := &t.nodes[i]
+		if source.device() == bind.device() && source.FSRoot != bind.FSRoot && Within(bind.FSRoot, source.FSRoot) &&
+			t.twinIndex().receives(source, bind.PeerGroup) {
 			return false
 		}
 	}
 	return true
+}
+
+// mayBeUnseenBind reports whether n, or a mount of the tree around it, looks like a recursive bind of
+// something that only the host can see. A pod's table has no twin of /root/dev/pts after this:
+//
+//	mount --rbind /dev /root/dev        # on the host
+//
+// A bind on the root itself is how the pod got that directory, and its unmounts have to reach the host.
+func (tree *Tree) mayBeUnseenBind(n *Node) bool {
+	unseen, known := tree.unseenBinds[n]
+	if !known {
+		unseen = n.isSystemDir() || n.isNested() && tree.mayBeUnseenBind(n.Parent) ||
+			n.PeerGroup != 0 && cmp.Or(n.PathInRoot, n.Path) != n.Root.Path && tree.Table.lacksSourceOf(n)
+		tree.unseenBinds[n] = unseen
+	}
+	return unseen
+}
+
+// isSystemDir reports whether n is a kernel filesystem, or has one right in it, as /dev has /dev/pts
+// and / has /proc. An overlay like that is a container's own root.
+func (n *Node) isSystemDir() bool {
+	return IsKernelInterface(n.FSType) || n.FSRoot == "/" && n.FSType != "overlay" && slices.ContainsFunc(n.Children, func(child *Node) bool {
+		dir, _ := Split(child.Path)
+		return dir == n.Path && IsKernelInterface(child.FSType)
+	})
 }

@@ -2,6 +2,7 @@ package mounttree
 
 import (
 	"cmp"
+	"iter"
 	"slices"
 )
 
@@ -24,6 +25,8 @@ type Node struct {
 	// Enclosure is made a recursive slave first. Without an Enclosure it must be left.
 	NeedsCut  bool
 	Enclosure *Node
+	// DoubtfulTwin is set on an Enclosure that must not be cut. It is the path of the mount that a cut may strand.
+	DoubtfulTwin string
 
 	age     int  // position in the table: lower is older, where the order was not lost
 	inTree  bool // at or below the root and within reach, or adopted
@@ -115,6 +118,17 @@ func (t *Table) Distinct() bool { return len(t.byID) == len(t.nodes) }
 
 // Node returns the mount with that ID, or nil.
 func (t *Table) Node(id uint64) *Node { return t.byID[id] }
+
+// Mounts yields every mount, in the table's order.
+func (t *Table) Mounts() iter.Seq[*Mount] {
+	return func(yield func(*Mount) bool) {
+		for i := range t.nodes {
+			if !yield(&t.nodes[i].Mount) {
+				return
+			}
+		}
+	}
+}
 
 // Lists reports whether m is in the table.
 func (t *Table) Lists(m Mount) bool {

@@ -40,19 +40,20 @@ type Tree struct {
 	// when Order has gone.
 	Obstacles []Obstacle
 
-	selection Selection
-	roots     map[string]*Root
-	dirs      Dirs    // of the roots, where the table says in which filesystems they lie
-	tops      []*Node // the mounts on the roots' own filesystems, kept ones too
-	outermost []*Node // those of them that are not inside the mounts of an outer root
-	outsiders map[device]bool
-	leftovers map[string]Leftover
+	selection   Selection
+	roots       map[string]*Root
+	dirs        Dirs    // of the roots, where the table says in which filesystems they lie
+	tops        []*Node // the mounts on the roots' own filesystems, kept ones too
+	outermost   []*Node // those of them that are not inside the mounts of an outer root
+	outsiders   map[device]bool
+	unseenBinds map[*Node]bool
+	leftovers   map[string]Leftover
 }
 
 // Select marks the tree in the table, so a table serves one Select only. earlier is the tree of
 // the same call's last look, or nil.
 func (t *Table) Select(s Selection, earlier *Tree) *Tree {
-	tree := &Tree{Table: t, selection: s, roots: map[string]*Root{}, dirs: Dirs{}, leftovers: map[string]Leftover{}}
+	tree := &Tree{Table: t, selection: s, roots: map[string]*Root{}, dirs: Dirs{}, leftovers: map[string]Leftover{}, unseenBinds: map[*Node]bool{}}
 	for _, tops := range tree.findTops() {
 		if !tops[0].inTree {
 			tree.markKept(tops, nil)
@@ -72,6 +73,7 @@ func (t *Table) Select(s Selection, earlier *Tree) *Tree {
 	if tree.adopt(aliases) {
 		tree.judge()
 	}
+	tree.findBuried()
 	// Where the kubelet's directory is bound on itself, a cut strands copies that no path leads to.
 	if s.LayersOnly && len(tree.Obstacles) > 0 && tree.removes(s.Roots[0].Path) { // it has one root
 		tree.leave(s.Roots[0].Path)
@@ -104,7 +106,7 @@ func (tree *Tree) findTops() (byBase [][]*Node) {
 			switch root := Nearest(rootsOn[base], n.Path); {
 			case root == nil:
 			case tree.selection.LayersOnly && n.Path != root.Path:
-				tree.Obstacles = append(tree.Obstacles, Obstacle{n.Path, n.Path})
+				tree.Obstacles = append(tree.Obstacles, Obstacle{Name: n.Path, Path: n.Path})
 			default:
 				n.Root, tops = root, append(tops, n)
 			}

@@ -15,6 +15,27 @@ var (
 		"check the path; if it is right, its files were written while nothing was mounted there, and may be the only copy")
 )
 
+// isInUseElsewhere must be false before an entry is removed. Where it is a mount point only in other
+// namespaces, rmdir and unlink succeed and detach those mounts, busy or not: see mount_namespaces(7).
+func (w *walker) isInUseElsewhere(name string) bool {
+	if w.DryRun || w.InUse != nil && len(w.InUse) == 0 {
+		return false
+	}
+	if w.InUse == nil {
+		if sys.MayBeMountedElsewhere(w.fd(), name) {
+			w.needsInUse.Store(true)
+		}
+		return w.needsInUse.Load()
+	}
+	err := w.InUse[w.pathOf(name)]
+	if err == nil || w.isMountPoint(name) {
+		return false
+	}
+	w.fail(w.pathOf(name), err)
+	w.at.stays.Store(true)
+	return true
+}
+
 // removedIfEmpty spares an empty directory its listing. It needs no boundary
 // check, since the kernel refuses to remove a mount point.
 func (w *walker) removedIfEmpty(name string) bool {
@@ -84,7 +105,7 @@ func refuseData(pin int) error {
 // apply makes the system call that removes name, unless the walk has stopped.
 func (w *walker) apply(name string, remove func(dir int, name string) error) error {
 	return w.unlocking(name, func() (err error) {
-		if !w.mayChange() {
+		if w.isInUseElsewhere(name) || !w.mayChange() {
 			return nil
 		}
 		if !w.DryRun {

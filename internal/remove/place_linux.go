@@ -20,7 +20,7 @@ const (
 
 var upward = strings.Repeat("../", checkLevels)
 
-func (w *walker) stopped() bool { return w.lost || w.task.Err() != nil }
+func (w *walker) stopped() bool { return w.lost || w.needsInUse.Load() || w.task.Err() != nil }
 
 // mayChange must be true right before each change to the tree.
 func (w *walker) mayChange() bool {

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"io/fs"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/teardown/teardown/internal/diagnose"
@@ -35,6 +36,10 @@ type Request struct {
 	DryRun    bool
 	Unmounted map[string]bool
 
+	// InUse has the error for each entry that is a mount point in another namespace and is in use
+	// there. While it is nil, the removal ends at the first entry that may be a mount point.
+	InUse map[string]error
+
 	// OnEvent, if set, is called on Run's goroutine.
 	OnEvent func(Event)
 }
@@ -51,20 +56,28 @@ type removal struct {
 	pool  *worker.Pool
 	kinds []error // that each failure matches
 
+	needsInUse atomic.Bool
+
 	mu       sync.Mutex
 	failures fault.List // of the current round
 }
 
-// Run carries out a request. It adds no failure only after a walk that found nothing more to remove.
-func Run(ctx context.Context, pool *worker.Pool, request Request, failures *fault.List) {
+// Run carries out a request. It adds no failure only after a walk that found nothing more to remove,
+// or if it needs InUse: then it is to be run again with that.
+func Run(ctx context.Context, pool *worker.Pool, request Request, failures *fault.List) (needsInUse bool) {
 	r := &removal{Request: request, pool: pool}
 	err := pool.Do(ctx, worker.Work{Name: "remove " + r.Root.Path, Via: r.Root.Via}, r.run)
+	if err == nil && r.needsInUse.Load() {
+		return true
+	}
 	r.finish(r.Root.Path, err, failures)
+	return false
 }
 
 // RunOnLeftover removes a mount point of the request's tree that still has the leftover's mounts
 // on it, with what it holds beneath them. The kernel then detaches them, in use or not.
 func RunOnLeftover(ctx context.Context, pool *worker.Pool, request Request, leftover mounttree.Leftover, failures *fault.List) {
+	request.InUse = map[string]error{} // the caller has looked for holders
 	r := &removal{Request: request, pool: pool, kinds: []error{fault.ErrMountsRemain}}
 	work := worker.Work{Name: "remove", Mount: mounttree.Mount{Path: leftover.Path}}
 	err := pool.Do(ctx, work, func(t *worker.Task) error { return r.runOnLeftover(t, leftover) })
@@ -86,7 +99,7 @@ func (r *removal) fail(path string, cause error) {
 	defer r.mu.Unlock()
 	cause = fault.Wrap(cause, r.kinds...)
 	switch {
-	case fault.Errno(cause) == 0, fault.IsAny(cause, syscall.ENOTEMPTY, rootpath.ErrReplaced):
+	case fault.Errno(cause) == 0, fault.IsAny(cause, syscall.ENOTEMPTY, rootpath.ErrReplaced, fault.ErrMountBoundary):
 		r.failures.Add("remove", path, cause)
 	case errors.Is(cause, syscall.EROFS): // path is that of the filesystem or snapshot
 		r.failures.AddAlike("remove", path, path, cause)

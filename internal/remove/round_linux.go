@@ -63,7 +63,7 @@ func (r *removal) repeat(t *worker.Task, walk func(*round) error) error {
 		if idle++; this.progress.Load() {
 			idle = 0
 		}
-		if r.DryRun || idle > 0 && !this.unsettled.Load() {
+		if r.DryRun || r.needsInUse.Load() || idle > 0 && !this.unsettled.Load() {
 			return nil
 		}
 		if n == maxRounds || idle == maxIdleRounds {

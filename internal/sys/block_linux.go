@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -83,6 +85,17 @@ func (s *BlockStack) add(r *sysfs, name string) {
 		s.Above = append(s.Above, r.node(holder))
 		s.add(r, holder)
 	}
+}
+
+// LoopsOn returns the loop devices that are set up on a device of the stack, which they do not claim.
+func LoopsOn(s BlockStack) (nodes []string, err error) {
+	files, err := LoopFiles()
+	for _, name := range slices.Sorted(maps.Keys(files)) {
+		if s.Nodes[files[name]] {
+			nodes = append(nodes, "/dev/"+name)
+		}
+	}
+	return nodes, err
 }
 
 // Holds reports whether m is a mount of a filesystem in the stack. btrfs has device numbers of its own.

@@ -94,6 +94,22 @@ func (v *View) PinInMount(dir int, name string) (int, error) {
 	return fd, err
 }
 
+const resolveCached = 0x20 // Linux 5.12
+
+// MayBeMountedElsewhere reports whether name may be a mount point in another namespace, or by
+// another path. It is false for one that shows a mount here, which the kernel refuses to remove.
+func MayBeMountedElsewhere(dir int, name string) bool {
+	// For a file this fails with ENOTDIR only once the lookup has passed, and so saves a descriptor.
+	pin, err := openat2(dir, name, pinDir|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV|resolveCached)
+	if err == unix.EAGAIN {
+		pin, err = PinIfNeverMounted(dir, name)
+	}
+	if err == nil {
+		Close(pin)
+	}
+	return err != nil && err != unix.ENOTDIR && err != unix.EXDEV && err != unix.ENOENT
+}
+
 // PinIfNeverMounted is Pin for an entry that is no mount point by any path, in any
 // namespace. It fails with EXDEV if a mount shows there, and with EAGAIN if it cannot
 // rule out one that does not. It has no fallback for kernels before 5.12.
@@ -101,7 +117,7 @@ func PinIfNeverMounted(dir int, name string) (int, error) {
 	// Under RESOLVE_NO_XDEV a lockless lookup gives up at any entry that is mounted on,
 	// through whichever mount. RESOLVE_CACHED turns that into EAGAIN, as it does a
 	// cache miss, or a mount made anywhere on the machine during the lookup.
-	const flags, resolveCached, tries = unix.O_PATH | unix.O_NOFOLLOW, 0x20, 8
+	const flags, tries = unix.O_PATH | unix.O_NOFOLLOW, 8
 	for range tries {
 		pin, err := openat2(dir, name, flags, unix.RESOLVE_NO_XDEV|resolveCached)
 		if err != unix.EAGAIN {

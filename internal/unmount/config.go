@@ -76,6 +76,9 @@ func NewOption(name string, forTrees bool, apply func(*Config) error) Option {
 	return Option{name, forTrees, apply}
 }
 
+// Name is that of the function which made the option.
+func (o Option) Name() string { return o.name }
+
 // NewConfig returns the defaults.
 func NewConfig() Config {
 	return Config{Policy: Policy{RetryBusy: 2 * time.Second, StallTimeout: worker.DefaultLimit}}

@@ -92,7 +92,7 @@ func (p Policy) next(h history, s situation, now time.Time) step {
 
 	case errors.Is(h.err, syscall.EBUSY) && h.ended.Before(s.retryUntil):
 		// The last retry comes as the budget ends.
-		again.after = min(backoff(h.busy), max(s.retryUntil.Sub(now), 0))
+		again.after = min(Backoff(h.busy), max(s.retryUntil.Sub(now), 0))
 		return again
 
 	case errors.Is(h.err, syscall.EBUSY):
@@ -101,7 +101,7 @@ func (p Policy) next(h history, s situation, now time.Time) step {
 			return p.whileAsking(h, s.ask())
 		}
 		if h.mode.Force {
-			drastic.after = backoff(h.busy)
+			drastic.after = Backoff(h.busy)
 		}
 		return drastic
 
@@ -195,8 +195,8 @@ func (p Policy) unlock(s situation) step {
 	return step{attempt: true, mode: mounttree.Mode{Detach: true}, through: s.enclosure.node}
 }
 
-// backoff returns the pause after the nth failure.
-func backoff(nth int) time.Duration { return min(firstPause<<min(max(nth-1, 0), 8), longestPause) }
+// Backoff returns the pause after the nth failure.
+func Backoff(nth int) time.Duration { return min(firstPause<<min(max(nth-1, 0), 8), longestPause) }
 
 func isDoubtful(err error) bool {
 	return fault.IsAny(err, syscall.EINVAL, syscall.ENOENT, fs.ErrNotExist)

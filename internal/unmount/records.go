@@ -87,7 +87,7 @@ func (e *engine) pauseForArrivals() time.Duration {
 	if e.surprises <= freeSurprises {
 		return 0
 	}
-	return min(backoff(e.surprises-freeSurprises), time.Until(e.firstBusy.Add(e.first.RetryBusy)))
+	return min(Backoff(e.surprises-freeSurprises), time.Until(e.firstBusy.Add(e.first.RetryBusy)))
 }
 
 // withinBudget starts the retry budget if it has not begun. All targets draw on it at once.

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"slices"
 	"syscall"
-	"time"
 
 	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/fault"
@@ -90,6 +89,9 @@ func (p Policy) detachOffer(h history) string {
 	return "pass Detach"
 }
 
+// DetachOffer is that for a mount that is busy and answers.
+func (p Policy) DetachOffer() string { return p.detachOffer(history{}) }
+
 func (j *Job) uncuttable(n *mounttree.Node) error {
 	return diagnose.Uncuttable(n, j.Mounter.InMemory(), j.first.Removes != nil)
 }
@@ -98,45 +100,10 @@ func (j *Job) uncuttable(n *mounttree.Node) error {
 //
 // That is so if its unmount would spread too far. It is also so for a busy layer whose holder
 // was found, since the holder may be on another pod's copy: the kernel refuses an unmount if any
-// copy is in use. RefuseHolders then tells the two apart.
+// copy is in use. Package cleanup then tells the two apart.
 func (e *engine) leaveToRemoval(n *mounttree.Node, found diagnose.Finding) bool {
 	heldInSight := len(found.Holders) > 0 && n.ForeignTwin() != ""
 	return (e.of(n).refused || heldInSight) && e.Tree.LeaveToRemoval(n)
-}
-
-// RefuseHolders fails if a mount on one of the points is in use, in any namespace that can be seen,
-// and still is when the retry budget that began at that time has passed. Removing a mount point
-// detaches its mounts in all other namespaces, and unlike an unmount it never says that one is busy.
-func (j *Job) RefuseHolders(points []mounttree.MountPoint, began time.Time) {
-	points = slices.DeleteFunc(points, func(p mounttree.MountPoint) bool {
-		detach := mounttree.Nearest(j.byPath, p.Path).Detach
-		return detach == AsFallback || detach == FromStart
-	})
-	for tries := 1; len(points) > 0; tries++ {
-		found, err := diagnose.FindHoldersOn(j.ctx, j.first.Pool, points)
-		if err != nil {
-			j.failures.Add("unmount", j.first.Root.Path, fault.Prefix("cannot tell whether a mount on it is in use", err))
-			return
-		}
-		var held fault.List
-		var pause time.Duration
-		for i, point := range points {
-			if t := mounttree.Nearest(j.byPath, point.Path); len(found[i].Holders) > 0 {
-				held.Add("unmount", point.Path, fault.Wrap(diagnose.Busy(syscall.EBUSY, found[i], t.detachOffer(history{})), fault.ErrMountsRemain))
-				pause = max(pause, min(backoff(tries), time.Until(began.Add(t.RetryBusy))))
-			}
-		}
-		if pause > 0 {
-			select {
-			case <-time.After(pause):
-				continue
-			case <-j.ctx.Done():
-				held.Add("unmount", j.first.Root.Path, j.ctx.Err())
-			}
-		}
-		j.failures.Merge(&held)
-		return
-	}
 }
 
 // AnnounceDetached tells the listeners of the mounts that the removal of their mount points has

@@ -26,7 +26,7 @@ type act struct {
 
 var acts = []act{
 	{name: "unmount the mount at hand", do: func(hi *history) { hi.unmountAtHand() }, harmless: true},
-	{name: "replace it, with the same ID", do: replaceAtHand, windows: []*window{reusedID}},
+	{name: "replace it, with the same ID", do: replaceAtHand, windows: []*window{reusedID, forcedUnmount}},
 	{name: "cover it", do: func(hi *history) { hi.mountVolume(hi.atHand()) }, windows: []*window{lazyUnmount}},
 	{name: "mount in it", do: mountInAtHand, windows: []*window{lazyUnmount}},
 	{name: "unmount it and mark what is beneath", do: markBeneath, windows: []*window{foreignMark}},
@@ -34,7 +34,8 @@ var acts = []act{
 	{name: "mount a volume on a directory in it", do: func(hi *history) { hi.mountVolume(root + "/d") }},
 	{name: "mount a volume over its parent", do: coverParent, windows: []*window{start}},
 	{name: "mount in the source of a bind", do: func(hi *history) { hi.mountForHost(source + "/new") }},
-	{name: "bind the tree elsewhere", do: bindElsewhere, windows: []*window{newTwin}},
+	{name: "bind the tree elsewhere", do: bindElsewhere, windows: []*window{newMount}},
+	{name: "bind a directory of it elsewhere", do: bindDirectory, windows: []*window{newMount}},
 	{name: "swap a directory for a symlink", do: swapForSymlink, windows: []*window{movedOut}},
 	{name: "move a directory out", do: moveOut, windows: []*window{movedOut}},
 	{name: "swap the root for another directory", do: func(hi *history) { hi.swapIn(root) }, windows: []*window{start}},
@@ -144,6 +145,18 @@ func bindElsewhere(hi *history) {
 	hi.addMountsIn(elsewhere)
 }
 
+func bindDirectory(hi *history) {
+	const live = arena + "/live"
+	h.Mkdir(hi.t, live)
+	if hi.idle = unix.Mount(root+"/d/e", live, "", unix.MS_BIND, "") != nil; hi.idle {
+		return
+	}
+	hi.addMountsIn(live)
+	if _, err := os.Lstat(live + "/junk"); err == nil {
+		hi.files = append(hi.files, live+"/junk")
+	}
+}
+
 const outside = arena + "/outside"
 
 // directory returns the root's d by a path that rename accepts.
@@ -191,8 +204,10 @@ func runLibrary(hi *history) {
 }
 
 func cancel(hi *history) {
-	hi.tracer.cancel()
-	hi.cancelled = true
+	if hi.idle = hi.dropIn; !hi.idle {
+		hi.tracer.cancel()
+		hi.cancelled = true
+	}
 }
 
 func failWith(errno unix.Errno) act {

@@ -68,7 +68,8 @@ func TestAnAdversaryAtEveryStep(t *testing.T) {
 						c := contest{t: t, tracer: startVictim(t, kernel), kernel: kernel, inWindow: map[string]int{}}
 						random := rand.New(rand.NewPCG(uint64(share), uint64(len(kernel))))
 						for i := share; i < len(names); i += shares {
-							if testing.Short() && i%len(h.Kernels) != k {
+							// Only the machine's root may force.
+							if testing.Short() && i%len(h.Kernels) != k || scenarios[names[i]].force != 0 && h.InUserNamespace() {
 								continue
 							}
 							for _, each := range sample(random, c.play(names[i], interleaving{}).steps) {

@@ -55,6 +55,9 @@ func (hi *history) build() (remove func()) {
 		h.Write(hi.t, file)
 	}
 	h.Build(hi.t, hi.lines...)
+	if hi.share != "" {
+		h.DeadFUSE(hi.t, "share", hi.share)
+	}
 	hi.mounts = map[int]string{}
 	for _, m := range h.Table(hi.t) {
 		if !within(m.Mountpoint, root) && !within(m.Mountpoint, disk) || m.Root == keptData || hi.keepsRoot && m.Mountpoint == root {

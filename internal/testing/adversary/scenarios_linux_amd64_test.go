@@ -5,9 +5,13 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
+	mountutils "k8s.io/mount-utils"
+
 	"github.com/teardown/teardown/cleanup"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
+	"github.com/teardown/teardown/mount/kubemount"
 )
 
 const (
@@ -28,6 +32,7 @@ type layout struct {
 	held  string   // a mount that is busy
 	kept  []string // files in the root that are not to go
 	stays []string // the root's entries that may be left
+	share string   // a FUSE mount whose server has gone
 }
 
 var (
@@ -49,7 +54,9 @@ var (
 		lines: slices.Concat(bundle.lines, []string{"file " + root + "/v3/precious", "file " + root + "/v4/precious", "link " + root + "/current v3"}),
 		kept:  []string{root + "/v3/precious"}, stays: []string{"current", "v3", "v4"},
 	}
-	keptFiles = layout{slices.DeleteFunc(slices.Clone(keptPaths.lines), func(line string) bool { return line[:4] == "bind" }), "", keptPaths.kept, keptPaths.stays}
+	keptFiles = layout{lines: slices.DeleteFunc(slices.Clone(keptPaths.lines), func(line string) bool { return line[:4] == "bind" }), kept: keptPaths.kept, stays: keptPaths.stays}
+
+	deadShare = layout{lines: files.lines, share: root + "/d/v"}
 )
 
 const hostsDev = "bind " + vault + "/a " + source
@@ -65,7 +72,8 @@ type scenario struct {
 	entry func(ctx context.Context, root string, opts ...cleanup.Option) error // nil for UnmountTree
 
 	keepsRoot, keepsMounts, wrapped bool
-	detach                          mount.When
+	detach, force                   mount.When
+	dropIn, ownMounter              bool // it is kubemount's, which takes no context
 	unmountsNothing                 bool
 	firstTarget                     string // an entry of the root that is resolved before it
 }
@@ -93,14 +101,32 @@ var scenarios = map[string]scenario{
 	"RemoveMountPoint of a stack":           {layout: stack, entry: cleanup.RemoveMountPoint},
 	"RemoveMountPoint of a subPath":         {layout: volume, entry: cleanup.RemoveMountPoint},
 	"RemoveMountPoint of a subPath, lazily": {layout: volume, entry: cleanup.RemoveMountPoint, detach: mount.FromStart},
+
+	"UnmountTree with Force and Keep": {layout: deadShare, force: mount.FromStart, keepsMounts: true},
+	"Teardown with Force":             {layout: deadShare, entry: cleanup.Teardown, force: mount.FromStart},
+
+	"kubemount on a stack":              {layout: stack, entry: dropIn(new(mountutils.Mounter)), dropIn: true},
+	"kubemount on a restaged target":    {layout: restaged, entry: dropIn(new(mountutils.Mounter)), dropIn: true},
+	"kubemount with a driver's mounter": {layout: stack, entry: dropIn(driversMounter{mountutils.NewFakeMounter(nil)}), dropIn: true, ownMounter: true},
 }
+
+func dropIn(m mountutils.Interface) func(context.Context, string, ...cleanup.Option) error {
+	return func(_ context.Context, root string, _ ...cleanup.Option) error {
+		return kubemount.CleanupMountPoint(root, m, false)
+	}
+}
+
+// A driversMounter makes a plain umount2, as the umount program would.
+type driversMounter struct{ mountutils.Interface }
+
+func (driversMounter) Unmount(path string) error { return unix.Unmount(path, 0) }
 
 func tearDownNested(ctx context.Context, root string, opts ...cleanup.Option) error {
 	return cleanup.TeardownAll(ctx, []cleanup.Target{{Path: root + "/d"}, {Path: root}}, opts...)
 }
 
 func (s scenario) call(ctx context.Context, retry time.Duration) error {
-	unmount := []mount.Option{mount.RetryBusy(retry), mount.Detach(s.detach)}
+	unmount := []mount.Option{mount.RetryBusy(retry), mount.Detach(s.detach), mount.Force(s.force)}
 	if s.wrapped {
 		unmount = append(unmount, mount.WithMounter(h.Wrapped{Mounter: mount.System()}))
 	}

@@ -192,6 +192,7 @@ const (
 	dropInOwnMounter = "CleanupMountPoint_with_own_mounter"
 	removeMountPoint = "RemoveMountPoint"
 	teardown         = "Teardown"
+	unmountTree      = "UnmountTree"
 )
 
 var calls = map[string]func(path string, m mountutils.Interface) error{
@@ -205,6 +206,9 @@ var calls = map[string]func(path string, m mountutils.Interface) error{
 	},
 	removeMountPoint: func(path string, _ mountutils.Interface) error {
 		return cleanup.RemoveMountPoint(context.Background(), path, cleanup.WithUnmount(mount.RetryBusy(0)))
+	},
+	unmountTree: func(path string, _ mountutils.Interface) error {
+		return mount.UnmountTree(context.Background(), path, mount.RetryBusy(0))
 	},
 	teardown: func(path string, _ mountutils.Interface) error {
 		return cleanup.Teardown(context.Background(), filepath.Dir(path), cleanup.WithUnmount(mount.RetryBusy(0)))

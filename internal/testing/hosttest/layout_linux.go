@@ -2,6 +2,7 @@ package hosttest
 
 import (
 	"bufio"
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -10,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
@@ -236,5 +238,19 @@ func WantEntries(t testing.TB, dir string, want ...string) {
 	}
 	if !slices.Equal(got, slices.Sorted(slices.Values(want))) {
 		t.Errorf("entries of %q: got %q, want %q", dir, got, want)
+	}
+}
+
+// WantClaimed returns the failure to wait for a device that is not released. It waits longer if
+// the scan for holders ran out of time, as it can on a slow machine.
+func WantClaimed(t testing.TB, device string) *mount.Error {
+	t.Helper()
+	for wait := 300 * time.Millisecond; ; wait *= 2 {
+		err := mount.WaitReleased(Deadline(t, wait), device)
+		tooSlow := err != nil && (!errors.Is(err, unix.EBUSY) || strings.Contains(err.Error(), "time ran out"))
+		if !tooSlow || wait > 10*time.Second {
+			WantError(t, err, unix.EBUSY, context.DeadlineExceeded)
+			return WantFailures(t, err, device)[0]
+		}
 	}
 }

@@ -106,3 +106,14 @@ func openNode(t testing.TB, path string, kind uint32, device uint64) *os.File {
 	}
 	return node
 }
+
+// DeadFUSE mounts a FUSE filesystem whose server has gone. An ordinary user may not be able to.
+func DeadFUSE(t testing.TB, source, path string) {
+	t.Helper()
+	Mkdir(t, path)
+	Expect(path)
+	server, err := os.OpenFile("/dev/fuse", os.O_RDWR, 0)
+	Must(t, err)
+	defer server.Close()
+	Must(t, unix.Mount(source, path, "fuse.dead", 0, fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=0", server.Fd())))
+}

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	mountutils "k8s.io/mount-utils"
 
@@ -174,5 +175,20 @@ func TestRemoveLogged(t *testing.T) {
 				t.Errorf("no %q in:\n%s", want, &lines)
 			}
 		}
+	})
+}
+
+func TestUnstageDiskAsRoot(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		const stage = kubelet + "/plugins/stage"
+		h.MountImage(t, "ext4", stage)
+		table := h.Table(t)
+		device := table[len(table)-1].Source
+		_, stop := h.Namespace(t, "mount --make-rslave /; mkdir /data; mount --bind "+stage+" /data") // a container that lives on
+		h.WantError(t, unstageDisk(h.Deadline(t, 3*time.Second), stage, device), context.DeadlineExceeded)
+		h.WantGone(t, stage)
+		stop()
+		h.Must(t, unstageDisk(t.Context(), stage, device))
+		h.Must(t, unstageDisk(t.Context(), stage, "/dev/disk/by-id/detached"))
 	})
 }

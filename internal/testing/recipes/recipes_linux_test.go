@@ -82,6 +82,17 @@ func stillPublished(ctx context.Context, stagingPath string) (bool, error) {
 	}), nil
 }
 
+func unstageDisk(ctx context.Context, stagingPath, device string) error {
+	if err := cleanup.RemoveMountPoint(ctx, stagingPath); err != nil {
+		return err
+	}
+	err := mount.WaitReleased(ctx, device) // such as /dev/disk/by-id/…, which a retry still knows
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil // the disk has been detached already
+	}
+	return err
+}
+
 func deleteBundle(ctx context.Context, bundle string) error {
 	patiently := cleanup.WithUnmount(mount.RetryBusy(5 * time.Second))
 	if err := cleanup.RemoveMountPoint(ctx, filepath.Join(bundle, "rootfs"), patiently); err != nil {
