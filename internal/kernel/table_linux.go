@@ -1,11 +1,8 @@
 package kernel
 
 import (
-	"bufio"
 	"errors"
-	"io"
 	"slices"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -20,19 +17,11 @@ const Supported = true
 // Table returns the whole mount table. No mount under the roots that was there
 // throughout the read is missing from it.
 func Table(t *worker.Task, roots map[string]bool) ([]mounttree.Mount, error) {
-	return readTable(t, roots, map[uint64]string{})
+	return readTable(t, roots, parser{})
 }
 
-// readTable also notes the options of each overlay, which name its layers.
-func readTable(t *worker.Task, roots map[string]bool, overlays map[uint64]string) ([]mounttree.Mount, error) {
-	read := func() ([]mounttree.Mount, bool, error) {
-		return readOwn(t, func(m mounttree.Mount, options string) bool {
-			if m.FSType == "overlay" {
-				overlays[m.ID] = options
-			}
-			return true
-		})
-	}
+func readTable(t *worker.Task, roots map[string]bool, p parser) ([]mounttree.Mount, error) {
+	read := func() ([]mounttree.Mount, bool, error) { return readOwn(t, p) }
 	if sys.KernelAtLeast(5, 8) {
 		mounts, _, err := read()
 		return mounts, err
@@ -62,16 +51,13 @@ func readUntilAgreed(read func() ([]mounttree.Mount, bool, error), roots map[str
 	}
 }
 
-// A visitor is shown each line of the table, with its filesystem's options, while it wants more.
-type visitor func(m mounttree.Mount, options string) (more bool)
-
-func readOwn(t *worker.Task, visit visitor) (mounts []mounttree.Mount, changed bool, err error) {
+func readOwn(t *worker.Task, p parser) (mounts []mounttree.Mount, changed bool, err error) {
 	fd, err := t.View.OpenThreadFile("mountinfo", unix.O_RDONLY)
 	if err != nil {
 		return nil, false, err
 	}
 	defer sys.Close(fd)
-	if mounts, err = parse(t, fd, visit); err != nil {
+	if mounts, err = p.parse(t, fd); err != nil {
 		return nil, false, err
 	}
 	if changed = sys.Watch(fd).Changed(); changed {
@@ -87,63 +73,7 @@ func TableOf(t *worker.Task, pid string) ([]mounttree.Mount, error) {
 		return nil, err
 	}
 	defer sys.Close(fd)
-	return parse(t, fd, func(mounttree.Mount, string) bool { return true })
-}
-
-// errDamaged does not quote the line, because mount options may hold passwords.
-var errDamaged = errors.New("the mount table has a line that cannot be parsed")
-
-func parse(t *worker.Task, fd int, visit visitor) ([]mounttree.Mount, error) {
-	var mounts []mounttree.Mount
-	// A line has no limit: one overlay's options can fill megabytes.
-	lines := bufio.NewReader(&taskReader{task: t, fd: fd})
-	for {
-		line, err := lines.ReadString('\n')
-		if err == io.EOF && line == "" {
-			return mounts, nil
-		} else if err != nil && err != io.EOF {
-			return nil, err
-		}
-		m, options, ok := parseLine(line)
-		if !ok {
-			return nil, errDamaged
-		}
-		if len(mounts) == cap(mounts) {
-			mounts = slices.Grow(mounts, len(mounts)) // append would copy a large table five times over
-		}
-		mounts = append(mounts, m)
-		if !visit(m, options) {
-			return mounts, nil
-		}
-	}
-}
-
-// parseLine reads one line of mountinfo, as proc_pid_mountinfo(5) describes it:
-//
-//	36 25 8:1 /dir /mount/point rw,noatime shared:1 master:2 - ext4 /dev/sda1 rw,discard
-func parseLine(line string) (m mounttree.Mount, options string, ok bool) {
-	var mount [6]string
-	var filesystem [2]string
-	head, tail, _ := strings.Cut(line, " - ")
-	propagation, hasMount := cutFields(head, mount[:])
-	options, hasFilesystem := cutFields(tail, filesystem[:])
-	if !hasMount || !hasFilesystem {
-		return m, "", false
-	}
-	m, err := mounttree.FromFields(mount[:], filesystem[:])
-	return m, strings.TrimSuffix(options, "\n"), err == nil && m.SetPropagation(propagation)
-}
-
-// cutFields fills fields from the start of text. Unlike strings.Split it allocates nothing.
-func cutFields(text string, fields []string) (rest string, ok bool) {
-	ok = true
-	for i := range fields {
-		if !ok {
-			return "", false
-		}
-		fields[i], text, ok = strings.Cut(text, " ")
-	}
-	return text, true
+	return new(parser).parse(t, fd)
 }
 
 // dropReusedIDs drops the mounts that went during the read and whose IDs newer
@@ -159,25 +89,6 @@ func dropReusedIDs(mounts []mounttree.Mount) []mounttree.Mount {
 	})
 }
 
-// taskReader stops when its task is abandoned: the kernel takes time quadratic
-// in a stack's depth to write the table.
-type taskReader struct {
-	task *worker.Task
-	fd   int
-}
-
-func (r *taskReader) Read(buffer []byte) (n int, err error) {
-	if err := r.task.Err(); err != nil {
-		return 0, err
-	}
-	n, err = sys.RetryCount(func() (int, error) { return unix.Read(r.fd, buffer) })
-	r.task.Beat()
-	if err == nil && n == 0 {
-		return 0, io.EOF
-	}
-	return max(n, 0), err
-}
-
 // FSType names the filesystem that fd is on, or returns "" for a local one that
 // it cannot name. It asks the filesystem itself only when nothing else will tell.
 func FSType(t *worker.Task, fd int) (string, error) {
@@ -188,7 +99,7 @@ func FSType(t *worker.Task, fd int) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	mounts, _, err := readOwn(t, func(m mounttree.Mount, _ string) bool { return m.ID != id })
+	mounts, _, err := readOwn(t, parser{stopAt: id})
 	if last := len(mounts) - 1; err == nil && last >= 0 && mounts[last].ID == id {
 		return mounts[last].FSType, nil
 	}

@@ -31,7 +31,7 @@ func (l *Listing) read(t *worker.Task, roots map[string]bool) error {
 	}
 	defer t.View.Unwatch(w)
 	unique, listErr := listAll(t)
-	l.All, err = readTable(t, roots, l.Overlays)
+	l.All, err = readTable(t, roots, parser{lines: len(unique), overlays: l.Overlays})
 	switch {
 	case err != nil:
 		return err
@@ -117,7 +117,7 @@ func (l *Listing) identifyByPath(t *worker.Task, w sys.Watch, roots map[string]b
 	}
 	var err error
 	if w.Changed() {
-		l.All, err = readTable(t, roots, l.Overlays)
+		l.All, err = readTable(t, roots, parser{lines: len(l.All), overlays: l.Overlays})
 	}
 	pair(l.All, byID, inFlux)
 	return err

@@ -41,6 +41,19 @@ func crowd(mounts int) (undo func()) {
 	return func() { check(unix.Unmount("/crowd", unix.MNT_DETACH)) }
 }
 
+// containers have images of their own, so that no two layers are the same.
+func containers(n, layers int) (undo func()) {
+	tmpfs("/crowd")
+	for i := range n {
+		var dirs []string
+		for layer := range layers {
+			dirs = append(dirs, mkdir(fmt.Sprint("/crowd/snapshots/", i*layers+layer, "/fs")))
+		}
+		check(unix.Mount("overlay", mkdir(fmt.Sprint("/crowd/", i)), "overlay", 0, "userxattr,lowerdir="+strings.Join(dirs, ":")))
+	}
+	return func() { check(unix.Unmount("/crowd", unix.MNT_DETACH)) }
+}
+
 func bundle(root string) {
 	snapshot := aside + root
 	layers := fmt.Sprintf("userxattr,lowerdir=%s,upperdir=%s,workdir=%s", mkdir(aside+"/image"), mkdir(snapshot+"/fs"), mkdir(snapshot+"/work"))

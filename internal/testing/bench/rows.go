@@ -45,15 +45,20 @@ var wrapped = mount.WithMounter(wrapper{mount.System()})
 
 func unmountWrapped(root string) error { return mount.UnmountTree(context.Background(), root, wrapped) }
 
+var ignoring = cleanup.IgnoreDependentMounts()
+
 // withOptions has each option that changes what a look has to show.
 var withOptions = []contender{
 	teardowns[0],
-	teardownWith("with OnEvent", cleanup.WithUnmount(mount.OnEvent(func(mount.Event) {}))),
-	{"with Keep", func(root string) error {
-		return errors.Join(cleanup.Teardown(context.Background(), root, cleanup.Keep(root+"/address")), os.Remove(root+"/address"), os.Remove(root))
-	}},
-	teardownWith("from the start", cleanup.WithUnmount(mount.Detach(mount.FromStart))),
 	teardownWith("wrapped", cleanup.WithUnmount(wrapped)),
+	teardownWith("ignoring", ignoring),
+	teardownWith("and with OnEvent", ignoring, cleanup.WithUnmount(mount.OnEvent(func(mount.Event) {}))),
+	{"and with Keep", func(root string) error {
+		return errors.Join(cleanup.Teardown(context.Background(), root, ignoring, cleanup.Keep(root+"/address")), os.Remove(root+"/address"), os.Remove(root))
+	}},
+	teardownWith("and detaching", ignoring, cleanup.WithUnmount(mount.Detach(mount.FromStart))),
+	{"UnmountTree", thenRemove(unmountTree)},
+	{"RemoveMountPoint", thenRemove(func(root string) error { return cleanup.RemoveMountPoint(context.Background(), root+"/rootfs") })},
 }
 
 func containerdUnmount(root string) error { return containerd.UnmountRecursive(root, 0) }
@@ -120,6 +125,10 @@ func rows() []row {
 		{"nested bundle on that host", func() {
 			defer crowd(20_000)()
 			compare(teardowns, nestedBundle, isGone)
+		}},
+		{"bundle among 500 overlays of 10 layers", func() {
+			defer containers(500, 10)()
+			compare(teardowns, bundle, isGone)
 		}},
 		{"bundle on a quiet host", func() { compare(teardowns, bundle, isGone) }},
 		{"pods: teardown of 250, with 2,000 mounts", func() { compare(teardowns, pods(250), isGone) }},
