@@ -2,10 +2,11 @@ package cleanup
 
 import (
 	"fmt"
+	"maps"
 	"slices"
-	"syscall"
 
 	"github.com/teardown/teardown/internal/dependents"
+	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/rootpath"
@@ -61,18 +62,25 @@ func (c *call) spareDependentsIn(job *unmount.Job, when phase) bool {
 	}
 	spared := map[string]bool{}
 	for _, d := range found {
-		spared[c.respell(d.Entry)] = spared[c.respell(d.Entry)] || c.keepsMount(d.Mount)
+		if c.keepsMount(d.Mount) {
+			spared[c.respell(d.Entry)] = true
+		}
 	}
+	needed := map[string][]dependents.Dependent{}
 	for _, d := range found {
 		entry := c.respell(d.Entry)
 		ignored := c.route.InKept(entry) || mounttree.Nearest(c.byPath, entry).ignoresDependents
 		if !ignored && !mounttree.Nearest(spared, entry) && (!d.MayGo || when == beforeRemoval) {
-			c.failures.Add(c.entry.dependentOp(), entry, c.dependentError(d))
-			spared[entry] = true
+			needed[entry] = append(needed[entry], d)
 		}
 	}
+	for _, entry := range slices.Sorted(maps.Keys(needed)) {
+		c.refuseDependents(entry, needed[entry])
+		spared[entry] = true
+	}
 	if when != beforeUnmount {
-		c.keepEntries(spared)
+		c.route.Add(rootpath.Whole, slices.Collect(maps.Keys(spared))...)
+		c.targets = slices.DeleteFunc(c.targets, func(t *target) bool { return mounttree.Nearest(spared, t.path()) })
 	}
 	return true
 }
@@ -94,30 +102,18 @@ func (c *call) isHarmless(d dependents.Dependent) bool {
 // keepsMount reports whether m is kept, or a kept path leads through it.
 func (c *call) keepsMount(m mounttree.Mount) bool { return m.Path != "/" && c.keeps(m.Path) }
 
-func (c *call) keepEntries(entries map[string]bool) {
-	for entry, stays := range entries {
-		if stays {
-			c.route.Add(rootpath.Whole, entry)
-		}
+func (c *call) refuseDependents(entry string, found []dependents.Dependent) {
+	op, text, kinds := "remove", fmt.Sprintf("it is %s of a mount that stays", found[0].Role), []error{ErrMountBoundary}
+	if !c.entry.neverUnmounts {
+		op, text, kinds = "verify", text+", so nothing was deleted", append(kinds, mount.ErrMountsRemain)
 	}
-	c.targets = slices.DeleteFunc(c.targets, func(t *target) bool { return mounttree.Nearest(entries, t.path()) })
-}
-
-func (e entryPoint) dependentOp() string {
-	if e.neverUnmounts {
-		return "remove"
-	}
-	return "verify"
-}
-
-func (c *call) dependentError(d dependents.Dependent) error {
-	text := fmt.Sprintf("it is %s of the mount at %q, which stays", d.Role, d.Mount.Path)
 	hint := "pass IgnoreDependentMounts to delete it anyway"
-	if c.byPath[d.Entry] == nil {
+	if c.byPath[entry] == nil {
 		hint = "pass Keep with this path to delete the rest, or IgnoreDependentMounts to delete it too"
 	}
-	if c.entry.neverUnmounts {
-		return fault.Wrap(fault.New(syscall.EBUSY, text, hint), ErrMountBoundary)
+	var points []string
+	for _, d := range found {
+		points = append(points, d.Mount.Path)
 	}
-	return fault.Wrap(fault.New(syscall.EBUSY, text+", so nothing was deleted", hint), ErrMountBoundary, mount.ErrMountsRemain)
+	c.failures.Add(op, entry, fault.Wrap(fault.New(diagnose.HeldByMounts(points), text, hint), kinds...))
 }

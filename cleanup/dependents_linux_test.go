@@ -111,7 +111,7 @@ func TestNothingThatAMountDependsOnIsDeleted(t *testing.T) {
 						t.Helper()
 						h.WantError(t, err, cleanup.ErrMountBoundary)
 						h.WantFailures(t, err, needed...)
-						h.WantText(t, err, `"/live"`, "IgnoreDependentMounts")
+						h.WantText(t, err, "held by mount /live;", "IgnoreDependentMounts")
 					}
 					plan, err := cleanup.Preview(t.Context(), "/r", with)
 					h.Must(t, err)

@@ -84,7 +84,8 @@ func WithoutHints(err error) error {
 type Holder struct {
 	// How is "open file", "working directory", "root directory", "mapping" or "bound socket"
 	// for a process, and otherwise "loop device", "swap file", "NFS export" or "file-backed mount".
-	// [WaitReleased] also gives "mount", "stacked device" and "open device". Later versions may add others.
+	// A "mount" holds the files or the device that it is stored in. [WaitReleased] also gives
+	// "stacked device" and "open device". Later versions may add others.
 	How string
 	// PID and Command name the process, whichever of its threads it is. For a "mount" in another
 	// namespace they name a process in that.

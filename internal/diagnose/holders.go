@@ -11,6 +11,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/teardown/teardown/internal/fault"
@@ -176,6 +177,15 @@ type heldBy []Holder
 
 func (heldBy) Error() string { return "held" }
 
+// HeldByMounts returns an EBUSY whose holders are the mounts on those paths.
+func HeldByMounts(paths []string) error {
+	var holders []Holder
+	for _, path := range paths {
+		holders = withHolder(holders, Holder{How: mounted, Device: path})
+	}
+	return errors.Join(syscall.EBUSY, heldBy(holders))
+}
+
 // HoldersIn returns the holders that Busy has put in err.
 func HoldersIn[Exported ~Holder](err error) (holders []Exported) {
 	var held heldBy
@@ -184,4 +194,11 @@ func HoldersIn[Exported ~Holder](err error) (holders []Exported) {
 		holders = append(holders, Exported(h))
 	}
 	return holders
+}
+
+func withHolder(known []Holder, h Holder) []Holder {
+	if len(known) == maxHolders || slices.Contains(known, h) {
+		return known
+	}
+	return append(known, h)
 }

@@ -241,13 +241,6 @@ func (s *scan) blame(m suspect, h Holder) {
 	}
 }
 
-func withHolder(known []Holder, h Holder) []Holder {
-	if len(known) == maxHolders || slices.Contains(known, h) {
-		return known
-	}
-	return append(known, h)
-}
-
 func (s *scan) mayMiss(reason string) {
 	waiting.Lock()
 	defer waiting.Unlock()
