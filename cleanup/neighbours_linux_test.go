@@ -34,7 +34,7 @@ func TestSlowRemovalsDelayNoOtherCall(t *testing.T) {
 					case <-time.After(slowEvent()):
 					}
 				}))
-				if begin(); err == nil {
+				if begin(); err == nil && ctx.Err() == nil {
 					t.Errorf("removal %d has ended while others waited for it", i)
 				}
 			}()

@@ -14,8 +14,6 @@ func advise(step string, err error) string {
 	switch {
 	case errors.As(err, &failure) && failure.Hint != "":
 		return printable(inTermsOfFlags(failure.Hint))
-	case errors.Is(err, errInUse):
-		return "end what the warnings name, as with --before-unmount"
 	case step == "before-unmount" || step == "before-delete":
 		return "mend the command, or pass it as --try-" + step
 	case errors.Is(err, mount.ErrMountsRemain):
@@ -35,7 +33,9 @@ var flagWords = strings.NewReplacer(
 	", or check that the mounter unmounts in this namespace", "",
 	"call again", "run again",
 	"turn on fs.may_detach_mounts", "pass --may-detach-mounts",
+	", or StrictIsolation to leave it", "",
 
+	"IgnoreDependentMounts", "--refuse-in-use=false",
 	"Detach", "--detach",
 	"Force", "--force",
 	"Unlock", "--unlock",

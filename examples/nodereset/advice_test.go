@@ -7,7 +7,7 @@ import (
 
 // goName is looked for in the output of every run that the tests make.
 var goName = regexp.MustCompile(`\b(Detach|Force|Unlock|Keep|KeepDir|KeepRoot|FollowRoot|EmptyMountedRoot|AllowNetwork|RetryBusy|` +
-	`StallTimeout|IfBlocked|AsFallback|SafeRemoveAll|Teardown|InNamespace|EnsureMayDetachMounts)\b`)
+	`IgnoreDependentMounts|StrictIsolation|StallTimeout|IfBlocked|AsFallback|SafeRemoveAll|Teardown|InNamespace|EnsureMayDetachMounts)\b`)
 
 func TestHintsSpeakOfFlagsAndLeavePathsAlone(t *testing.T) {
 	for hint, want := range map[string]string{

@@ -18,7 +18,7 @@ type command struct {
 }
 
 var (
-	errGuard    = errors.New("the guard refused")
+	errGuard    = refusal("the guard refused")
 	errDeclined = errors.New("the question was not answered with yes")
 )
 
@@ -92,7 +92,7 @@ func (r *reset) confirm(ctx context.Context) error {
 		return nil
 	}
 	r.screen.status("")
-	r.prompt.write(r.report.users.reminder() + "Reset this node? [y/N] ")
+	r.prompt.write("Reset this node? [y/N] ")
 	answers := make(chan string, 1)
 	go func() {
 		answer, _ := bufio.NewReader(os.Stdin).ReadString('\n')

@@ -1,8 +1,6 @@
 package main
 
 import (
-	"fmt"
-	"os"
 	"strings"
 	"testing"
 
@@ -11,27 +9,22 @@ import (
 
 func TestNothingGoesThatThePlanDidNotShow(t *testing.T) {
 	for name, c := range map[string]struct{ target, change string }{
-		"a mount on it":             {"--empty /up/x", "mount --bind /volume/x /up/x"},
-		"a mount above it":          {"--empty /up/x", "mount --bind /volume /up"},
-		"a mount above one to go":   {"--remove /up/x", "mount --bind /volume /up"},
-		"a mount above a link":      {"--remove /up/link", "mount --bind /volume /up"},
-		"a mount on a missing one":  {"--empty /new", "mkdir /new; mount --bind /volume/x /new"},
-		"another disk":              {"--empty /disk", "umount /disk; mount --bind /volume/x /disk"},
-		"its symlink":               {"--empty /up/link", "ln -sfn /volume/x /up/link"},
-		"a symlink above it":        {"--remove /via/x", "ln -sfn /volume /via"},
-		"a directory for its link":  {"--remove /up/link", "rm /up/link; mv /volume/link /up/link; ln -s /up/link /volume/link"},
-		"beside a mount that stays": {"--empty /up/x --empty /held --before-delete clear", "mount --bind /volume/x /up/x"},
+		"a mount on it":            {"--empty /up/x", "mount --bind /volume/x /up/x"},
+		"a mount above it":         {"--empty /up/x", "mount --bind /volume /up"},
+		"a mount above one to go":  {"--remove /up/x", "mount --bind /volume /up"},
+		"a mount above a link":     {"--remove /up/link", "mount --bind /volume /up"},
+		"a mount on a missing one": {"--empty /new", "mkdir /new; mount --bind /volume/x /new"},
+		"another disk":             {"--empty /disk", "umount /disk; mount --bind /volume/x /disk"},
+		"its symlink":              {"--empty /up/link", "ln -sfn /volume/x /up/link"},
+		"a symlink above it":       {"--remove /via/x", "ln -sfn /volume /via"},
+		"a directory for its link": {"--remove /up/link", "rm /up/link; mv /volume/link /up/link; ln -s /up/link /volume/link"},
 	} {
 		for _, when := range []string{"--before-unmount", "--before-delete"} {
 			t.Run(name+when, func(t *testing.T) {
 				onHost(t, func(t *testing.T) {
 					h.Expect("/up", "/new")
-					h.Build(t, "file /up/x/junk", "link /up/link x", "link /via up", "tmpfs /disk", "file /disk/junk", "file /junk", "file /volume/x/precious", "file /volume/link/precious",
-						"file /held/d/f", "private /", "bind /held /other", "tmpfs /other/d", "tmpfs /other")
+					h.Build(t, "file /up/x/junk", "link /up/link x", "link /via up", "tmpfs /disk", "file /disk/junk", "file /junk", "file /volume/x/precious", "file /volume/link/precious", "private /")
 					args := append(strings.Fields(c.target), "--remove", "/junk", when, c.change)
-					if len(args) > 6 {
-						args[5] = "umount /other /other/d"
-					}
 					r := runJSON(t, 1, args...)
 					wantText(t, r.Summary, "run again")
 					h.WantFiles(t, "/volume/x/precious", "/volume/link/precious")
@@ -66,28 +59,5 @@ func TestPlanShowsATargetThatIsHeldUp(t *testing.T) {
 		h.Build(t, "file /x/d/f", "file /x/junk", "private /", "bind /x /other", "tmpfs /other/d", "tmpfs /other")
 		stdout, _ := runTool(t, 1, "--empty", "/x", "--dry-run")
 		wantText(t, stdout, "Empty /x\n", "delete 1 entry: junk", "held up by a mount at d")
-	})
-}
-
-func TestEtcdDataElsewhereIsNamed(t *testing.T) {
-	onHost(t, func(t *testing.T) {
-		h.Build(t, "file /data/etcd/member/db", "link /etcd /var/lib/etcd")
-		manifest := func(dir string) {
-			h.Build(t, "file /var/lib/etcd/member/db", "dir /etc/kubernetes/manifests")
-			h.Must(t, os.WriteFile(etcdManifest, fmt.Appendf(nil, kubeadmManifest, dir), 0o600))
-		}
-		manifest("/data/etcd")
-		term := onTerminal(t, "--profile", "kubeadm")
-		term.answer("[y/N]", "y\n")
-		wantText(t, term.shown, "warning: ", "--empty /data/etcd")
-		if shown := term.wait(0); strings.Contains(shown, "clean") {
-			t.Errorf("got:\n%s", shown)
-		}
-		h.WantFiles(t, "/data/etcd/member/db")
-
-		for _, c := range [][]string{{"/var/lib/etcd"}, {"/etcd/"}, {"/missing"}, {"/data/etcd", "--keep", "/etc/kubernetes/manifests"}, {"/data/etcd", "--empty", "/data/etcd"}} {
-			manifest(c[0])
-			wantNoUser(t, runJSON(t, 0, append(c[1:], "--profile", "kubeadm")...))
-		}
 	})
 }

@@ -2,58 +2,71 @@ package main
 
 import (
 	"context"
-	"errors"
-	"io/fs"
-	"os"
-	"regexp"
+	"path"
 	"slices"
-	"strings"
+
+	"go.yaml.in/yaml/v3"
 )
 
-const etcdManifest = "/etc/kubernetes/manifests/etcd.yaml"
+const (
+	etcdDir      = "/var/lib/etcd"
+	etcdManifest = "/etc/kubernetes/manifests/etcd.yaml"
+)
 
-// checkEtcd warns if the reset deletes the only record of where etcd's data is, and not the
-// data. A path read from a file is never emptied on that file's word.
-func (r *reset) checkEtcd(ctx context.Context) error {
-	covered := func(p string) bool {
-		end := last(follow(p))
-		return slices.ContainsFunc(r.targets, func(t target) bool {
-			return t.isTree() && within(end, t.real) && (p != etcdManifest || !slices.Contains(t.keep, end))
-		})
-	}
-	if !slices.ContainsFunc(r.report.Targets, func(t targetReport) bool { return t.Path == "/etc/kubernetes/manifests" && t.hasWork() }) {
-		return nil
-	}
-	left, err := look(ctx, r, etcdManifest, func() string {
-		dir := etcdDataDir(read(etcdManifest))
-		if dir == "" || !covered(etcdManifest) || covered(dir) {
-			return ""
+// findEtcd replaces the profile's target for etcd with the database that is this node's. Only etcd.yaml
+// shows which: the one in /var/lib/etcd may be of an etcd that runs on the host, as kubespray's does.
+func (r *reset) findEtcd(ctx context.Context) (err error) {
+	given := slices.Clone(r.keep)
+	for _, t := range r.targets {
+		if t.isTree() {
+			given = append(given, t.Path)
 		}
-		if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
-			return ""
+	}
+	for i, t := range r.targets {
+		if t.Action == emptyIfOurs && err == nil {
+			r.targets[i], err = look(ctx, r, etcdManifest, func() target { return judgeEtcd(given) })
 		}
-		return dir
-	})
-	if left != "" {
-		r.report.leavesEtcd = true
-		r.warn("etcd.yaml puts etcd's data in " + quote(left) + ", which stays: to delete it, pass --empty " + quote(left))
 	}
 	return err
 }
 
-// These read as much of YAML and JSON as one warning is worth, which spares the module a parser.
-var (
-	yamlComment = regexp.MustCompile(`(?m)(^|\s)#.*`)
-	nextVolume  = regexp.MustCompile(`(?m)^\s*-\s|\}\s*,\s*\{|\bvolumes"?\s*:`)
-	etcdVolume  = regexp.MustCompile(`\bname"?\s*:\s*["']?etcd-data["'\s,}]`)
-	hostPath    = regexp.MustCompile(`(?s)\bhostPath\b.*?\bpath"?\s*:\s*("[^"]*"|'[^']*'|[^\r\n,}]*)`)
-)
+// judgeEtcd takes the paths whose fate the operator has settled.
+func judgeEtcd(given []string) target {
+	isOpen := func(p string) bool {
+		return !slices.ContainsFunc(given, func(dir string) bool { return within(last(follow(p)), last(follow(dir))) })
+	}
+	isData := func(p string) bool { return path.Base(p) != "lost+found" && isOpen(p) }
+	const settle = "pass --empty " + etcdDir + " to delete what is there, or --keep " + etcdDir
+	usual := target{Path: etcdDir, Action: empty}
+	switch named, err := etcdDataDir(read(etcdManifest)); {
+	case err != nil && isOpen(etcdDir):
+		usual.refused = refuse(etcdManifest, "it cannot be read, so nothing shows where etcd's database is: "+err.Error(), "mend it, or "+settle)
+	case named == "" && slices.ContainsFunc(glob(etcdDir+"/*"), isData):
+		usual.refused = refuse(etcdDir, "it holds data, and no etcd.yaml says that this is of the node's own etcd", settle)
+	case named != "" && last(follow(named)) != last(follow(etcdDir)):
+		// A file's word is no reason to empty a directory.
+		return target{Path: path.Join(named, "member"), Action: remove}
+	}
+	return usual
+}
 
-func etcdDataDir(manifest string) string {
-	for _, volume := range nextVolume.Split(yamlComment.ReplaceAllString(manifest, ""), -1) {
-		if match := hostPath.FindStringSubmatch(volume); match != nil && etcdVolume.MatchString(volume+"\n") {
-			return strings.Trim(match[1], `"' `)
+// etcdDataDir returns "" for a manifest that is empty, or has no such volume on the host.
+func etcdDataDir(manifest string) (dir string, err error) {
+	var pod struct {
+		Spec struct {
+			Volumes []struct {
+				Name     string
+				HostPath *struct{ Path string } `yaml:"hostPath"`
+			}
 		}
 	}
-	return ""
+	if err := yaml.Unmarshal([]byte(manifest), &pod); err != nil {
+		return "", err
+	}
+	for _, v := range pod.Spec.Volumes {
+		if v.Name == "etcd-data" && v.HostPath != nil {
+			err = pathFlag(func(p string) { dir = p })(v.HostPath.Path)
+		}
+	}
+	return dir, err
 }

@@ -28,17 +28,23 @@ status: {}
 
 func TestEtcdDataIsFoundInEveryStyle(t *testing.T) {
 	for manifest, want := range map[string]string{
-		fmt.Sprintf(kubeadmManifest, "/data/etcd"):                "/data/etcd",
-		fmt.Sprintf(kubeadmManifest, "/my data/etcd # moved"):     "/my data/etcd",
-		fmt.Sprintf(kubeadmManifest, `"/data/a,b"`):               "/data/a,b",
-		fmt.Sprintf(kubeadmManifest, "'/data'\n      # path: /b"): "/data",
-		"volumes:\r\n- name: etcd-data\r\n  hostPath:\r\n    # path: /old\r\n    path: /d\r\n- name: b\r\n  hostPath: {path: /b}\r\n":        "/d",
-		"volumeMounts: [{name: etcd-data}]\nvolumes: [{name: etcd-data-old, hostPath: {path: /b}}, {name: etcd-data, hostPath: {path: /d}}]": "/d",
-		`{"spec":{"volumes":[{"hostPath":{"path":"/b"},"name":"certs"},{"hostPath":{"type":"Directory","path":"/d"},"name":"etcd-data"}]}}`:  "/d",
-		"volumes:\n- name: etcd-data\n  emptyDir: {}\n- name: b\n  hostPath: {path: /b}\n":                                                   "",
+		fmt.Sprintf(kubeadmManifest, "/data/etcd/"):                                                                                         "/data/etcd",
+		fmt.Sprintf(kubeadmManifest, "/my data/etcd # moved"):                                                                               "/my data/etcd",
+		fmt.Sprintf(kubeadmManifest, `"/data/a,b\x21"`):                                                                                     "/data/a,b!",
+		fmt.Sprintf(kubeadmManifest, "'/data'\n      # path: /b"):                                                                           "/data",
+		fmt.Sprintf(kubeadmManifest, ">-\n        /folded"):                                                                                 "/folded",
+		"\ufeff---\r\nx: &d /d\r\nspec:\r\n  volumes:\r\n  - name: etcd-data\r\n    hostPath: {path: *d}\r\n":                               "/d",
+		`{"spec":{"volumes":[{"hostPath":{"path":"/b"},"name":"certs"},{"hostPath":{"type":"Directory","path":"/d"},"name":"etcd-data"}]}}`: "/d",
+		"spec: {volumes: [{name: etcd-data, emptyDir: {}}, {name: etcd-data-old, hostPath: {path: /b}}]}":                                   "",
+		"": "",
 	} {
-		if got := etcdDataDir(manifest); got != want {
-			t.Errorf("got %q, want %q, from:\n%s", got, want, manifest)
+		if got, err := etcdDataDir(manifest); got != want || err != nil {
+			t.Errorf("got %q, %v, want %q, from:\n%s", got, err, want, manifest)
+		}
+	}
+	for _, manifest := range []string{"spec: [", "just text", fmt.Sprintf(kubeadmManifest, "data"), fmt.Sprintf(kubeadmManifest, "/a/../b"), fmt.Sprintf(kubeadmManifest, `""`)} {
+		if got, err := etcdDataDir(manifest); err == nil {
+			t.Errorf("got %q from:\n%s", got, manifest)
 		}
 	}
 }

@@ -13,8 +13,9 @@ import (
 )
 
 type settings struct {
-	targets []target
-	keep    []string
+	targets  []target
+	keep     []string
+	profiles []string
 
 	guards, beforeUnmount, beforeDelete       []command
 	commandTimeout, delay, retryBusy, timeout time.Duration
@@ -49,7 +50,7 @@ func (s *settings) flagSet() *flag.FlagSet {
 		"detach": &s.detach, "force": &s.force, "unlock": &s.unlock, "may-detach-mounts": &s.mayDetachMounts,
 		"refuse-in-use": &s.refuseInUse, "dry-run": &s.dryRun, "yes": &s.yes, "json": &s.json,
 	} {
-		flags.BoolVar(b, name, false, "")
+		flags.BoolVar(b, name, *b, "")
 	}
 	return flags
 }
@@ -58,7 +59,7 @@ func (s *settings) flagSet() *flag.FlagSet {
 var singleDash = regexp.MustCompile(`(: | for flag | for )-([a-z])`)
 
 func parseFlags(args []string) (settings, error) {
-	s := settings{commandTimeout: 2 * time.Minute, retryBusy: 2 * time.Second}
+	s := settings{commandTimeout: 2 * time.Minute, retryBusy: 2 * time.Second, refuseInUse: true}
 	flags := s.flagSet()
 	switch err := flags.Parse(args); {
 	case errors.Is(err, flag.ErrHelp):
@@ -82,7 +83,7 @@ func (s *settings) addProfile(name string) error {
 	if !known {
 		return errors.New("the profiles are kubeadm and k0s")
 	}
-	s.targets = append(s.targets, targets...)
+	s.targets, s.profiles = append(s.targets, targets...), append(s.profiles, name)
 	return nil
 }
 

@@ -4,11 +4,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path"
 	"slices"
 	"strings"
+	"syscall"
 
 	"go.uber.org/multierr"
 
@@ -48,11 +50,11 @@ func (t *target) locate(ctx context.Context, r *reset) error {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	dir, err := r.route(ctx, path.Dir(t.Path))
+	dir, err := look(ctx, r, t.Path, func() []string { return follow(path.Dir(t.Path)) })
 	if err != nil {
 		return err
 	}
-	if t.route, err = r.route(ctx, t.Path); err != nil {
+	if t.route, err = look(ctx, r, t.Path, func() []string { return follow(t.Path) }); err != nil {
 		return err
 	}
 	link, end := path.Join(last(dir), path.Base(t.Path)), last(t.route)
@@ -67,59 +69,44 @@ func (t *target) locate(ctx context.Context, r *reset) error {
 	return nil
 }
 
-func (r *reset) route(ctx context.Context, p string) ([]string, error) {
-	return look(ctx, r, p, func() []string { return follow(p) })
-}
-
 func last(route []string) string { return route[len(route)-1] }
-
-func errRedirected(p string) error {
-	return &mount.Error{Op: "verify", Path: p, Err: errors.New("it no longer leads where the plan showed"), Hint: "run again, and read the new plan"}
-}
 
 // verifyLinks does for the symlinks on the way what TeardownAll does for the directories at their ends.
 func (r *reset) verifyLinks(ctx context.Context) (failures error) {
 	for _, t := range r.targets {
 		if len(t.route) > 1 {
-			failures = multierr.Append(failures, r.verifyRoute(ctx, t.Path, last(t.route)))
+			failures = multierr.Append(failures, r.verifyThat(ctx, t.Path, func() bool { return last(follow(t.Path)) == last(t.route) }))
 		}
 	}
 	return failures
 }
 
-// verifyRoute lets a path pass that has gone.
-func (r *reset) verifyRoute(ctx context.Context, p, end string) error {
-	redirected, err := look(ctx, r, p, func() bool {
-		_, err := os.Readlink(p) // which, unlike Lstat, asks no mount at p
-		return !errors.Is(err, fs.ErrNotExist) && last(follow(p)) != end
-	})
-	if redirected {
-		return errRedirected(p)
+// verifyThat lets a path pass that has gone.
+func (r *reset) verifyThat(ctx context.Context, p string, holds func() bool) error {
+	if changed, err := look(ctx, r, p, func() bool { return !isMissing(p) && !holds() }); !changed {
+		return err
 	}
-	return err
+	return &mount.Error{Op: "verify", Path: p, Err: errors.New("it no longer leads where the plan showed"), Hint: "run again, and read the new plan"}
 }
 
-// verifyStillALink keeps a directory that has taken a symlink's place from being removed for it.
-func (r *reset) verifyStillALink(ctx context.Context, p string) error {
-	replaced, err := look(ctx, r, p, func() bool {
-		_, err := os.Readlink(p)
-		return err != nil && !errors.Is(err, fs.ErrNotExist)
-	})
-	if replaced {
-		return errRedirected(p)
-	}
-	return err
+func isMissing(p string) bool {
+	_, err := os.Readlink(p) // which, unlike Lstat, asks no mount at p
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
 }
+
+var errKeptNothing = fmt.Errorf("%w: this path to keep does not exist, and lies in nothing that is reset", fs.ErrInvalid)
 
 // keptPaths keeps every symlink on the way to a kept path, and where it leads.
 func (r *reset) keptPaths(ctx context.Context, targets []target) (kept []string, err error) {
 	for _, given := range r.keep {
-		paths, err := r.route(ctx, given)
+		paths, err := look(ctx, r, given, func() []string { return follow(given) })
 		if err != nil {
 			return nil, err
 		}
 		if !slices.ContainsFunc(targets, func(t target) bool { return slices.ContainsFunc(paths, t.overlaps) }) {
-			r.warn("--keep " + quote(given) + " is outside everything that is reset")
+			if missing, err := look(ctx, r, given, func() bool { return isMissing(given) }); missing || err != nil {
+				return nil, cmp.Or(err, error(&mount.Error{Path: given, Err: errKeptNothing, Hint: "check its spelling"}))
+			}
 		}
 		kept = append(kept, paths...)
 	}

@@ -13,6 +13,7 @@ import (
 	"os"
 	"os/signal"
 	"syscall"
+	"time"
 )
 
 const (
@@ -48,10 +49,11 @@ func run(s settings) int {
 		defer cancel()
 	}
 	stdout, stderr := &output{file: os.Stdout, end: ctx}, &output{file: os.Stderr, end: ctx}
-	r := &reset{settings: s, screen: newScreen(stdout), prompt: stderr, report: newReport(s.dryRun)}
+	r := &reset{settings: s, screen: newScreen(stdout), prompt: stderr, report: newReport(s.dryRun), waits: map[string]*time.Timer{}}
 	if s.json {
 		r.screen = newScreen(stderr)
 	}
+	r.report.unchecked, r.report.confined = !s.refuseInUse, s.refuseInUse && !seesAllProcesses()
 	r.run(ctx)
 	r.report.conclude()
 	r.screen.print(r.report.Summary)

@@ -93,12 +93,35 @@ const (
 func kubeadmNode(t *testing.T) {
 	t.Helper()
 	h.Build(t, "file /data/precious", "bind /data "+volume, "tmpfs "+kubelet+"/pods/p/volumes/secret", "rbind /dev "+kubelet+"/plugins/dev",
-		"file "+kubelet+"/config.yaml", "file /var/lib/etcd/member/db", "file /etc/kubernetes/manifests/etcd.yaml",
+		"file "+kubelet+"/config.yaml", "file /var/lib/etcd/member/db",
 		"file /etc/kubernetes/pki/ca.key", "file /etc/kubernetes/audit.yaml")
+	writeManifest(t, etcdDir)
 	for _, name := range []string{"admin", "super-admin", "kubelet", "bootstrap-kubelet", "controller-manager", "scheduler"} {
 		h.Write(t, "/etc/kubernetes/"+name+".conf")
 	}
 }
+
+func writeManifest(t *testing.T, dataDir string) {
+	t.Helper()
+	h.Mkdir(t, filepath.Dir(etcdManifest))
+	h.Must(t, os.WriteFile(etcdManifest, fmt.Appendf(nil, kubeadmManifest, dataDir), 0o600))
+}
+
+// anyway goes on although the node is in use.
+const anyway = "--refuse-in-use=false"
+
+// wantRefusal runs the tool, and then makes a dry run. Both have to refuse and change nothing.
+func wantRefusal(t *testing.T, args []string, parts ...string) {
+	t.Helper()
+	for _, how := range []string{"--yes", "--dry-run"} {
+		r := runJSON(t, 3, append(args, how)...)
+		if wantText(t, r.Summary, parts...); r.Changed || r.Result != refused || strings.Contains(r.Summary, "clean") {
+			t.Errorf("got %+v", r)
+		}
+	}
+}
+
+var kubeadm = []string{"--profile", "kubeadm"}
 
 func wantNothingDeleted(t *testing.T) {
 	t.Helper()

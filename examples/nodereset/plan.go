@@ -22,11 +22,10 @@ func (r *reset) describePlan() string {
 			lines = append(lines, phase.what+": "+printable(c.script))
 		}
 	}
-	for _, warning := range r.report.users.warnings() {
-		lines = append(lines, "warning: "+warning)
-	}
-	if r.report.users.confined {
-		lines = append(lines, "note: "+confinedNote)
+	if len(r.beforeUnmount) > 0 { // or else they are a refusal
+		for _, u := range r.users.problems() {
+			lines = append(lines, "To end before the unmount: "+describe("in-use", u).line())
+		}
 	}
 	return strings.Join(append(lines, ""), "\n")
 }
@@ -39,6 +38,8 @@ func describeTarget(plan targetReport, t target) []string {
 	switch {
 	case t.Action == removeIfEmpty:
 		return []string{"Remove " + title + " if it is empty by then"}
+	case t.Action == removeIfIdle:
+		return []string{"Remove " + title + " if no process is in it by then"}
 	case !plan.hasWork() && len(t.obstacles) == 0:
 		return nil
 	case t.Action == empty:

@@ -28,14 +28,23 @@ type holder struct {
 	Device    string `json:"device"`
 }
 
+// A refusal is a reason not to begin, or not to delete, which the operator can overrule.
+type refusal string
+
+func (r refusal) Error() string { return string(r) }
+
+func refuse(path, text, hint string) error {
+	return &mount.Error{Path: path, Err: refusal(text), Hint: hint}
+}
+
 func (r *report) fail(ctx context.Context, step string, err error) {
-	switch {
+	switch failure := new(mount.Error); {
 	case err == nil:
 		return
 	case ctx.Err() != nil:
 		r.Result = remains
 		r.Problems = append(r.Problems, interruption(ctx, step))
-	case errors.Is(err, errGuard), errors.Is(err, errInUse):
+	case errors.As(err, new(refusal)), errors.As(err, &failure) && slices.ContainsFunc(failure.Holders, isMount):
 		r.Result = refused
 	case step == "plan" && errors.Is(err, fs.ErrInvalid):
 		r.Result = misused
@@ -49,6 +58,9 @@ func (r *report) fail(ctx context.Context, step string, err error) {
 		}
 	}
 }
+
+// isMount reports whether a holder is a mount that is stored in what is to be deleted.
+func isMount(h mount.Holder) bool { return h.How == "mount" }
 
 // isUnverified reports whether TeardownAll failed in neither of its halves.
 func isUnverified(err error) bool {

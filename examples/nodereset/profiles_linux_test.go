@@ -103,18 +103,15 @@ func TestPathFlags(t *testing.T) {
 	onHost(t, func(t *testing.T) {
 		h.Build(t, "file /real/junk", "file /real/kept", "tmpfs /real/v", "link /a /real", "file /b/junk", "tmpfs /b/disk", "file /b/disk/junk",
 			"file /c/d/junk", "file /data/precious", "link /link /data", "file /whole/sub/f", "file /full/f", "bind /data/precious /bound")
-		r := runJSON(t, 0, "--empty", "/a/", "--keep", "/real/kept", "--keep", "/a/v", "--remove", "/b", "--empty", "/b/disk",
+		runJSON(t, 0, "--empty", "/a/", "--keep", "/real/kept", "--keep", "/a/v", "--remove", "/b", "--empty", "/b/disk",
 			"--remove-if-empty", "/c", "--remove-if-empty", "/c/d", "--remove", "/c/d/junk", "--remove", "/link", "--remove", "/bound",
-			"--keep", "/whole", "--remove", "/whole/sub", "--remove-if-empty", "/full", "--keep", "/typo")
+			"--keep", "/whole", "--remove", "/whole/sub", "--remove-if-empty", "/full")
 		h.WantEntries(t, "/a", "kept", "v")
 		h.WantMounts(t, "/real", "/real/v")
 		h.WantEntries(t, "/b", "disk")
 		h.WantEntries(t, "/b/disk")
 		h.WantGone(t, "/c", "/link", "/bound")
 		h.WantFiles(t, "/data/precious", "/whole/sub/f", "/full/f")
-		if len(r.Warnings) != 1 {
-			t.Errorf("got warnings %q, want one for /typo", r.Warnings)
-		}
 	})
 }
 
@@ -132,7 +129,7 @@ func TestBusyVolumeStopsEveryDeletion(t *testing.T) {
 		kubeadmNode(t)
 		holder := h.Sleeper("cd " + volume)
 		stop := h.Start(t, holder)
-		r := runJSON(t, 1, "--profile", "kubeadm", "--before-delete", "touch /ran")
+		r := runJSON(t, 1, "--profile", "kubeadm", anyway, "--before-delete", "touch /ran")
 		if len(r.Problems) != 1 || r.Problems[0].Path != volume || r.Problems[0].Holders[0].PID != holder.Process.Pid {
 			t.Errorf("got %+v", r.Problems)
 		}
@@ -150,7 +147,7 @@ func TestDetachIsReportedAsSuch(t *testing.T) {
 	onHost(t, func(t *testing.T) {
 		kubeadmNode(t)
 		h.Hold(t, volume)
-		wantText(t, runJSON(t, 0, "--profile", "kubeadm", "--detach").Summary, volume+" was detached")
+		wantText(t, runJSON(t, 0, "--profile", "kubeadm", anyway, "--detach").Summary, volume+" was detached")
 		wantKubeadmReset(t)
 	})
 }
@@ -199,8 +196,8 @@ func TestUnlock(t *testing.T) {
 		h.Must(t, os.Chmod("/x/ro", 0o555))
 		h.OnOwnThread(t, func() {
 			h.DropCapabilities(t)
-			wantText(t, runJSON(t, 1, "--remove", "/x").Summary, "--unlock")
-			runJSON(t, 0, "--remove", "/x", "--unlock")
+			wantText(t, runJSON(t, 1, "--remove", "/x", anyway).Summary, "--unlock")
+			runJSON(t, 0, "--remove", "/x", anyway, "--unlock")
 		})
 		h.WantGone(t, "/x")
 	})

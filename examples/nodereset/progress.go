@@ -47,9 +47,6 @@ const patience = 5 * time.Second
 func (r *reset) noteWait(e mount.Event) {
 	switch timer := r.waits[e.Mount.Path]; {
 	case e.Kind == mount.InFlight && timer == nil:
-		if r.waits == nil {
-			r.waits = map[string]*time.Timer{}
-		}
 		r.waits[e.Mount.Path] = time.AfterFunc(patience, func() { r.screen.progress("still waiting for " + quote(e.Mount.Path)) })
 	case e.Kind != mount.InFlight && timer != nil:
 		timer.Stop()

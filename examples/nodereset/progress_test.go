@@ -16,7 +16,7 @@ func TestOnlyALongWaitIsMentioned(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer file.Close()
-	r := &reset{screen: newScreen(&output{file: file, end: t.Context()}), report: newReport(false)}
+	r := &reset{screen: newScreen(&output{file: file, end: t.Context()}), report: newReport(false), waits: map[string]*time.Timer{}}
 	for _, e := range []mount.Event{
 		{Kind: mount.InFlight, Mount: mount.Mount{Path: "/healthy"}},
 		{Kind: mount.InFlight, Mount: mount.Mount{Path: "/dead"}},

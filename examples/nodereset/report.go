@@ -37,9 +37,9 @@ type report struct {
 	Warnings    []string       `json:"warnings"`
 	Summary     string         `json:"summary"`
 
-	users      users // as of the last scan
-	leavesEtcd bool
-	blocked    bool // in a system call
+	unchecked bool // for users
+	confined  bool // to a PID namespace
+	blocked   bool // in a system call
 }
 
 // A targetReport is the plan for one target.

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"go.uber.org/multierr"
@@ -23,7 +22,7 @@ type reset struct {
 
 	step    string // the one under way
 	pending []step
-	history history
+	users   users                  // as of the last scan
 	waits   map[string]*time.Timer // for the mounts that are slow to go
 }
 
@@ -41,23 +40,19 @@ var errFinished = errors.New("finished")
 // TeardownAll begins before the plan. It knows each directory by its identity from then on, and
 // so leaves alone whatever is mounted or put in its place during the question or a command.
 func (r *reset) steps() []step {
-	return append([]step{
+	return []step{
+		{"plan", r.findEtcd},
+		{"plan", r.addNetworkNamespaces},
 		{"plan", r.locate},
 		{"plan", nil},
 		{"plan", r.plan},
-		{"plan", r.checkEtcd},
-		{"plan", r.endDryRun},
+		{"in-use", r.endPlan},
 		{"guard", r.guard},
 		{"confirm", r.confirm},
 		{"delay", r.wait},
 		{"guard", r.guardAfterWaiting},
 		{"sysctl", r.setSysctl},
 		{"before-unmount", r.runAll(r.beforeUnmount)},
-	}, r.teardownSteps()...)
-}
-
-func (r *reset) teardownSteps() []step {
-	return []step{
 		{"verify", r.verifyLinks},
 		{"guard", r.guard},
 		{"in-use", r.refuseUsers},
@@ -73,25 +68,13 @@ func (r *reset) teardownSteps() []step {
 func (r *reset) run(ctx context.Context) {
 	var err error
 	if r.step, r.pending = "plan", r.steps(); r.namespace == "" {
-		err = r.work(ctx)
+		err = r.tearDown(ctx)
 	} else {
-		err = mount.InNamespace(ctx, r.namespace, r.work)
+		err = mount.InNamespace(ctx, r.namespace, r.tearDown)
 	}
-	if err != nil {
-		r.report.fail(ctx, r.step, err)
-	}
-}
-
-// work records its failure at once: the time may run out during the last scan.
-func (r *reset) work(ctx context.Context) error {
-	err := r.tearDown(ctx)
 	if !errors.Is(err, errFinished) {
 		r.report.fail(ctx, r.step, err)
 	}
-	if r.step != "plan" && !errors.Is(err, errInUse) {
-		r.scanForUsers(ctx)
-	}
-	return nil
 }
 
 // advance runs the steps up to the next one that is the library's.
@@ -112,35 +95,37 @@ func (r *reset) plan(ctx context.Context) error {
 	finished := true
 	for i, t := range r.targets {
 		r.screen.status("looking at " + quote(t.Path))
-		plan, err := t.preview(ctx)
+		plan, err := r.preview(ctx, t)
 		if err != nil {
 			return err
 		}
 		finished = finished && len(plan.Refused) == 0
-		for _, refusal := range plan.Refused {
+		for _, refusal := range append(plan.Refused, t.refused) {
 			// The operator's commands may yet take away a mount that we have to leave.
 			if r.dryRun || !errors.Is(refusal, mount.ErrMountsRemain) {
 				refused = multierr.Append(refused, refusal)
 			}
 		}
-		r.report.addTarget(t, r.targets[i].lookPastObstacles(ctx, plan))
+		r.report.addTarget(t, r.lookPastObstacles(ctx, &r.targets[i], plan))
 	}
 	r.scanForUsers(ctx)
-	if finished && !r.report.hasWork() && !r.wouldRefuse() {
+	refused = multierr.Append(refused, r.users.refused)
+	if finished && refused == nil && !r.report.hasWork() && !r.users.mayRemain() {
 		return cmp.Or(ctx.Err(), errFinished)
 	}
 	r.screen.print(r.describePlan())
 	return refused
 }
 
-func (r *reset) endDryRun(context.Context) error {
-	switch {
-	case !r.dryRun:
-		return nil
-	case r.wouldRefuse() && len(r.beforeUnmount) == 0:
-		return errInUse
+// endPlan refuses before the question, if no command or delay is going to end the users.
+func (r *reset) endPlan(ctx context.Context) (err error) {
+	if r.users.mayRemain() && len(r.beforeUnmount) == 0 && (r.delay == 0 || r.dryRun) {
+		err = r.refuseUsers(ctx)
 	}
-	return errFinished
+	if r.dryRun {
+		return cmp.Or(err, errFinished)
+	}
+	return err
 }
 
 func (r *reset) wait(ctx context.Context) error {
@@ -184,36 +169,31 @@ func (r *reset) tearDown(ctx context.Context) error {
 	var trees []cleanup.Target
 	for i, t := range r.targets {
 		if t.isTree() {
-			trees = append(trees, cleanup.Target{Path: t.Path, Options: t.options(r.deleting(i)...)})
+			trees = append(trees, cleanup.Target{Path: t.Path, Options: append(t.options(r.deleting(i)...), cleanup.Keep(t.last...))})
 		}
 	}
-	when := map[bool]mount.When{false: mount.Never, true: mount.AsFallback}
-	err := cleanup.TeardownAll(ctx, trees,
-		cleanup.Guard(func(ctx context.Context) error { stopped = r.advance(ctx); return stopped }),
-		cleanup.WithUnmount(mount.RetryBusy(r.retryBusy), mount.OnEvent(r.onUnmount), mount.Detach(when[r.detach]), mount.Force(when[r.force])))
+	guard := cleanup.Guard(func(ctx context.Context) error { stopped = r.advance(ctx); return stopped })
+	err := cleanup.TeardownAll(ctx, trees, guard, r.unmounting())
 	r.endWaits()
-	switch unverified := stopped == nil && isUnverified(err); {
+	switch {
 	case stopped == nil && r.step == "plan":
 		// A path was refused at the outset. The plan shows that in its place.
 		if refused := r.plan(ctx); refused != nil && !errors.Is(refused, errFinished) {
 			return refused
 		}
-	case unverified && onlyBoundaries(err) && r.step == "unmount" && len(r.beforeDelete) > 0:
-		// The commands may yet take away a mount that we have to leave. They run once.
-		commands := r.pending[0]
-		r.beforeDelete = nil
-		r.pending = append([]step{{"verify", nil}, commands}, r.teardownSteps()...)
-		return r.tearDown(ctx)
-	case unverified:
+	case stopped == nil && isUnverified(err):
 		r.step = "verify"
 	case r.step == "delete":
-		return multierr.Append(err, r.removeEntries(ctx))
+		return r.removeEntries(ctx, err)
 	}
 	return cmp.Or(stopped, err)
 }
 
-func (r *reset) removeEntries(ctx context.Context) (failures error) {
+func (r *reset) removeEntries(ctx context.Context, failures error) error {
 	for i, t := range r.targets {
+		if len(t.last) > 0 && failures == nil {
+			failures = cleanup.Teardown(ctx, t.Path, append(t.options(r.deleting(i)...), r.unmounting())...)
+		}
 		if !t.isTree() {
 			failures = multierr.Append(failures, r.removeEntry(ctx, t, r.deleting(i)))
 		}
@@ -225,15 +205,24 @@ func (r *reset) removeEntries(ctx context.Context) (failures error) {
 }
 
 func (r *reset) removeEntry(ctx context.Context, t target, opts []cleanup.Option) error {
-	if plan, err := t.preview(ctx); err != nil || plan.Entries == 0 {
+	switch plan, err := r.preview(ctx, t); {
+	case err != nil || plan.Entries == 0:
 		return err
+	case t.Action == removeIfIdle:
+		return cleanup.Teardown(ctx, t.real, append(opts, r.unmounting())...)
+	case t.Action == removeIfEmpty:
+		return cleanup.SafeRemoveAll(ctx, t.real, append(opts, cleanup.EmptyDirsOnly())...)
 	}
-	if t.Action == removeIfEmpty {
-		opts = append(opts, cleanup.EmptyDirsOnly())
-	} else if err := r.verifyStillALink(ctx, t.real); err != nil {
+	// A directory that has taken the symlink's place must not be removed for it.
+	if err := r.verifyThat(ctx, t.real, func() bool { return readlink(t.real) != "" }); err != nil {
 		return err
 	}
 	return cleanup.SafeRemoveAll(ctx, t.real, opts...)
+}
+
+func (r *reset) unmounting() cleanup.Option {
+	when := map[bool]mount.When{false: mount.Never, true: mount.AsFallback}
+	return cleanup.WithUnmount(mount.RetryBusy(r.retryBusy), mount.OnEvent(r.onUnmount), mount.Detach(when[r.detach]), mount.Force(when[r.force]))
 }
 
 func (r *reset) deleting(i int) []cleanup.Option {
@@ -241,9 +230,8 @@ func (r *reset) deleting(i int) []cleanup.Option {
 	if r.unlock {
 		opts = append(opts, cleanup.Unlock())
 	}
+	if !r.refuseInUse {
+		opts = append(opts, cleanup.IgnoreDependentMounts())
+	}
 	return opts
-}
-
-func onlyBoundaries(err error) bool {
-	return !slices.ContainsFunc(multierr.Errors(err), func(each error) bool { return !errors.Is(each, cleanup.ErrMountBoundary) })
 }

@@ -12,6 +12,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"go.uber.org/multierr"
 )
 
 // A scan looks through /proc for the processes that use a scope. It reads only what
@@ -31,21 +33,27 @@ type view struct {
 	use use
 }
 
-// findUsers returns what kept it from seeing them all. Ours is the directory in /proc
-// of a thread in the namespace that is reset.
-func findUsers(ctx context.Context, ours string, targets []target, past history, found func(user)) error {
+// findUsers takes the directory in /proc of a thread in the namespace that is reset.
+func findUsers(ctx context.Context, ours string, wanted settings) (found users) {
 	table, err := readTable(ours, "/")
-	if err != nil {
-		return errors.New("the mount table cannot be read")
+	own, ownErr := readTable("/proc/self", "/")
+	if err != nil || ownErr != nil {
+		return users{blind: errors.New("the mount table cannot be read")}
 	}
 	s := &scan{
-		scope: newScope(table, targets, past), ourNamespace: readlink(ours + "/ns/mnt"), startedIn: ancestorsNamespaces(),
+		scope: newScope(table, wanted.targets), ourNamespace: readlink(ours + "/ns/mnt"), startedIn: ancestorsNamespaces(),
 		views: map[[2]string]view{}, mountsByID: map[string]*mounted{}, sockets: map[string]map[string]string{},
 	}
+	if len(wanted.profiles) > 0 {
+		found.refused = s.refuseOtherKubelets(wanted.keep)
+	}
+	if !wanted.refuseInUse {
+		return found
+	}
+	found.refused = multierr.Append(found.refused, s.refuseOwnPod(own))
 	s.index(table)
 	self, hidden := "/proc/"+readlink("/proc/self"), 0
-	processes, _ := filepath.Glob("/proc/[0-9]*")
-	for _, process := range processes {
+	for _, process := range glob("/proc/[0-9]*") {
 		if process == self || ctx.Err() != nil {
 			continue
 		}
@@ -56,16 +64,16 @@ func findUsers(ctx context.Context, ours string, targets []target, past history,
 		if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			hidden++
 		} else if u.how != "" {
-			found(u)
+			found.found = append(found.found, u)
 		}
 	}
-	switch {
+	switch found.blind = ctx.Err(); {
 	case hidden > 0:
-		return fmt.Errorf("%s may not be inspected", count(hidden, "process", "processes"))
+		found.blind = fmt.Errorf("%s may not be inspected", count(hidden, "process", "processes"))
 	case table.lookUp("/") == table.top:
-		return errors.New("a chroot hides which filesystem it is on")
+		found.blind = errors.New("a chroot hides which filesystem it is on")
 	}
-	return ctx.Err()
+	return found
 }
 
 func (s *scan) inspect(process string) (u user, err error) {
@@ -92,10 +100,10 @@ func (s *scan) useBy(process, namespace string) (use, error) {
 		return v.use, err
 	}
 	for _, each := range pathsUsedBy(process) {
-		if path.IsAbs(each.name) {
-			if name := s.file(v.lookUp(each.name), each.name); name != "" {
-				return use{name, each.how}, nil
-			}
+		// A directory that is only emptied stays, and so may a shell in it.
+		name := s.file(v.lookUp(each.name), each.name)
+		if path.IsAbs(each.name) && name != "" && (each.how != asDirectory || !s.isRoot(name, empty)) {
+			return use{name, each.how}, nil
 		}
 	}
 	descriptors, err := os.ReadDir(process + "/fd")
@@ -120,8 +128,7 @@ func (s *scan) useBy(process, namespace string) (use, error) {
 // liveThread allows for a first thread that has ended before the others, and shows nothing.
 func liveThread(process string) string {
 	if readlink(process+"/ns/mnt") == "" {
-		links, _ := filepath.Glob(process + "/task/*/ns/mnt")
-		for _, link := range links {
+		for _, link := range glob(process + "/task/*/ns/mnt") {
 			if readlink(link) != "" {
 				return "/proc/" + path.Base(strings.TrimSuffix(link, "/ns/mnt"))
 			}
@@ -133,9 +140,8 @@ func liveThread(process string) string {
 // pathsUsedBy returns all but the open files, as the process's namespace spells them.
 func pathsUsedBy(process string) []use {
 	uses := []use{{readlink(process + "/root"), "root directory"}, {readlink(process + "/exe"), "program"}}
-	threads, _ := filepath.Glob(process + "/task/*")
-	for _, thread := range threads {
-		uses = append(uses, use{readlink(thread + "/cwd"), "working directory"})
+	for _, thread := range glob(process + "/task/*") {
+		uses = append(uses, use{readlink(thread + "/cwd"), asDirectory})
 	}
 	for line := range strings.Lines(read(process + "/maps")) {
 		if _, file, found := strings.Cut(strings.TrimSuffix(line, "\n"), " /"); found {
@@ -159,7 +165,7 @@ func (s *scan) viewOf(process, namespace string) (view, error) {
 	}
 	// The pod that nodereset runs in has mounts from the kubelet's directory like any other.
 	if !s.startedIn[namespace] {
-		v.use = s.namespace(v.table)
+		v.use = s.namespace(v.table, read(process+"/comm") == "kubelet\n")
 	}
 	s.index(v.table)
 	s.views[[2]string{namespace, root}] = v
@@ -201,19 +207,18 @@ func isBlockedRun(process string) bool {
 	if read(process+"/comm") != read("/proc/self/comm") {
 		return false
 	}
-	threads, _ := filepath.Glob(process + "/task/*/status")
-	for _, status := range threads {
-		if strings.HasPrefix(field(read(status), "State"), "D") {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(glob(process+"/task/*/status"), func(status string) bool { return strings.HasPrefix(field(read(status), "State"), "D") })
 }
 
 // seesAllProcesses knows the initial PID namespace by its fixed number.
 func seesAllProcesses() bool { return readlink("/proc/self/ns/pid") == "pid:[4026531836]" }
 
 // A process may end at any moment, so these treat failure as empty.
+
+func glob(pattern string) []string {
+	paths, _ := filepath.Glob(pattern)
+	return paths
+}
 
 func read(file string) string {
 	content, _ := os.ReadFile(file)

@@ -17,24 +17,12 @@ type scope struct {
 
 	volumes, outside map[string][]*mounted // our mounts in and outside the targets, by device
 	sites            map[*mounted]string
-	history
-}
-
-// A history is what one scan leaves to the next, since the unmount destroys the evidence.
-type history struct {
 	// originals are the mounts of ours. One on the same site elsewhere is a mere copy.
 	originals map[[2]place]bool
-	// bound names the binds of volumes. A volume's device number would not do: it is reused.
-	bound map[bindID]string
 }
 
-type bindID struct {
-	id    string
-	shows place
-}
-
-func newScope(ours *table, targets []target, past history) *scope {
-	s := &scope{ours: ours, history: past, volumes: map[string][]*mounted{}, outside: map[string][]*mounted{}, sites: map[*mounted]string{}}
+func newScope(ours *table, targets []target) *scope {
+	s := &scope{ours: ours, originals: map[[2]place]bool{}, volumes: map[string][]*mounted{}, outside: map[string][]*mounted{}, sites: map[*mounted]string{}}
 	for _, t := range targets {
 		if !t.isTree() {
 			continue
@@ -60,8 +48,8 @@ func (s *scope) isKept(name string) bool {
 	return slices.ContainsFunc(s.kept, func(kept string) bool { return within(name, kept) })
 }
 
-func (s *scope) isRoot(name string) bool {
-	return slices.ContainsFunc(s.targets, func(t target) bool { return t.real == name })
+func (s *scope) isRoot(name string, actions ...action) bool {
+	return slices.ContainsFunc(s.targets, func(t target) bool { return t.real == name && slices.Contains(actions, t.Action) })
 }
 
 // spell takes no notice of what is kept.
@@ -100,7 +88,7 @@ func (s *scope) file(m *mounted, p string) string {
 	if s.goes(m) {
 		return rebase(p, m.point, s.mountPoint(m))
 	}
-	return cmp.Or(s.stored(m.placeOf(p)), s.layer(m))
+	return s.stored(m.placeOf(p))
 }
 
 func (s *scope) stored(p place) string {
@@ -110,22 +98,7 @@ func (s *scope) stored(p place) string {
 	return ""
 }
 
-// layer names a directory that an overlay is made of.
-func (s *scope) layer(m *mounted) string {
-	if len(m.layers) == 0 || m.shows.device == s.ours.lookUp("/").shows.device {
-		return "" // the layers of a node that is itself a container are paths on its host
-	}
-	for _, dir := range m.layers {
-		if dir = s.resolve(dir); path.IsAbs(dir) {
-			if name := s.stored(s.ours.lookUp(dir).placeOf(dir)); name != "" {
-				return name
-			}
-		}
-	}
-	return ""
-}
-
-// resolve is for a path that the kernel shows as it was typed. It follows only the symlinks that
+// resolve is for a socket's path, which the kernel shows as it was typed. It follows only the symlinks that
 // are known already, because looking for others could hang on a dead mount.
 func (s *scope) resolve(p string) string {
 	for _, t := range s.targets {
@@ -149,27 +122,28 @@ func (s *scope) volume(m *mounted) string {
 	elsewhere := slices.ContainsFunc(outside, func(o *mounted) bool { return m.shows.within(o.shows) })
 	for _, v := range s.volumes[m.shows.device] {
 		if m.shows == v.shows || !elsewhere && m.shows.within(v.shows) {
-			s.bound[bindID{m.id, m.shows}] = s.file(v, rebase(m.shows.path, v.shows.path, v.point))
-			break
+			return s.file(v, rebase(m.shows.path, v.shows.path, v.point))
 		}
 	}
-	return s.bound[bindID{m.id, m.shows}]
+	return ""
 }
 
 // namespace says how the mounts of another namespace use the scope, if they do. Of several binds
 // it takes the shortest name: /var/lib/etcd says more than the etc-hosts that every container has.
-func (s *scope) namespace(theirs *table) use {
+func (s *scope) namespace(theirs *table, isKubelet bool) use {
 	var bind, own use
 	for _, m := range theirs.mounts {
 		switch point := s.mountPoint(m); {
 		case s.originals[[2]place{m.site(), m.shows}]:
-		case point == "" || s.isRoot(point):
-			if name := cmp.Or(s.stored(m.shows), s.volume(m), s.layer(m)); name != "" && (bind.name == "" || len(name) < len(bind.name)) {
+		case point == "" || s.isRoot(point, empty, remove):
+			if name := cmp.Or(s.stored(m.shows), s.volume(m)); name != "" && (bind.name == "" || len(name) < len(bind.name)) {
 				bind = use{name, asBind}
 			}
+		// A private namespace keeps its copies of the mounts that the host has since unmounted.
+		case !m.parent.isSlave && !isKubelet:
 		// A copy that an earlier unmount has stranded is, or lies in, one with children. One under
 		// another path is part of a view of the whole host.
-		case s.goes(m) && point == m.point && len(m.children) == 0 && (s.mountPoint(m.parent) == "" || s.isRoot(s.mountPoint(m.parent))):
+		case s.goes(m) && point == m.point && len(m.children) == 0 && (s.mountPoint(m.parent) == "" || s.isRoot(s.mountPoint(m.parent), empty, remove)):
 			own = use{point, asOwnMount}
 		}
 	}

@@ -50,7 +50,7 @@ func TestWhatStopsTheDeletion(t *testing.T) {
 		args []string
 	}{
 		"guard":       {3, "guard", []string{"--require", "test -e " + volume + "/precious"}},
-		"busy":        {1, "unmount", []string{"--before-unmount", "cd " + volume + "; sleep 600 >/dev/null 2>&1 &"}},
+		"busy":        {1, "unmount", []string{anyway, "--before-unmount", "cd " + volume + "; sleep 600 >/dev/null 2>&1 &"}},
 		"command":     {1, "before-delete", []string{"--before-delete", "false"}},
 		"a new mount": {1, "verify", []string{"--before-delete", "mount --bind /data /var/lib/etcd/member; mount --bind /data " + volume}},
 		"a new root":  {1, "verify", []string{"--before-delete", "mv /var/lib/etcd /var/lib/old; mkdir /var/lib/etcd"}},
@@ -75,7 +75,7 @@ func TestFailedDeletionDoesNotStopTheRest(t *testing.T) {
 		h.Must(t, os.Chmod("/x/ro", 0o555))
 		h.OnOwnThread(t, func() {
 			h.DropCapabilities(t)
-			if r := runJSON(t, 1, "--remove", "/x", "--remove", "/y", "--remove", "/link"); r.Problems[0].Step != "delete" || r.Deleted != 3 {
+			if r := runJSON(t, 1, anyway, "--remove", "/x", "--remove", "/y", "--remove", "/link"); r.Problems[0].Step != "delete" || r.Deleted != 3 {
 				t.Errorf("got %+v", r)
 			}
 		})
@@ -87,7 +87,7 @@ func TestCommandTakesAwayAMountThatWeHaveToLeave(t *testing.T) {
 	onHost(t, func(t *testing.T) {
 		h.Build(t, "file /x/d/f", "private /", "bind /x /other", "tmpfs /other/d", "tmpfs /other")
 		wantText(t, runJSON(t, 1, "--empty", "/x").Summary, "also the mount point")
-		runJSON(t, 0, "--empty", "/x", "--before-delete", "umount /other /other/d")
+		runJSON(t, 0, "--empty", "/x", "--before-unmount", "umount /other /other/d")
 		h.WantEntries(t, "/x")
 	})
 }

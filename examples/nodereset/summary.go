@@ -22,14 +22,13 @@ func (r *report) conclude() {
 	for _, point := range r.Forced {
 		lines = append(lines, "  "+quote(string(point))+" was forced, and may have lost writes")
 	}
-	r.Warnings = append(r.Warnings, r.users.warnings()...)
 	for _, warning := range r.Warnings {
 		lines = append(lines, "  warning: "+warning)
 	}
 	if r.blocked {
 		lines = append(lines, "  note: nodereset does no more, but the kernel may keep its process until the blocked call returns")
 	}
-	if r.users.confined {
+	if r.confined {
 		lines = append(lines, "  note: "+confinedNote)
 	}
 	r.Summary = strings.Join(lines, "\n")
@@ -43,12 +42,8 @@ func (r *report) headline() string {
 	switch {
 	case r.Result == planned:
 		return "Dry run. " + done
-	case r.Result == clean && len(r.users.found) > 0:
-		return "The node's files are gone, but it is still in use. " + done
-	case r.Result == clean && r.users.mayRemain():
+	case r.Result == clean && r.unchecked:
 		return "The node's files are gone, but it may still be in use. " + done
-	case r.Result == clean && r.leavesEtcd:
-		return "The node is reset, apart from etcd's data. " + done
 	case r.Result == clean && !r.Changed:
 		return "The node is clean already."
 	case r.Result == clean:
@@ -59,12 +54,15 @@ func (r *report) headline() string {
 	return "The node is not reset. " + done
 }
 
-func (p problem) lines() []string {
-	subject := p.Step
-	if p.Path != "" {
-		subject = quote(string(p.Path))
+func (p problem) line() string {
+	if p.Path == "" {
+		return p.Step + ": " + p.Error
 	}
-	lines := []string{"  " + subject + ": " + p.Error}
+	return quote(string(p.Path)) + ": " + p.Error
+}
+
+func (p problem) lines() []string {
+	lines := []string{"  " + p.line()}
 	for _, h := range p.Holders {
 		lines = append(lines, "    held by "+mount.Holder(h).String())
 	}

@@ -20,7 +20,7 @@ type mounted struct {
 	id, parentID string
 	point        string
 	shows        place
-	layers       []string // an overlay's directories, as they were spelled
+	isSlave      bool
 
 	parent   *mounted
 	children map[string]*mounted // by mount point
@@ -47,15 +47,13 @@ func readTable(process, root string) (*table, error) {
 		return nil, err
 	}
 	t := &table{top: &mounted{point: "/", shows: place{path: "/"}, children: map[string]*mounted{}}}
+	byID := map[string]*mounted{}
 	for line := range strings.Lines(string(text)) {
 		m, err := parseMount(line)
 		if err != nil {
 			return nil, err
 		}
 		t.mounts = append(t.mounts, m)
-	}
-	byID := map[string]*mounted{}
-	for _, m := range t.mounts {
 		m.point, m.children, byID[m.id] = path.Join(root, m.point), map[string]*mounted{}, m
 	}
 	for _, m := range t.mounts {
@@ -78,31 +76,17 @@ func (t *table) lookUp(p string) *mounted {
 	return m
 }
 
-var (
-	layerOption = regexp.MustCompile(`(?:^|,)(?:upperdir|lowerdir\+?)=([^,]*)`)
-	octalEscape = regexp.MustCompile(`\\[0-3][0-7]{2}`)
-)
-
-func overlayLayers(options string) (layers []string) {
-	for _, option := range layerOption.FindAllStringSubmatch(options, -1) {
-		layers = append(layers, strings.Split(unescape(option[1]), ":")...)
-	}
-	return layers
-}
+var octalEscape = regexp.MustCompile(`\\[0-3][0-7]{2}`)
 
 // parseMount reads one line of mountinfo, as proc_pid_mountinfo(5) describes it.
 func parseMount(line string) (*mounted, error) {
-	head, tail, _ := strings.Cut(strings.TrimSuffix(line, "\n"), " - ")
-	mount, filesystem := strings.Split(head, " "), strings.SplitN(tail, " ", 3)
-	if len(mount) < 6 || len(filesystem) < 3 {
+	head, _, _ := strings.Cut(line, " - ")
+	fields := strings.Split(head, " ")
+	if len(fields) < 6 {
 		return nil, errors.New("the mount table has a line that cannot be parsed")
 	}
-	shows := place{mount[2], strings.TrimSuffix(unescape(mount[3]), "//deleted")}
-	m := &mounted{id: mount[0], parentID: mount[1], point: unescape(mount[4]), shows: shows}
-	if filesystem[0] == "overlay" {
-		m.layers = overlayLayers(filesystem[2])
-	}
-	return m, nil
+	shows := place{fields[2], strings.TrimSuffix(unescape(fields[3]), "//deleted")}
+	return &mounted{id: fields[0], parentID: fields[1], point: unescape(fields[4]), shows: shows, isSlave: strings.Contains(head, " master:")}, nil
 }
 
 func unescape(field string) string {

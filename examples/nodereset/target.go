@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"slices"
 
 	"github.com/teardown/teardown/cleanup"
 	"github.com/teardown/teardown/mount"
@@ -15,6 +16,8 @@ const (
 	empty         action = "empty"
 	remove        action = "remove"
 	removeIfEmpty action = "remove-if-empty"
+	removeIfIdle  action = "remove-if-idle" // a network namespace's file
+	emptyIfOurs   action = "empty-if-ours"  // see findEtcd
 	// removeUnlessPlaced becomes empty where the operator has put the directory on
 	// a disk or behind a symlink, which a reinstall will want again, and else remove.
 	removeUnlessPlaced action = "remove-unless-placed"
@@ -30,7 +33,9 @@ type target struct {
 	isLink bool     // a symlink that is to be removed by itself
 	keep   []string // the operator's, below real
 	spared []string // what other targets keep there; TeardownAll knows that, but Preview has to be told
+	last   []string // these go once all else has, so that a run that fails or is killed can be repeated
 
+	refused   error    // before the plan was made, and to be shown with it
 	obstacles []string // the entries that a mount keeps from going
 	deleted   int
 }
@@ -42,12 +47,17 @@ func (t target) options(extra ...cleanup.Option) []cleanup.Option {
 	return append(extra, cleanup.Keep(t.keep...))
 }
 
-func (t target) preview(ctx context.Context) (cleanup.Plan, error) {
+func (r *reset) preview(ctx context.Context, t target) (cleanup.Plan, error) {
 	switch {
 	case t.isLink:
 		return cleanup.Plan{Delete: []string{t.Path}, Entries: 1}, nil
-	case t.Action != removeIfEmpty:
-		return cleanup.Preview(ctx, t.Path, t.options(cleanup.Keep(t.spared...))...)
+	case t.isTree():
+		return r.previewTree(ctx, t.Path, t.options(cleanup.Keep(t.spared...)))
+	case t.Action == removeIfIdle:
+		if occupied, err := look(ctx, r, t.Path, func() bool { return isOccupied(t.real) }); occupied || err != nil {
+			return cleanup.Plan{}, err
+		}
+		return cleanup.Preview(ctx, t.real)
 	}
 	plan, err := cleanup.Preview(ctx, t.real, cleanup.EmptyDirsOnly())
 	if isEmpty := plan.Entries == 1 && len(plan.Refused)+len(plan.Unmount) == 0; isEmpty {
@@ -59,18 +69,37 @@ func (t target) preview(ctx context.Context) (cleanup.Plan, error) {
 	return cleanup.Plan{}, err
 }
 
+// previewTree allows for the other targets, which Preview knows nothing of: a mount that is stored
+// in this one is no obstacle if it goes with one of those.
+func (r *reset) previewTree(ctx context.Context, root string, opts []cleanup.Option) (cleanup.Plan, error) {
+	plan, err := cleanup.Preview(ctx, root, append(opts, cleanup.IgnoreDependentMounts())...)
+	if err != nil || len(plan.Refused) > 0 || !r.refuseInUse {
+		return plan, err
+	}
+	strict, err := cleanup.Preview(ctx, root, opts...)
+	stays := func(h mount.Holder) bool {
+		return !slices.ContainsFunc(r.targets, func(t target) bool { return within(h.Device, t.real) })
+	}
+	for _, refusal := range strict.Refused {
+		if failure := new(mount.Error); errors.As(refusal, &failure) && slices.ContainsFunc(failure.Holders, stays) {
+			plan.Refused = append(plan.Refused, refusal)
+		}
+	}
+	return plan, err
+}
+
 // isTree tells the targets for TeardownAll from those that are one entry at most.
-func (t target) isTree() bool { return !t.isLink && t.Action != removeIfEmpty }
+func (t target) isTree() bool { return !t.isLink && (t.Action == empty || t.Action == remove) }
 
 // lookPastObstacles fills in a plan that ends at the mounts which have to stay.
-func (t *target) lookPastObstacles(ctx context.Context, plan cleanup.Plan) cleanup.Plan {
+func (r *reset) lookPastObstacles(ctx context.Context, t *target, plan cleanup.Plan) cleanup.Plan {
 	for _, refusal := range plan.Refused {
 		if failure := new(mount.Error); errors.As(refusal, &failure) && errors.Is(refusal, mount.ErrMountsRemain) {
 			t.obstacles = append(t.obstacles, failure.Path)
 		}
 	}
 	if len(t.obstacles) > 0 {
-		rest, _ := cleanup.Preview(ctx, t.Path, t.options(cleanup.Keep(t.spared...), cleanup.Keep(t.obstacles...))...)
+		rest, _ := r.previewTree(ctx, t.Path, t.options(cleanup.Keep(t.spared...), cleanup.Keep(t.obstacles...)))
 		plan.Delete, plan.Entries = rest.Delete, rest.Entries
 	}
 	return plan

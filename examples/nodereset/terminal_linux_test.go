@@ -104,7 +104,7 @@ func TestControlCharactersNeverShowRaw(t *testing.T) {
 			h.Mount(t, "tmpfs", path, "")
 			h.Hold(t, path)
 		}
-		args := []string{"--empty", "/x", "--yes", "--retry-busy", "20ms", "--before-unmount", "ls -N /x | cat #\x1b"}
+		args := []string{"--empty", "/x", anyway, "--yes", "--retry-busy", "20ms", "--before-unmount", "ls -N /x | cat #\x1b"}
 		stdout, stderr := runTool(t, 1, append(args, "--json")...)
 		shown := strings.NewReplacer("\r\x1b[K", "", "\r\n", "\n").Replace(onTerminal(t, args...).wait(1))
 		for _, text := range []string{stdout, stderr, shown} {

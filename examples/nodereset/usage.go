@@ -20,14 +20,14 @@ Your commands (run by sh -c; these flags can be repeated):
   --before-delete CMD       the same, between the unmount and the deletion
   --try-before-unmount CMD  the same two, but a failure is only a warning
   --try-before-delete CMD
-  --refuse-in-use           refuse, rather than warn, if a process still uses a path or
-                            its volumes right before the unmount or the deletion
+  --refuse-in-use           refuse if a process still uses a path or its volumes after
+                            those, or a mount is stored there; on unless given as =false
 
 Times (such as 90s or 5m):
   --command-timeout D       end each command's process group after D (default 2m)
   --delay D                 wait before changing anything
-  --retry-busy D            retry busy mounts for D in each directory, and give
-                            processes D to end under --refuse-in-use (default 2s)
+  --retry-busy D            retry busy mounts for D, and give processes D to end
+                            (default 2s)
   --timeout D               stop the whole run after D
 
 For a sick node:
@@ -43,11 +43,11 @@ Running:
   --json                    print the result as JSON, and all else on standard error
 
 The profiles only unmount and delete. Do the rest with your commands:
-  kubeadm reset also stops the kubelet, removes the containers, takes the node out of
-    the etcd cluster, and empties etcd's directory if that is not /var/lib/etcd.
+  kubeadm reset also stops the kubelet, removes the containers, and takes the node out
+    of the etcd cluster.
   k0s reset, after k0s stop, also removes the containers, the service's unit, k0s's
     users and the kube-bridge link. Only k0s etcd leave leaves the etcd cluster.
 All three leave packet filter rules, routes, other links, and the logs in /var/log.
 
-Exit status: 0 clean, 1 something remains, 2 usage, 3 refused by the guard or as in use.
+Exit status: 0 clean, 1 something remains, 2 usage, 3 refused, as by the guard.
 `

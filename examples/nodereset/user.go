@@ -14,6 +14,7 @@ type use struct {
 }
 
 const (
+	asDirectory  = "working directory"
 	asBind       = "mounted in its namespace"
 	asOwnMount   = "a mount that only its namespace has"
 	asBlockedRun = "an earlier run that is still blocked in the kernel, perhaps unmounting a dead disk"
@@ -49,18 +50,18 @@ func (u users) groups() [][]user {
 	return append(own, contained...)
 }
 
-func (u users) warnings() (texts []string) {
+func (u users) problems() (each []error) {
 	groups := u.groups()
 	for _, group := range groups[:min(len(groups), shownUsers)] {
-		texts = append(texts, describeUsers(group))
+		each = append(each, refuse(group[0].name, describeUsers(group), ""))
 	}
 	if len(groups) > shownUsers {
-		texts = append(texts, "it is also in use by "+count(len(slices.Concat(groups[shownUsers:]...)), "more process", "more processes"))
+		each = append(each, refusal("it is also in use by "+count(len(slices.Concat(groups[shownUsers:]...)), "more process", "more processes")))
 	}
 	if u.blind != nil {
-		texts = append(texts, "not every process that uses it may have been found: "+u.blind.Error())
+		each = append(each, refusal("not every process that uses it may have been found: "+u.blind.Error()))
 	}
-	return texts
+	return each
 }
 
 func describeUsers(group []user) string {
@@ -75,26 +76,11 @@ func describeUsers(group []user) string {
 	if first.owner != "" {
 		who += " in " + printable(first.owner)
 	}
-	text := fmt.Sprintf("%s is in use by %s: %s", quote(first.name), who, first.how)
+	text := "in use by " + who + ": " + first.how
 	if first.how == asOwnMount || first.command == "kubelet" && first.namespace != "" {
 		text += fmt.Sprintf(". It has a mount namespace of its own: stop it, or work there with --mount-namespace /proc/%d/ns/mnt", first.pid)
 	}
 	return text
-}
-
-// reminder leads the question, since the plan may have scrolled away.
-func (u users) reminder() string {
-	const shown = 5
-	var names []string
-	for _, group := range u.groups() {
-		names = append(names, fmt.Sprintf("%s (PID %d)", quote(group[0].command), group[0].pid))
-	}
-	if len(names) == 0 {
-		return ""
-	} else if len(names) > shown {
-		names = append(names[:shown], fmt.Sprint("and ", len(names)-shown, " more"))
-	}
-	return "Still in use by " + strings.Join(names, ", ") + ".\n"
 }
 
 // A cgroup is named as in /kubepods/burstable/podUID/ID, or by systemd as in

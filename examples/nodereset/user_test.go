@@ -34,9 +34,12 @@ func TestManyUsersMakeAShortList(t *testing.T) {
 		u.found = append(u.found, user{use: use{"/k", asBind}, pid: i, command: "app", namespace: string(rune('a' + i/3))})
 	}
 	u.found = append(u.found, user{use: use{"/k/s", "socket"}, pid: 300, command: "kubelet"})
-	got := u.warnings()
+	var got []string
+	for _, p := range u.problems() {
+		got = append(got, p.Error())
+	}
 	if len(got) != shownUsers+1 || !strings.Contains(got[0], "kubelet") || !strings.Contains(got[1], "PID 0 (app) and 2 more") ||
-		!strings.Contains(got[shownUsers], "243 more processes") || !strings.HasSuffix(u.reminder(), "and 96 more.\n") {
-		t.Errorf("got %q and %q", got, u.reminder())
+		!strings.Contains(got[shownUsers], "243 more processes") {
+		t.Errorf("got %q", got)
 	}
 }

@@ -1,98 +1,94 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"maps"
+	"regexp"
 	"slices"
+	"strings"
 	"time"
+
+	"go.uber.org/multierr"
 )
 
 const (
 	scanLimit = 30 * time.Second
-	// lastScanLimit is what a scan gets once the run is out of time or interrupted.
-	lastScanLimit = 500 * time.Millisecond
+	goOn      = "pass --refuse-in-use=false to go on"
 )
-
-var errInUse = errors.New("processes still use what is to be reset, or cannot be ruled out")
 
 // users is the outcome of one scan.
 type users struct {
 	found []user
 	blind error // why there may be more
-	// confined is no reason to refuse: a node that is itself a container has all its processes in sight.
-	confined bool
+	// refused has what the mount tables show, and none of the operator's commands is expected to change.
+	refused error
 }
 
 func (u users) mayRemain() bool { return len(u.found) > 0 || u.blind != nil }
 
-func (r *reset) wouldRefuse() bool { return r.refuseInUse && r.report.users.mayRemain() }
-
 // refuseUsers gives processes that were told to end a moment to do so.
 func (r *reset) refuseUsers(ctx context.Context) error {
-	for deadline := time.Now().Add(r.retryBusy); r.refuseInUse; time.Sleep(100 * time.Millisecond) {
+	for deadline := time.Now().Add(r.retryBusy); ; time.Sleep(100 * time.Millisecond) {
 		last := !time.Now().Before(deadline)
-		if r.scanForUsers(ctx); !r.report.users.mayRemain() {
-			break
+		if r.scanForUsers(ctx); !r.users.mayRemain() || r.users.refused != nil {
+			return r.users.refused
 		} else if last || ctx.Err() != nil {
-			return errInUse
+			inUse := refuse("", "processes still use what is to be reset, or cannot be ruled out", "end them, as with --before-unmount, or "+goOn)
+			return multierr.Combine(append(r.users.problems(), inUse)...)
+		}
+	}
+}
+
+// scanForUsers leaves a scan behind that takes too long, so the two share nothing.
+func (r *reset) scanForUsers(ctx context.Context) {
+	r.screen.status("looking for processes that use it")
+	ctx, cancel := context.WithTimeout(ctx, scanLimit)
+	defer cancel()
+	s, ours := r.settings, "/proc/self"
+	s.targets = slices.Clone(s.targets)
+	if r.namespace != "" {
+		ours = thisThread()
+	}
+	var err error
+	if r.users, err = lookFrom(ctx, false, "/proc", func() users { return findUsers(ctx, ours, s) }); err != nil {
+		r.users.blind = errors.New("the time ran out")
+	}
+}
+
+// podVolume matches the mount point of a volume, and gives the kubelet's root directory.
+var podVolume = regexp.MustCompile(`^(.*?)/(?:pods/[^/]+/volume(?:s|-subpaths|Devices)|plugins/kubernetes\.io)/`)
+
+// refuseOtherKubelets keeps a profile from calling a node clean whose kubelet has another root directory.
+func (s *scope) refuseOtherKubelets(kept []string) (refused error) {
+	named := map[string]bool{}
+	for _, m := range s.ours.mounts {
+		match := podVolume.FindStringSubmatch(m.point)
+		holds := func(dir string) bool { return within(m.point, dir) }
+		if match == nil || named[match[1]] || s.mountPoint(m) != "" || slices.ContainsFunc(kept, holds) {
+			continue
+		}
+		named[match[1]] = true
+		refused = multierr.Append(refused, refuse(match[1], "pod volumes are mounted there, outside all that is reset",
+			"pass --empty with this path to reset it too, or --keep to leave it"))
+	}
+	return refused
+}
+
+// refuseOwnPod is for a pod without hostPID, which cannot see the kubelet or the other containers. Its
+// /etc/hosts is bound from the kubelet's directory. That of a node which is itself a container is not.
+func (s *scope) refuseOwnPod(own *table) error {
+	for _, m := range own.mounts {
+		if name := s.spell(m.shows); strings.Contains(name, "/pods/") && s.mountPoint(m) == "" && !podVolume.MatchString(m.point) && !firstProcessHas(m.shows) {
+			return refuse(name, "nodereset runs in a pod of this node, and cannot see the processes outside it", "give the pod hostPID, or "+goOn)
 		}
 	}
 	return nil
 }
 
-// scanForUsers leaves a scan behind that takes too long, so the two share nothing but channels.
-func (r *reset) scanForUsers(ctx context.Context) {
-	r.screen.status("looking for processes that use it")
-	limited, cancel := context.WithTimeout(context.WithoutCancel(ctx), scanLimit)
-	defer cancel()
-	defer context.AfterFunc(ctx, func() { time.AfterFunc(lastScanLimit, cancel) })()
-
-	ours, targets := "/proc/self", slices.Clone(r.targets)
-	if r.namespace != "" {
-		ours = thisThread()
-	}
-	past := history{map[[2]place]bool{}, map[bindID]string{}}
-	maps.Copy(past.originals, r.history.originals)
-	maps.Copy(past.bound, r.history.bound)
-	found, done := make(chan user), make(chan error, 1)
-	go func() {
-		done <- findUsers(limited, ours, targets, past, func(u user) {
-			select {
-			case found <- u:
-			case <-limited.Done():
-			}
-		})
-	}()
-
-	now := users{confined: !seesAllProcesses()}
-	for scanning := true; scanning; {
-		select {
-		case u := <-found:
-			now.found = append(now.found, u)
-		case now.blind = <-done:
-			r.history, scanning = past, false
-		case <-limited.Done():
-			scanning = false
-		}
-	}
-	if limited.Err() != nil {
-		now.blind = errors.New("the time ran out")
-	}
-	now.found = append(now.found, r.report.outOfSight(now, limited.Err() != nil)...)
-	slices.SortFunc(now.found, func(a, b user) int { return cmp.Compare(a.pid, b.pid) })
-	r.report.users = now
-}
-
-// outOfSight returns the earlier users that still live, and that the latest scan could not
-// have found: it was cut short, or their mount was detached and is in no table any more.
-func (r *report) outOfSight(latest users, cutShort bool) []user {
-	return slices.DeleteFunc(slices.Clone(r.users.found), func(u user) bool {
-		ended := readlink(liveThread(fmt.Sprint("/proc/", u.pid))+"/ns/mnt") == ""
-		listed := slices.ContainsFunc(latest.found, func(again user) bool { return again.pid == u.pid })
-		detached := slices.ContainsFunc(r.Detached, func(point name) bool { return within(u.name, string(point)) })
-		return ended || listed || !cutShort && !detached
-	})
+// firstProcessHas reports whether PID 1 is the node's, as with hostPID: it is outside our container,
+// and can reach a file of the kubelet's, which a pod's pause process cannot.
+func firstProcessHas(file place) bool {
+	first, err := readTable("/proc/1", "/")
+	return err == nil && readlink("/proc/1/ns/mnt") != readlink("/proc/self/ns/mnt") &&
+		slices.ContainsFunc(first.mounts, func(m *mounted) bool { return file.within(m.shows) })
 }

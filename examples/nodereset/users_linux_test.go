@@ -9,6 +9,8 @@ import (
 	"syscall"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/teardown/teardown/internal/testing/fusetest"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
@@ -40,11 +42,11 @@ const slave = "mount --make-rslave /; "
 
 func wantUser(t *testing.T, r report, pid int, parts ...string) {
 	t.Helper()
-	if len(r.Warnings) != 1 || strings.Contains(r.Summary, "clean") {
-		t.Fatalf("want one warning, and no word of clean:\n%s", r.Summary)
+	if len(r.Problems) != 2 || strings.Contains(r.Summary, "clean") {
+		t.Fatalf("want one user, and no word of clean:\n%s", r.Summary)
 	}
-	wantText(t, r.Warnings[0], append(parts, fmt.Sprint("PID ", pid, " "))...)
-	wantText(t, r.Summary, r.Warnings[0])
+	wantText(t, string(r.Problems[0].Path)+" "+r.Problems[0].Error, append(parts, fmt.Sprint("PID ", pid, " "))...)
+	wantText(t, r.Summary, r.Problems[0].Error, anyway)
 }
 
 func wantNoUser(t *testing.T, r report) {
@@ -68,29 +70,29 @@ func TestUsersAreFoundInEveryNamespace(t *testing.T) {
 			slave + "cd " + volume:                                                        volume,
 			slave + "mount -t tmpfs own " + emptyDir:                                      "--mount-namespace /proc/",
 			slave + "mount --bind " + emptyDir + " /opt; mount --bind /var/lib/etcd /mnt": "/var/lib/etcd ",
-			"cd /var/lib/etcd":               "working directory",
-			"exec 3<" + volume + "/precious": "open file",
+			"cd /var/lib/etcd/member":                                                     "working directory",
+			"exec 3<" + volume + "/precious":                                              "open file",
 		} {
 			pid, stop := startProcess(t, strings.HasPrefix(script, slave), script)
-			wantUser(t, runJSON(t, 3, "--profile", "kubeadm", "--refuse-in-use"), pid, want)
+			wantUser(t, runJSON(t, 3, "--profile", "kubeadm"), pid, want)
 			stop()
 		}
 		wantUntouched(t)
-		wantNoUser(t, runJSON(t, 0, "--profile", "kubeadm", "--refuse-in-use"))
+		wantNoUser(t, runJSON(t, 0, "--profile", "kubeadm"))
 	})
 }
 
 func TestUsersWithoutADescriptorAreFound(t *testing.T) {
 	onHost(t, func(t *testing.T) {
 		kubeadmNode(t)
-		h.Write(t, "/var/lib/etcd/f")
+		h.Write(t, "/var/lib/etcd/member/f")
 		for cmd, how := range map[*exec.Cmd]string{
-			h.Holder.Command(t, "map", "/var/lib/etcd"):        "mapped file",
-			h.Holder.Command(t, "thread-cwd", "/var/lib/etcd"): "working directory",
-			h.HeadlessMapper(t, "/var/lib/etcd"):               "mapped file",
+			h.Holder.Command(t, "map", "/var/lib/etcd/member"):        "mapped file",
+			h.Holder.Command(t, "thread-cwd", "/var/lib/etcd/member"): "working directory",
+			h.HeadlessMapper(t, "/var/lib/etcd/member"):               "mapped file",
 		} {
 			stop := h.Start(t, cmd)
-			wantUser(t, runJSON(t, 3, "--profile", "kubeadm", "--refuse-in-use"), cmd.Process.Pid, how)
+			wantUser(t, runJSON(t, 3, "--profile", "kubeadm"), cmd.Process.Pid, how)
 			stop()
 		}
 	})
@@ -120,7 +122,11 @@ func TestBystandersAreNoUsers(t *testing.T) {
 					startProcess(t, true, script)
 				}
 				startProcess(t, false, "cd "+kubelet+"-backup; exec 3</data/precious 4</dev/null")
-				args := []string{"--profile", "kubeadm", "--refuse-in-use", "--keep", kubelet + "/kept"}
+				startProcess(t, false, "cd "+kubelet) // the operator's shell
+				h.Build(t, "tmpfs "+kubelet+"/pods/p/volumes/old")
+				startProcess(t, true, "mount --make-rprivate /")
+				h.Must(t, unix.Unmount(kubelet+"/pods/p/volumes/old", 0))
+				args := []string{"--profile", "kubeadm", "--keep", kubelet + "/kept"}
 				wantNoUser(t, runJSON(t, 0, args...))
 				wantNoUser(t, runJSON(t, 0, args...))
 			})
@@ -135,7 +141,7 @@ func TestCopiesStrandedByAFailedRunAreNoUsers(t *testing.T) {
 		startProcess(t, true, slave)
 		startProcess(t, true, "mount --make-rslave /; mount --rbind / /mnt; mount --make-rprivate /mnt")
 		runJSON(t, 1, "--profile", "kubeadm", "--before-delete", "false")
-		wantNoUser(t, runJSON(t, 0, "--profile", "kubeadm", "--refuse-in-use"))
+		wantNoUser(t, runJSON(t, 0, "--profile", "kubeadm"))
 	})
 }
 
@@ -143,51 +149,58 @@ func TestNodeInUseIsNeverCalledClean(t *testing.T) {
 	onHost(t, func(t *testing.T) {
 		busyNode(t)
 		pid, stop := startProcess(t, true, slave+"mount --bind "+emptyDir+" /mnt")
-		term := onTerminal(t, "--profile", "kubeadm")
-		term.answer("[y/N]", "y\n")
-		wantText(t, term.shown, "warning: "+emptyDir+" is in use", fmt.Sprintf("(PID %d).\r\nReset this node?", pid))
-		if shown := term.wait(0); strings.Contains(shown, "clean") {
-			t.Errorf("got:\n%s", shown)
+		wantRefusal(t, kubeadm, emptyDir, anyway)
+		if shown := onTerminal(t, "--profile", "kubeadm", "--retry-busy", "0s").wait(3); strings.Contains(shown, "[y/N]") {
+			t.Errorf("it asked a question for nothing:\n%s", shown)
+		}
+		stdout, _ := runTool(t, 0, "--profile", "kubeadm", "--dry-run", "--before-unmount", "true")
+		wantText(t, stdout, "To end before the unmount: "+emptyDir)
+
+		if r := runJSON(t, 0, "--profile", "kubeadm", anyway); strings.Contains(r.Summary, "clean") {
+			t.Errorf("got:\n%s", r.Summary)
 		}
 		wantKubeadmReset(t)
-
-		again := runJSON(t, 0, "--profile", "kubeadm", "--before-unmount", "touch /ran")
-		if wantUser(t, again, pid, emptyDir); again.Result != clean || again.Changed {
-			t.Errorf("got %+v", again)
-		}
-		wantUser(t, runJSON(t, 3, "--profile", "kubeadm", "--refuse-in-use", "--dry-run"), pid)
-		wantUser(t, runJSON(t, 3, "--profile", "kubeadm", "--refuse-in-use", "--before-unmount", "touch /ran"), pid)
+		wantUser(t, runJSON(t, 3, "--profile", "kubeadm", "--before-unmount", "touch /ran"), pid)
 		h.Must(t, os.Remove("/ran"))
 		stop()
-		wantNoUser(t, runJSON(t, 0, "--profile", "kubeadm", "--refuse-in-use"))
+		wantNoUser(t, runJSON(t, 0, kubeadm...))
 	})
 }
 
-func TestUserOfAVolumeIsRememberedAfterTheUnmount(t *testing.T) {
-	for name, script := range map[string]string{"bound": slave + "mount --bind " + secret + " /mnt", "detached": "cd " + secret} {
-		t.Run(name, func(t *testing.T) {
-			onHost(t, func(t *testing.T) {
-				busyNode(t)
-				pid, _ := startProcess(t, name == "bound", script)
-				wantUser(t, runJSON(t, 0, "--profile", "kubeadm", "--detach"), pid, secret)
-			})
-		})
-	}
+func TestShellInADirectoryThatIsToBeRemovedIsAUser(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		k0sNode(t)
+		pid, _ := startProcess(t, false, "cd /var/lib/k0s")
+		wantUser(t, runJSON(t, 3, "--profile", "k0s"), pid, "working directory")
+	})
+}
+
+func TestKubeletWithAPrivateNamespaceIsKnownByItsVolumes(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		busyNode(t)
+		h.Build(t, "link /opt/kubelet /bin/sh")
+		cmd := exec.Command("/opt/kubelet", "-ec", "mount --make-rprivate /; mount -t tmpfs own "+emptyDir+"; echo ready; read line")
+		cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNS}
+		_, err := cmd.StdinPipe()
+		h.Must(t, err)
+		h.Start(t, cmd)
+		wantUser(t, runJSON(t, 3, kubeadm...), cmd.Process.Pid, emptyDir, "--mount-namespace")
+	})
 }
 
 func TestUsersAreJudgedAfterTheCommands(t *testing.T) {
 	onHost(t, func(t *testing.T) {
 		busyNode(t)
 		pid, _ := startProcess(t, true, slave+"mount --bind "+emptyDir+" /mnt")
-		stdout, _ := runTool(t, 0, "--profile", "kubeadm", "--yes", "--refuse-in-use", "--retry-busy", "1m",
+		stdout, _ := runTool(t, 0, "--profile", "kubeadm", "--yes", "--retry-busy", "1m",
 			"--before-unmount", fmt.Sprint("(sleep 0.3; kill ", pid, ") >/dev/null 2>&1 &"))
 		plan, summary, _ := strings.Cut(stdout, "The node is clean.")
-		if !strings.Contains(plan, "is in use") || summary == "" || strings.Contains(summary, "warning") {
+		if !strings.Contains(plan, "in use by") || summary == "" || strings.Contains(summary, "in use") {
 			t.Errorf("got:\n%s", stdout)
 		}
 
 		busyNode(t)
-		r := runJSON(t, 3, "--profile", "kubeadm", "--refuse-in-use", "--before-delete", "cd /var/lib/etcd; sleep 600 >/dev/null 2>&1 &")
+		r := runJSON(t, 3, "--profile", "kubeadm", "--before-delete", "cd /var/lib/etcd/member; sleep 600 >/dev/null 2>&1 &")
 		if r.Result != refused || r.Unmounted == 0 || r.Problems[0].Step != "in-use" {
 			t.Errorf("got %+v", r)
 		}
@@ -210,8 +223,8 @@ func TestKubeletIsKnownByItsSocket(t *testing.T) {
 		socket.Close()
 		listener.Close()
 		namespace := fmt.Sprint("/proc/", cmd.Process.Pid, "/ns/mnt")
-		wantUser(t, runJSON(t, 0, "--profile", "kubeadm"), cmd.Process.Pid, "/real/kubelet.sock", "--mount-namespace "+namespace)
-		inside := runJSON(t, 0, "--profile", "kubeadm", "--mount-namespace", namespace)
+		wantUser(t, runJSON(t, 3, "--profile", "kubeadm"), cmd.Process.Pid, "/real/kubelet.sock", "--mount-namespace "+namespace)
+		inside := runJSON(t, 3, "--profile", "kubeadm", "--mount-namespace", namespace)
 		if wantUser(t, inside, cmd.Process.Pid); strings.Contains(inside.Summary, "--mount-namespace") {
 			t.Errorf("got:\n%s", inside.Summary)
 		}
@@ -227,11 +240,9 @@ func TestContainerUsesItsLayersAndItsRootfs(t *testing.T) {
 		h.Mount(t, "overlay", rootfs, "userxattr,lowerdir=/image,upperdir="+store+"/upper,workdir="+store+"/work")
 		startProcess(t, true, slave)
 		pid, _ := startProcess(t, true, slave+"mount --bind "+rootfs+" /mnt")
-		wantUser(t, runJSON(t, 3, "--remove", store, "--refuse-in-use"), pid, store+"/upper")
-		wantUser(t, runJSON(t, 3, "--remove", "/run/runtime", "--refuse-in-use"), pid, rootfs)
-		for range 2 {
-			wantUser(t, runJSON(t, 0, "--remove", store, "--remove", "/run/runtime"), pid)
-		}
+		wantRefusal(t, []string{"--remove", store}, store+"/upper", rootfs)
+		wantUser(t, runJSON(t, 3, "--remove", "/run/runtime"), pid, rootfs)
+		wantUser(t, runJSON(t, 3, "--remove", store, "--remove", "/run/runtime"), pid)
 	})
 }
 
@@ -240,7 +251,7 @@ func TestOurOwnPodIsNoUser(t *testing.T) {
 		busyNode(t)
 		cmd := tool(t)
 		cmd = exec.Command("/bin/sh", "-ec", slave+"mount --bind "+emptyDir+` /mnt; cd /var/lib/etcd; "$@" & cd /; wait $!`, "sh", cmd.Path,
-			"--profile", "kubeadm", "--yes", "--refuse-in-use", "--mount-namespace", "/proc/1/ns/mnt")
+			"--profile", "kubeadm", "--yes", "--mount-namespace", "/proc/1/ns/mnt")
 		cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNS}
 		if output, err := cmd.CombinedOutput(); err != nil {
 			t.Errorf("%v\n%s", err, output)
@@ -254,9 +265,9 @@ func TestBlindScanSaysSo(t *testing.T) {
 		h.Write(t, "/x/f")
 		h.OnOwnThread(t, func() {
 			h.DropCapabilities(t)
-			wantText(t, runJSON(t, 3, "--remove", "/x", "--refuse-in-use").Summary, "may not be inspected", confinedNote)
+			wantText(t, runJSON(t, 3, "--remove", "/x").Summary, "may not be inspected", confinedNote)
 			h.WantFiles(t, "/x/f")
-			wantText(t, runJSON(t, 0, "--remove", "/x").Summary, "may still be in use", "may not be inspected")
+			wantText(t, runJSON(t, 0, "--remove", "/x", anyway).Summary, "may still be in use")
 		})
 	})
 }
@@ -267,6 +278,6 @@ func TestScanAsksNoMountAsRoot(t *testing.T) {
 		hung := fusetest.Mount(t, "/data", kubelet+"/hung")
 		pid, _ := startProcess(t, false, "cd "+kubelet+"/hung")
 		hung.Stall()
-		wantUser(t, runJSON(t, 3, "--profile", "kubeadm", "--refuse-in-use"), pid, kubelet+"/hung")
+		wantUser(t, runJSON(t, 3, "--profile", "kubeadm"), pid, kubelet+"/hung")
 	})
 }

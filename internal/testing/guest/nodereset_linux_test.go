@@ -60,10 +60,10 @@ func TestNoderesetOnADeadDiskAsRoot(t *testing.T) {
 		first, blocked := startNodereset(t, "--timeout", "5s")
 		h.WantFiles(t, "/k/config")
 
-		cmd, output := startNodereset(t, "--refuse-in-use", "--retry-busy", "0s")
+		cmd, output := startNodereset(t, "--retry-busy", "0s")
 		want(cmd, output, 3, "an earlier run that is still blocked")
-		cmd, output = startNodereset(t)
-		want(cmd, output, 0, "but it is still in use")
+		cmd, output = startNodereset(t, "--refuse-in-use=false")
+		want(cmd, output, 0, "but it may still be in use")
 
 		revive()
 		want(first, blocked, 1, "/k/volume: ")
