@@ -12,6 +12,8 @@ import (
 	"strings"
 	"testing"
 
+	"go.yaml.in/yaml/v3"
+
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
 
@@ -22,7 +24,7 @@ const workers = 6
 func addNode(t *testing.T, name, extra string) (namespace, inventory string) {
 	t.Helper()
 	namespace, _ = h.Namespace(t, "mount --make-rprivate /; mount -t tmpfs "+name+" /var/lib; mkdir -p "+volume+
-		"; mount --bind /data "+volume+"; echo "+name+" >/var/lib/name; "+extra)
+		"; mkdir /data/"+name+"; cp /data/precious /data/"+name+"; mount --bind /data/"+name+" "+volume+"; echo "+name+" >/var/lib/name; "+extra)
 	return namespace, fmt.Sprintf("%s ansible_connection=local ansible_python_interpreter='/usr/bin/nsenter --mount=%s /usr/bin/python3'", name, namespace)
 }
 
@@ -31,7 +33,7 @@ const groupVars = `
 [workers:vars]
 nodereset_args=["--profile", "kubeadm", "--before-unmount", "cat /var/lib/name >>/begun; until [ $(wc -l </begun) = %d ]; do sleep 0.1; done"]
 [controllers:vars]
-nodereset_args=["--profile", "kubeadm", "--before-unmount", "cat /var/lib/name >>/order; sleep 1", "--before-delete", "cat /var/lib/name >>/order"]
+nodereset_args=["--profile", "kubeadm", "--before-unmount", "cat /var/lib/name >>/order; sleep 1", "--before-delete", "cat /var/lib/name >>/order", "--try-before-delete", "exit 7"]
 [all:vars]
 nodereset_path=%s
 `
@@ -66,11 +68,13 @@ func TestPlaybook(t *testing.T) {
 		add("c2", "", "reset=true")
 		h.Must(t, os.WriteFile("/inventory", []byte(strings.Join(inventory, "\n")+fmt.Sprintf(groupVars, workers, os.Getenv(binaryEnv))), 0o644))
 
-		if output, err := playbook("--check"); err != nil {
+		output, err := playbook("--check")
+		if err != nil {
 			t.Fatalf("--check: %v\n%s", err, output)
 		}
+		wantText(t, output, "changed: [w0]", "changed: [c2]", `"Empty `+kubelet+`"`, "unmount pods/p/volumes/data")
 		h.WantGone(t, "/begun", "/order")
-		output, err := playbook()
+		output, err = playbook()
 		checkFleet(t, nodes, output, err)
 	})
 }
@@ -109,6 +113,50 @@ func TestPlaybookPassesArgumentsAsTyped(t *testing.T) {
 	})
 }
 
+func TestPlaybookReportsNoChangeForACleanHost(t *testing.T) {
+	withPlaybook(t, func(t *testing.T) {
+		h.Write(t, "/data/precious")
+		_, controller := addNode(t, "c1", "umount "+volume+"; rm -r "+kubelet)
+		writeInventory(t, "[controllers]", controller+" reset=true")
+		if output, err := playbook("--check"); err != nil || !strings.Contains(output, "changed=0") || !strings.Contains(output, "clean already") {
+			t.Errorf("got %v:\n%s", err, output)
+		}
+	})
+}
+
+func TestPlaybookShowsANodesTextAsText(t *testing.T) {
+	withPlaybook(t, func(t *testing.T) {
+		h.Build(t, "file /data/precious")
+		_, controller := addNode(t, "c1", "mkdir '"+kubelet+"/{{ 6 * 7 }}'; cd "+kubelet+"/{*")
+		writeInventory(t, "[controllers]", controller+" reset=true")
+		output, err := playbook("--check")
+		if _, failure, _ := strings.Cut(output, "fatal: "); err == nil || !strings.Contains(failure, "{{ 6 * 7 }}") || strings.Contains(output, "kubelet/42") {
+			t.Errorf("got %v:\n%s", err, output)
+		}
+	})
+}
+
+func TestPlaybookExampleHasTheTestedRecipe(t *testing.T) {
+	var inventory struct {
+		All struct {
+			Vars struct {
+				Args []string `yaml:"nodereset_args"`
+			}
+		}
+	}
+	h.Must(t, yaml.Unmarshal([]byte(read("ansible/inventory.example.yml")), &inventory))
+	s, err := parseFlags(inventory.All.Vars.Args)
+	h.Must(t, err)
+	_, recipe, _ := strings.Cut(read("../../docs/nodereset.md"), "nodereset --profile k0s")
+	recipe, _, _ = strings.Cut(recipe, "```")
+	for _, c := range s.beforeUnmount {
+		wantText(t, recipe, "'"+c.script+"'")
+	}
+	if len(s.beforeUnmount) != strings.Count(recipe, "before-unmount") {
+		t.Errorf("got %v", s.beforeUnmount)
+	}
+}
+
 func playbook(args ...string) (string, error) {
 	cmd := exec.Command("/usr/bin/ansible-playbook", append(args, "-i", "/inventory", "reset.yml")...)
 	cmd.Dir = os.Getenv("PLAYBOOK_DIR")
@@ -119,7 +167,7 @@ func playbook(args ...string) (string, error) {
 
 func checkFleet(t *testing.T, nodes map[string]string, output string, err error) {
 	t.Helper()
-	wantText(t, output, "WARNING: gone is unreachable", "The node is not reset.", "held by PID")
+	wantText(t, output, "WARNING: gone is unreachable", "The node is not reset.", "in use by PID", `failed: exit status 7"`)
 	if failed := regexp.MustCompile(`(?m)^(\S+) +:.* failed=[1-9]`).FindAllStringSubmatch(output, -1); err == nil || len(failed) != 1 || failed[0][1] != "busy" {
 		t.Errorf("got %v, want only the busy node to fail:\n%s", err, output)
 	}

@@ -3,6 +3,8 @@
 - name: Reset the workers, all at once
   hosts: workers:!controllers
   gather_facts: false
+  vars: &report
+    nodereset_report: "{{ run.stdout | from_json if run.stdout | default('') is match('{') else {} }}"
   tasks: &reset
     - name: Leave unmarked hosts alone
       ansible.builtin.meta: end_host
@@ -18,7 +20,17 @@
       check_mode: false
       ignore_unreachable: true
       failed_when: false
-      changed_when: run.stdout | default('') is match('{') and (run.stdout | from_json).changed
+      changed_when: nodereset_report.changed | default(false) or nodereset_report.result | default('') == 'planned'
+
+    - name: Show the plan
+      ansible.builtin.debug:
+        var: run.stderr_lines
+      when: ansible_check_mode and run is not unreachable
+
+    - name: Show the warnings
+      ansible.builtin.debug:
+        var: nodereset_report.warnings
+      when: nodereset_report.warnings | default([]) | length > 0
 
     - name: Warn of an unreachable host
       ansible.builtin.debug:
@@ -27,15 +39,14 @@
 
     - name: Fail where something remains
       ansible.builtin.fail:
-        msg: >-
-          {{ (run.stdout | from_json).summary if run.stdout | default('') is match('{')
-             else run.stderr | default('') or run.msg }}
+        msg: "{{ nodereset_report.summary if nodereset_report else run.stderr | default('') or run.msg }}"
       when: run is not unreachable and run.rc | default(1) != 0
 
 - name: Reset the controllers, one by one
   hosts: controllers
   gather_facts: false
   serial: 1
+  vars: *report
   pre_tasks:
     # Ansible stops by itself only if every host of a play failed, the unmarked and unreachable ones too.
     - name: Stop if every worker failed

@@ -3,6 +3,7 @@
 package guest_test
 
 import (
+	"fmt"
 	"io"
 	"os"
 	"os/exec"
@@ -59,6 +60,11 @@ func TestNoderesetOnADeadDiskAsRoot(t *testing.T) {
 		revive := deadDisk(t, "/k/volume")
 		first, blocked := startNodereset(t, "--timeout", "5s")
 		h.WantFiles(t, "/k/config")
+		h.Eventually(t, "all but its blocked thread to end", func() bool {
+			threads, _ := os.ReadDir(fmt.Sprint("/proc/", first.Process.Pid, "/task"))
+			_, err := os.Readlink(fmt.Sprint("/proc/", first.Process.Pid, "/ns/mnt"))
+			return err != nil && len(threads) == 2
+		})
 
 		cmd, output := startNodereset(t, "--retry-busy", "0s")
 		want(cmd, output, 3, "an earlier run that is still blocked")

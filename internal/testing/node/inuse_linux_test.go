@@ -14,19 +14,24 @@ import (
 
 const containerdTargets = "--empty /var/lib/containerd --remove /run/containerd"
 
-// warnings runs nodereset, which must exit with 0, and returns one warning a line.
-func warnings(t *testing.T, flags string) string {
+// refusal runs nodereset, which must refuse, and returns one problem a line.
+func refusal(t *testing.T, flags string) (lines string) {
 	var report struct {
 		Summary  string
-		Warnings []string
+		Problems []struct{ Path, Error string }
 	}
-	h.Must(t, json.Unmarshal([]byte(sh(t, "nodereset --json "+flags+" 2>/dev/null")), &report))
+	output, status := try(t, "nodereset --json "+flags+" 2>/dev/null")
+	h.Must(t, json.Unmarshal([]byte(output), &report))
 	t.Log(report.Summary)
-	wantText(t, report.Summary, report.Warnings...)
-	if strings.Contains(report.Summary, "is clean") {
-		t.Error("a node that is in use is called clean")
+	if status != 3 {
+		t.Errorf("exit status %d, want 3", status)
 	}
-	return strings.Join(report.Warnings, "\n")
+	for _, p := range report.Problems {
+		if p.Path != "" {
+			lines += p.Path + ": " + p.Error + "\n"
+		}
+	}
+	return lines
 }
 
 // runningContainers names each as nodereset should, from what the runtime knows.
@@ -52,24 +57,23 @@ func mainPID(t *testing.T, unit string) string {
 }
 
 func livePodsAreNamed(t *testing.T) {
-	text := warnings(t, "--profile kubeadm --dry-run")
-	wantText(t, text, append(runningContainers(t), "PID "+mainPID(t, "kubelet")+" (kubelet)", "/var/lib/etcd is in use")...)
+	text := refusal(t, "--profile kubeadm --dry-run")
+	wantText(t, text, append(runningContainers(t), "PID "+mainPID(t, "kubelet")+" (kubelet)", "/var/lib/etcd: in use")...)
 	for line := range strings.Lines(text) {
 		if !strings.Contains(line, " in kubelet.service") && !strings.Contains(line, " of pod ") || strings.Contains(line, "--mount-namespace") {
-			t.Errorf("false warning: %s", line)
+			t.Errorf("no user: %s", line)
 		}
 	}
 }
 
 func (n *node) livePodsAreARefusal(t *testing.T) {
-	n.wantRefusal(t, "nodereset --profile kubeadm --refuse-in-use --yes", append(runningContainers(t), "(kubelet)")...)
+	n.wantRefusal(t, "nodereset --profile kubeadm --yes", append(runningContainers(t), "(kubelet)")...)
 }
 
-// This is no dry run, and leaves the node broken.
 func usersOfContainerdAreNamed(t *testing.T) {
 	users := append(runningContainers(t), "PID "+mainPID(t, "containerd")+" (containerd)")
-	wantText(t, warnings(t, containerdTargets+" --dry-run"), users...)
-	wantText(t, warnings(t, containerdTargets+" --yes"), users...)
+	wantText(t, refusal(t, containerdTargets+" --dry-run"), users...)
+	wantText(t, refusal(t, containerdTargets+" --yes"), users...)
 }
 
 func kubeletInItsOwnNamespaceIsNamed(t *testing.T) {
@@ -77,5 +81,5 @@ func kubeletInItsOwnNamespaceIsNamed(t *testing.T) {
 	write(t, "/run/systemd/system/kubelet.service.d/private.conf", "[Service]\nPrivateMounts=yes\n")
 	sh(t, "systemctl daemon-reload; systemctl stop kubelet; rm -f "+socket+"; systemctl start kubelet")
 	await(t, "the kubelet to start", func() bool { _, err := os.Stat(socket); return err == nil })
-	wantText(t, warnings(t, "--profile kubeadm --dry-run"), "--mount-namespace /proc/"+mainPID(t, "kubelet")+"/ns/mnt")
+	wantText(t, refusal(t, "--profile kubeadm --dry-run"), "--mount-namespace /proc/"+mainPID(t, "kubelet")+"/ns/mnt")
 }

@@ -12,7 +12,7 @@ import (
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
 
-// Each of these two tests has a guest to itself, and they take about as long. Starting
+// Each test here has a guest to itself, and they take about as long. Starting
 // the pods is the slow part, so each start both ends one case and sets up the next.
 
 func TestPlainNode(t *testing.T) {
@@ -60,7 +60,7 @@ func documented(t *testing.T, heading string, count int) (blocks []string) {
 }
 
 func installResetScript(t *testing.T) {
-	h.Must(t, os.WriteFile("/usr/local/sbin/reset-node", []byte(documented(t, "A kubeadm node", 1)[0]), 0o755))
+	h.Must(t, os.WriteFile("/usr/local/sbin/reset-node", []byte(documented(t, "A kubeadm worker", 1)[0]), 0o755))
 }
 
 // cordon tells the stand-in for kubectl what to answer.
@@ -69,7 +69,6 @@ func cordon(t *testing.T) { write(t, "/run/cordoned", "") }
 func wantClean(t *testing.T, output string) {
 	t.Helper()
 	t.Log(output)
-	// The plan does warn, as the pods still run then.
 	if _, summary, clean := strings.Cut(output, "The node is clean. Unmounted"); !clean || strings.Contains(summary, "warning: ") {
 		t.Error("want a summary that says clean, with no warning")
 	}
