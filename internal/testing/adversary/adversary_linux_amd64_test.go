@@ -269,3 +269,27 @@ func TestMountThatIsHiddenFromStatmountFailsNoLook(t *testing.T) {
 		h.WantMounts(t, root)
 	})
 }
+
+func TestTeardownReadsTheTableOnceAndScansNoProcess(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		tr := startVictim(t, "native")
+		// A mount anywhere on the machine can spoil a lockless lookup, and the next try then does better.
+		h.Eventually(t, "a teardown that does so", func() bool {
+			h.Build(t, "tmpfs "+root+"/v", "tmpfs "+root+"/v/inner", "file "+root+"/d/junk")
+			time.Sleep(20 * time.Millisecond) // a clock tick, for kernels with coarse timestamps
+			tables, scans, opened := 0, 0, false
+			r, _ := tr.call(order{Scenario: "Teardown of a bundle"}, func(s step) {
+				if s.name == "read" && opened {
+					tables++
+				} else if s.path == "1/ns/mnt" {
+					scans++
+				}
+				opened = path.Base(s.path) == "mountinfo"
+			})
+			if r.Error != "" {
+				t.Fatal(r.Error)
+			}
+			return scans == 0 && (tables == 1 || !sys.KernelAtLeast(6, 8))
+		})
+	})
+}

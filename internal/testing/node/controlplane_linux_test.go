@@ -31,6 +31,7 @@ func TestControlPlane(t *testing.T) {
 	scripts := documented(t, "A kubeadm control plane", 2)
 	h.Must(t, os.WriteFile("/usr/local/sbin/leave-etcd", []byte(scripts[0]), 0o755))
 	h.Must(t, os.WriteFile("/usr/local/sbin/reset-node", []byte(scripts[1]), 0o755))
+	write(t, "/etc/kubernetes/left-etcd", "") // of an earlier life
 	step(t, "the cluster starts", startCluster)
 
 	step(t, "recipe on an uncordoned node", func(t *testing.T) {
