@@ -294,3 +294,31 @@ func TestLayerOnAHungShareHoldsUpNoOtherRootAsRoot(t *testing.T) {
 		h.Must(t, cleanup.Teardown(h.Deadline(t, time.Minute), "/r"))
 	})
 }
+
+func TestSourceFileOfAMountThatStopsTheRemovalStays(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "file /r/src", "bind /r/src /r/mounted")
+		h.WantFailures(t, cleanup.SafeRemoveAll(t.Context(), "/r"), "/r/mounted", "/r/src")
+		h.WantFiles(t, "/r/src")
+	})
+}
+
+func TestSourceThatAMountHidesIsForeseen(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "file /r/a/src/data", "bind /r/a/src /live", "tmpfs /r/a")
+		plan, err := cleanup.Preview(t.Context(), "/r")
+		h.Must(t, err)
+		h.WantFailures(t, multierr.Combine(plan.Refused...), "/r/a/src")
+		h.WantFailures(t, cleanup.Teardown(t.Context(), "/r"), "/r/a/src")
+		h.WantMounts(t, "/r", "/r/a")
+	})
+}
+
+func TestSourceInAnInnerRootOnAMountThatStays(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "tmpfs /r/disk", "file /r/disk/kept", "file /r/disk/inner/src/data", "bind /r/disk/inner/src /live")
+		err := cleanup.TeardownAll(t.Context(), []cleanup.Target{{Path: "/r"}, {Path: "/r/disk/inner"}}, cleanup.Keep("/r/disk/kept"))
+		h.WantFailures(t, err, "/r/disk/inner/src")
+		h.WantFiles(t, "/r/disk/inner/src/data")
+	})
+}

@@ -20,7 +20,7 @@ import (
 // removeRoot scans /proc only if the walk meets an entry that may be a mount point, and once for all roots.
 func (c *call) removeRoot(t *target) {
 	t.removal.InUse = c.inUse
-	if t.unmount.DetachOffer() == "" {
+	if t.unmount.DetachOffer() == "" && c.inUse == nil { // an inner root, which came first, may forbid it
 		t.removal.InUse = map[string]error{}
 	}
 	if !remove.Run(c.ctx, t.unmount.Pool, t.removal, &c.failures) {

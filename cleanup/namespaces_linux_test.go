@@ -177,3 +177,29 @@ func TestVolumesHiddenBeneathTheRootsDiskAreNamed(t *testing.T) {
 		})
 	}
 }
+
+func TestChrootedThreadHidesNoMountOfItsNamespace(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "dir /k/pod/v", "dir /jail")
+		kubelet, _ := h.Namespace(t, kubeletsOwn)
+		jailed, done := make(chan error), make(chan struct{})
+		defer close(done)
+		go h.In(t, kubelet, func() { // the scan comes to our own threads first
+			jailed <- unix.Chroot("/jail")
+			<-done
+		})
+		h.Must(t, <-jailed)
+		h.WantFailures(t, cleanup.SafeRemoveAll(t.Context(), "/k"), "/k/pod/v")
+	})
+}
+
+func TestOuterRootsDetachSparesAnInnerRootThatForbidsIt(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "dir /k/pod/v")
+		kubelet, _ := h.Namespace(t, kubeletsOwn)
+		never := []cleanup.Option{cleanup.WithUnmount(mount.Detach(mount.Never))}
+		targets := []cleanup.Target{{Path: "/k"}, {Path: "/k/pod", Options: never}}
+		wantHeldElsewhere(t, cleanup.TeardownAll(t.Context(), targets, atOnce, cleanup.WithUnmount(mount.Detach(mount.AsFallback))), "/k/pod/v", kubelet)
+		h.WantEntries(t, "/k/pod", "v")
+	})
+}

@@ -249,3 +249,22 @@ func TestLazyUnmountSparesTheTwinOfAChildThatNoTableShows(t *testing.T) {
 		})
 	}
 }
+
+// A pod may have the host's / as a private volume.
+func TestSourceThatIsSeenOnlyPrivatelyCountsAsOutOfSight(t *testing.T) {
+	eachWay(t, func(t *testing.T, way mount.Option) {
+		h.Build(t, "tmpfs /data", "tmpfs /data/sub/disk", "rbind /data/sub /r/v")
+		host, _ := h.Namespace(t, "")
+		h.Must(t, unix.Mount("", "/data", "", unix.MS_REC|unix.MS_PRIVATE, ""))
+		h.Must(t, mount.UnmountTree(t.Context(), "/r", way))
+		h.In(t, host, func() { h.WantMounts(t, "/data", "/data", "/data/sub/disk") })
+	})
+}
+
+func TestWholeMountBoundOnTheRootKeepsItsOwnWhenTheOrderIsLost(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "tmpfs /k", "tmpfs /out", "tmpfs /out/m", "rbind /out /k/r")
+		layouts.InClone(t, func() { h.Must(t, mount.UnmountTree(t.Context(), "/k/r")) })
+		h.WantMounts(t, "/out", "/out", "/out/m")
+	})
+}

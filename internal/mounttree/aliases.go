@@ -36,6 +36,14 @@ func (tree *Tree) findAliases() (aliases []alias) {
 	return aliases
 }
 
+// AddInnerRoot lets EntryAt and SourceOf know a root that lies in the tree, on a mount that stays.
+func (tree *Tree) AddInnerRoot(path string) {
+	parent, _ := Split(path)
+	if holder := tree.Table.At(parent); holder != nil && holder.Stays {
+		tree.dirs.Add(&holder.Mount, path)
+	}
+}
+
 // EntryAt returns the entry of a root that the path leads to, by whichever name of the root, or "".
 func (tree *Tree) EntryAt(path string) string {
 	holder := tree.Table.At(path)

@@ -108,6 +108,11 @@ func (j *Job) Dependents() ([]dependents.Dependent, error) {
 	if j.dependentsOf == tree {
 		return j.dependents, nil
 	}
+	for _, t := range j.Targets {
+		if t.Inside && !t.Replaced {
+			tree.AddInnerRoot(t.Listed)
+		}
+	}
 	var found []dependents.Dependent
 	work := worker.Work{Name: "find dependents of " + j.first.Root.Path, Via: j.first.Root.Via}
 	err := j.first.Pool.Do(j.ctx, work, func(t *worker.Task) (err error) {

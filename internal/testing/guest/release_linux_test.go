@@ -146,3 +146,13 @@ func TestDeadDiskIsNotReleasedAsRoot(t *testing.T) {
 		h.Must(t, mount.WaitReleased(t.Context(), device))
 	})
 }
+
+// A block volume is a bind of its device's node.
+func TestImageOfABlockVolumeIsNotDeletedAsRoot(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		device := blankDisk(t, "/r/image")
+		h.Mount(t, "devtmpfs", "/devices", "")
+		h.Build(t, "bind /devices/"+path.Base(device)+" /pod/volume")
+		h.WantFailures(t, cleanup.Teardown(t.Context(), "/r"), "/r/image")
+	})
+}
