@@ -36,13 +36,13 @@ var removers = map[string]func(ctx context.Context, opts ...mount.Option) error{
 // kubeletsOwn mounts a volume in a namespace of its own, and has a file open there.
 const kubeletsOwn = "mount --make-rslave /; mount -t tmpfs v /k/pod/v; exec 3>/k/pod/v/data"
 
-func wantHeldElsewhere(t *testing.T, err error, path, nsPath string) {
+func wantHeldElsewhere(t *testing.T, err error, nsPath string) {
 	t.Helper()
 	h.WantError(t, err, unix.EBUSY, cleanup.ErrMountBoundary)
 	namespace, linkErr := os.Readlink(nsPath)
 	h.Must(t, linkErr)
 	h.WantText(t, err, namespace, "pass Detach")
-	failure := h.WantFailures(t, err, path)[0]
+	failure := h.WantFailures(t, err, "/k/pod/v")[0]
 	if len(failure.Holders) == 0 || failure.Holders[0].Namespace != namespace {
 		t.Errorf("got the holders %v", failure.Holders)
 	}
@@ -57,9 +57,9 @@ func TestMountInUseInAnotherNamespaceIsNotDetached(t *testing.T) {
 					kubelet, _ := h.Namespace(t, kubeletsOwn)
 					h.Must(t, restrict())
 					for range 2 {
-						wantHeldElsewhere(t, remove(t.Context()), "/k/pod/v", kubelet)
+						wantHeldElsewhere(t, remove(t.Context()), kubelet)
 					}
-					wantHeldElsewhere(t, cleanup.SafeRemoveAll(t.Context(), "/k/pod/v"), "/k/pod/v", kubelet)
+					wantHeldElsewhere(t, cleanup.SafeRemoveAll(t.Context(), "/k/pod/v"), kubelet)
 					h.In(t, kubelet, func() { h.WantMounts(t, "/k", "/k/pod/v") })
 					if name != "RemoveMountPoint" {
 						h.WantGone(t, "/k/junk")
@@ -82,7 +82,7 @@ func TestUnitWithItsOwnNamespaceLeavesTheHostsBusyVolume(t *testing.T) {
 				unit, _ := h.Namespace(t, "mount --make-rslave /")
 				var err error
 				h.In(t, unit, func() { err = removers[name](t.Context()) })
-				wantHeldElsewhere(t, err, "/k/pod/v", "/proc/thread-self/ns/mnt")
+				wantHeldElsewhere(t, err, "/proc/thread-self/ns/mnt")
 				h.WantMounts(t, "/k/pod", "/k/pod/v")
 
 				stop()
@@ -199,7 +199,7 @@ func TestOuterRootsDetachSparesAnInnerRootThatForbidsIt(t *testing.T) {
 		kubelet, _ := h.Namespace(t, kubeletsOwn)
 		never := []cleanup.Option{cleanup.WithUnmount(mount.Detach(mount.Never))}
 		targets := []cleanup.Target{{Path: "/k"}, {Path: "/k/pod", Options: never}}
-		wantHeldElsewhere(t, cleanup.TeardownAll(t.Context(), targets, atOnce, cleanup.WithUnmount(mount.Detach(mount.AsFallback))), "/k/pod/v", kubelet)
+		wantHeldElsewhere(t, cleanup.TeardownAll(t.Context(), targets, atOnce, cleanup.WithUnmount(mount.Detach(mount.AsFallback))), kubelet)
 		h.WantEntries(t, "/k/pod", "v")
 	})
 }

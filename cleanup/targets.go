@@ -69,16 +69,19 @@ func (c *call) resolve(t *target) error {
 	}
 	r.Root, r.Keep, r.OnEvent = u.Root, c.route, cfg.emitter()
 	r.AfterUnmount, r.RootOnly, r.AllowNetwork = !c.entry.neverUnmounts, c.entry.layersOnly, r.AllowNetwork || c.entry.layersOnly
-	t.ignoresDependents = cfg.ignoreDependents || c.entry.layersOnly
-	u.Dependents = t.needsTable() && c.pool.View.HasProc()
+	t.ignoresDependents = cfg.ignoreDependents
+	u.Dependents = c.needsTable(t)
 	return nil
 }
 
 // needsTable reports whether a walk of the root will not do. Only the mount table shows the mounts
 // that are stored in the root, and those that a disk on the root hides.
-func (t *target) needsTable() bool {
+func (c *call) needsTable(t *target) bool {
 	root := t.removal.Root
-	return root.Mount != 0 && (!t.ignoresDependents || t.removal.EmptyMountedRoot && root.Mounted)
+	if c.entry.layersOnly || root.Mount == 0 || !c.pool.View.HasProc() {
+		return false
+	}
+	return !t.ignoresDependents || t.removal.EmptyMountedRoot && root.Mounted
 }
 
 // staysInPart reports whether the root is only to be emptied, of all or of its directories.
