@@ -52,12 +52,12 @@ func (c *call) spareDependentsIn(job *unmount.Job, when phase) bool {
 	if job.Listing.All == nil { // no mount is new since the table was read, or only kept ones matter
 		return true
 	}
-	found, err := job.Dependents()
+	result, err := job.Dependents()
 	if !c.failures.Check("verify", c.name, err) {
 		return false
 	}
-	found = slices.DeleteFunc(slices.Clone(found), c.isHarmless)
-	if len(found) == 0 {
+	found := slices.DeleteFunc(slices.Clone(result.Found), c.isHarmless)
+	if len(found) == 0 && !result.Provisional {
 		job.Targets[0].Cleared = job.Listing.Newest
 	}
 	spared := map[string]bool{}

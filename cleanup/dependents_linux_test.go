@@ -322,3 +322,18 @@ func TestSourceInAnInnerRootOnAMountThatStays(t *testing.T) {
 		h.WantFiles(t, "/r/disk/inner/src/data")
 	})
 }
+
+func TestLayerThatOnlyTheUnmountBringsIntoSight(t *testing.T) {
+	for _, cover := range []string{"/r", "/r/store"} {
+		t.Run(cover, func(t *testing.T) {
+			h.Run(t, func(t *testing.T) {
+				h.Build(t, "file /r/store/layer/data", "dir /lower")
+				overlay(t, "/live", "lowerdir=/lower:/r/store/layer")
+				h.Build(t, "tmpfs "+cover)
+				time.Sleep(20 * time.Millisecond) // so that a walk of the root would do for the last look
+				h.WantFailures(t, cleanup.Teardown(t.Context(), "/r"), "/r/store/layer")
+				h.WantFiles(t, "/r/store/layer/data")
+			})
+		})
+	}
+}

@@ -12,6 +12,14 @@ import (
 	"github.com/teardown/teardown/internal/mounttree"
 )
 
+// A Result is what one look shows.
+type Result struct {
+	Found []Dependent
+	// Provisional is set if the path of a layer or an image runs through a mount that is to go, and
+	// may lead into a root afterwards.
+	Provisional bool
+}
+
 // A Dependent is a mount that is not to be unmounted, and one entry of a root that it needs.
 type Dependent struct {
 	Mount mounttree.Mount

@@ -21,7 +21,7 @@ type finder struct {
 }
 
 // Find goes through the whole table of the look that gave the tree.
-func Find(t *worker.Task, tree *mounttree.Tree, listing kernel.Listing) ([]Dependent, error) {
+func Find(t *worker.Task, tree *mounttree.Tree, listing kernel.Listing) (Result, error) {
 	f := finder{tree: tree, names: &names{task: t, tree: tree, mounts: listing.All}}
 	var loops []loop
 	if listing.Overlays != nil { // it is the kernel's table, and no mounter's
@@ -50,7 +50,7 @@ func Find(t *worker.Task, tree *mounttree.Tree, listing kernel.Listing) ([]Depen
 			}
 		}
 	}
-	return f.found, cmp.Or(f.err, f.names.err, t.Err())
+	return Result{f.found, f.names.passedGoing}, cmp.Or(f.err, f.names.err, t.Err())
 }
 
 // A loop is a loop device whose backing file is an entry of a root.

@@ -9,4 +9,4 @@ import (
 )
 
 // Find finds none, since nothing is deleted here.
-func Find(*worker.Task, *mounttree.Tree, kernel.Listing) ([]Dependent, error) { return nil, nil }
+func Find(*worker.Task, *mounttree.Tree, kernel.Listing) (Result, error) { return Result{}, nil }

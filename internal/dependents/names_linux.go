@@ -22,14 +22,20 @@ type names struct {
 	tree   *mounttree.Tree
 	mounts []mounttree.Mount
 	err    error
+	// passedGoing is set once a path has run through a mount that is to go.
+	passedGoing bool
 
 	realPaths map[string]string // "" for a path that leads nowhere
 	unasked   map[string]bool   // mounts that may block, mount something, or answer for this process only
+	going     map[string]bool   // mounts that are to be unmounted
 	holders   []*mounttree.Node // the mounts that the roots lie in, at any remove
 }
 
 func (n *names) prepare() {
-	n.realPaths, n.unasked = map[string]string{"": "/"}, map[string]bool{}
+	n.realPaths, n.unasked, n.going = map[string]string{"": "/"}, map[string]bool{}, map[string]bool{}
+	for _, m := range n.tree.Order {
+		n.going[m.Path] = true
+	}
 	for i := range n.mounts {
 		if m := &n.mounts[i]; m.Path != "/" && (m.IsNetwork() || m.FSType == "autofs" || m.FSType == "proc") {
 			n.unasked[m.Path] = true
@@ -101,6 +107,7 @@ func (n *names) resolve(absolute string) string {
 		return ""
 	}
 	found := path.Join(dir, absolute[slash+1:])
+	n.passedGoing = n.passedGoing || n.going[found]
 	if !mounttree.Nearest(n.unasked, found) {
 		n.task.Beat()
 		switch text, err := sys.Readlink(unix.AT_FDCWD, found); {

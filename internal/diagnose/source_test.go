@@ -75,15 +75,15 @@ func TestSourceHasDestructiveCallsInOneFile(t *testing.T) {
 	}
 }
 
-func TestSourceOfThisPackageOnlyReads(t *testing.T) {
-	readsOfKernel := []string{"Supported", "Table", "TableOf"}
+func TestSourceOfThisPackageAndOfDependentsOnlyReads(t *testing.T) {
+	readsOfKernel := []string{"Listing", "Supported", "Table", "TableOf"}
 	destructive := []string{"InSlaveCopy"}
 	for _, declaration := range sources(t, changeFile)[changeFile].Decls {
 		if f, ok := declaration.(*ast.FuncDecl); ok {
 			destructive = append(destructive, f.Name.Name)
 		}
 	}
-	for path, file := range sources(t, "*.go") {
+	for path, file := range sources(t, "*.go", "../dependents/*.go") {
 		eachSelector(file, func(x, name string, _ bool) {
 			if slices.Contains(destructive, name) || x == "kernel" && !slices.Contains(readsOfKernel, name) {
 				t.Errorf("%s has %s.%s", path, x, name)

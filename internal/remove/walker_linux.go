@@ -137,11 +137,12 @@ func (w *walker) finish() {
 
 // enter removes name if that takes one step, and otherwise descends into it.
 func (w *walker) enter(name string) {
-	if w.keeping(name) == 0 && w.isInUseElsewhere(name) {
+	mayGo := w.keeping(name) == 0
+	if mayGo && w.isInUseElsewhere(name) {
 		return
 	}
 	// An empty directory may be the source of a kept bind, and only descend tells that.
-	if w.keeping(name) == 0 && len(w.Keep.Files) == 0 && w.removedIfEmpty(name) {
+	if mayGo && len(w.Keep.Files) == 0 && w.removedIfEmpty(name) {
 		return
 	}
 	var fd int

@@ -71,7 +71,7 @@ type Job struct {
 	first    *Target // has the settings that are the same for all
 	byPath   map[string]*Target
 
-	dependents   []dependents.Dependent
+	dependents   dependents.Result
 	dependentsOf *mounttree.Tree
 }
 
@@ -103,7 +103,7 @@ func (j *Job) Foresee() {
 }
 
 // Dependents returns the mounts of the last look that are not to go, and have data in the roots.
-func (j *Job) Dependents() ([]dependents.Dependent, error) {
+func (j *Job) Dependents() (dependents.Result, error) {
 	tree, listing := j.Tree, j.Listing
 	if j.dependentsOf == tree {
 		return j.dependents, nil
@@ -113,14 +113,14 @@ func (j *Job) Dependents() ([]dependents.Dependent, error) {
 			tree.AddInnerRoot(t.Listed)
 		}
 	}
-	var found []dependents.Dependent
+	var found dependents.Result
 	work := worker.Work{Name: "find dependents of " + j.first.Root.Path, Via: j.first.Root.Via}
 	err := j.first.Pool.Do(j.ctx, work, func(t *worker.Task) (err error) {
 		found, err = dependents.Find(t, tree, listing)
 		return err
 	})
 	if err != nil {
-		return nil, fault.Prefix("cannot tell whether a mount is stored in it", err)
+		return dependents.Result{}, fault.Prefix("cannot tell whether a mount is stored in it", err)
 	}
 	j.dependents, j.dependentsOf = found, tree
 	return found, nil
