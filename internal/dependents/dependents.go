@@ -20,7 +20,7 @@ type Result struct {
 	Provisional bool
 }
 
-// A Dependent is a mount that is not to be unmounted, and one entry of a root that it needs.
+// A Dependent is a mount that is not sure to go, and one entry of a root that it needs.
 type Dependent struct {
 	Mount mounttree.Mount
 	// MayGo is set if the mount may go along with one that is unmounted.

@@ -29,7 +29,7 @@ func Find(t *worker.Task, tree *mounttree.Tree, listing kernel.Listing) (Result,
 	}
 	for i := range listing.All {
 		m := &listing.All[i]
-		if n := tree.Table.Node(m.ID); n != nil && n.Taken() {
+		if n := tree.Table.Node(m.ID); n != nil && n.MustGo() {
 			continue
 		}
 		f.add(m, Source, tree.SourceOf(m))

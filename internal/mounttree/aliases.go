@@ -74,8 +74,12 @@ func (tree *Tree) SourceOf(m *Mount) string {
 	return ""
 }
 
-// MayGo reports whether n is to be unmounted, or may go along with a mount that is.
-func (n *Node) MayGo() bool { return n.Taken() || n.goes || n.own || n.reached }
+// MustGo reports whether n is to be unmounted, and lies where a look at the root proves that.
+func (n *Node) MustGo() bool { return n.Taken() && !n.adopted }
+
+// MayGo reports whether n is to be unmounted, or may go along with a mount that is. Each unmount
+// changes what the next one spreads to, so that holds for any twin.
+func (n *Node) MayGo() bool { return n.Taken() || n.own || n.isTwin }
 
 // markOwn marks the aliases that are the tree's, with all that is inside them.
 // One that was so at the earlier look still is, though the twin that showed it has been unmounted.

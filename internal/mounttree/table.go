@@ -34,6 +34,7 @@ type Node struct {
 	kept    bool // asked for by the caller, or holding such a mount
 	own     bool // on the root's own directory by another path, or inside such a mount
 	goes    bool // an outside copy that may go with its twin
+	isTwin  bool // an outside twin of some mount of the tree
 	reached bool // an outside twin of a mount whose unmount spreads
 	twins   *twinSet
 	allows  Mode // the ways in which it may be unmounted, beside the plain one

@@ -135,7 +135,7 @@ func (set *twinSet) add(n *Node, inside bool) {
 	if inside {
 		set.inside = append(set.inside, n)
 	} else {
-		set.outside = append(set.outside, n)
+		set.outside, n.isTwin = append(set.outside, n), true
 	}
 }
 
