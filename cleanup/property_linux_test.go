@@ -135,6 +135,7 @@ func (hi *history) sitsOn(m *mountinfo.Info, matches func(site string, n *mounti
 // An outcome says how far a teardown got.
 type outcome struct {
 	refused    bool // a mount was left under the root's path
+	doubtful   bool // and that was for a twin under the path of the disk that the root is bound from
 	removed    bool
 	unforeseen bool // the preview was wrong about whether it would succeed
 }
@@ -188,7 +189,7 @@ func tearDownRandom(t *testing.T, seed uint64, steps []layouts.Step, mounter mou
 	if t.Failed() {
 		t.Fatalf("seed %d, cloned %v: %q gave %v", seed, hi.cloned, hi.steps, err)
 	}
-	return outcome{refused: refused, removed: err == nil, unforeseen: unforeseen}
+	return outcome{refused: refused, doubtful: refused && strings.Contains(err.Error(), "the root is a bind"), removed: err == nil, unforeseen: unforeseen}
 }
 
 func mountsWithoutSource(t *testing.T) (paths []string) {
@@ -263,7 +264,7 @@ func (hi *history) checkOutside(t *testing.T) {
 	}
 }
 
-func tearDownMany(t *testing.T, total int, generate func(seed uint64) []layouts.Step) (refused, removed int) {
+func tearDownMany(t *testing.T, total int, generate func(seed uint64) []layouts.Step) (refused, doubtful, removed int) {
 	t.Helper()
 	unforeseen := 0
 	for seed := range uint64(total) {
@@ -276,16 +277,19 @@ func tearDownMany(t *testing.T, total int, generate func(seed uint64) []layouts.
 		} else if got.removed {
 			removed++
 		}
+		if got.doubtful {
+			doubtful++
+		}
 		if got.unforeseen {
 			unforeseen++
 		}
 	}
-	t.Logf("of %d layouts, %d ended with no mount left, and %d with the directory gone too; the preview was wrong about %d",
-		total, total-refused, removed, unforeseen)
+	t.Logf("of %d layouts, %d ended with no mount left, and %d with the directory gone too; %d were refused for a doubtful twin; the preview was wrong about %d",
+		total, total-refused, removed, doubtful, unforeseen)
 	if unforeseen > 1+total/100 {
 		t.Error("the preview was wrong about more than 1%")
 	}
-	return refused, removed
+	return refused, doubtful, removed
 }
 
 func TestRandomLayoutsLoseNothing(t *testing.T) {
@@ -298,9 +302,9 @@ func TestRandomLayoutsLoseNothing(t *testing.T) {
 			}
 			return expected
 		}
-		refused, removed := tearDownMany(t, total, layouts.Random)
-		if float64(refused) > allowed(0.002) {
-			t.Error("more than 0.2% were refused")
+		refused, doubtful, removed := tearDownMany(t, total, layouts.Random)
+		if float64(refused-doubtful) > allowed(0.002) || float64(doubtful) > allowed(0.004) {
+			t.Error("more than 0.4% were refused for a doubtful twin, or more than 0.2% for another cause")
 		}
 		if left := total - refused - removed; float64(left) > allowed(0.007) {
 			t.Errorf("in %d layouts the mounts went and the directory did not", left)

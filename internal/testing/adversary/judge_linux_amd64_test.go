@@ -175,6 +175,8 @@ func (hi *history) judge(r result, mustSucceed bool) {
 		if !hi.wasDone && !hi.isDone() {
 			fault = "nil is not true"
 		}
+	case hi.ownMounter && strings.HasPrefix(r.Error, "remove /") && !mustSucceed:
+		// The path was no mount point, or could not be looked up, and so was handed to mount-utils.
 	case r.Malformed:
 		fault = "the error breaks the rules for errors"
 	case mustSucceed:

@@ -43,7 +43,7 @@ var (
 	coverDev = files.with(hostsDev+"/pts", "rbind "+source+" "+root+"/d/v", "private "+root+"/d/v/pts", "bind "+vault+"/b "+root+"/d/v/pts")
 	subPath  = ownDisk.with("bind "+source+" "+root+"/d/v", hostsDev+"/late")
 	volume   = layout{lines: []string{"bind " + source + " " + root, hostsDev + "/late"}}
-	stack    = layout{lines: []string{"bind " + vault + "/a " + root, "bind " + vault + "/b " + root}}
+	stack    = layout{lines: []string{"bind " + vault + "/a " + root, "private " + root, "bind " + vault + "/b " + root}}
 
 	// The upper layer is the copy of a mount on the source, and goes only with its mount point.
 	restaged    = layout{lines: []string{"bind " + source + " " + root, hostsDev}}
