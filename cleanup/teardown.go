@@ -86,7 +86,8 @@ func RemoveMountPoint(ctx context.Context, path string, opts ...Option) error {
 // If path is a symlink, only the link is removed, wherever it leads (see [FollowRoot]).
 //
 // Through [WithUnmount] it takes mount.StallTimeout, mount.Detach for the mounts of other
-// namespaces, and mount.WithMounter. What that mounter lists counts as mounted, on top of what the kernel says; it is asked nothing else.
+// namespaces, and mount.WithMounter. What that mounter lists counts as mounted, on top of
+// what the kernel says; it is asked nothing else.
 func SafeRemoveAll(ctx context.Context, path string, opts ...Option) error {
 	return entryPoint{op: "remove", neverUnmounts: true}.do(ctx, []Target{{Path: path}}, opts, func(c *call) {
 		c.inTurn(c.admit, c.guard, c.removeAround)
