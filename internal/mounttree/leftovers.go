@@ -18,15 +18,10 @@ import (
 // mount on a directory that is removed from another namespace, and that spreads to no peer.
 // This file works out which mounts may be left to such a removal.
 
-// A MountPoint is a directory entry that mounts may sit on, in any namespace.
-type MountPoint struct {
-	Path string // by the root's path
-	Site Site
-}
-
 // A Leftover is a mount point whose mounts go only when it is removed.
 type Leftover struct {
-	MountPoint
+	Path   string // by the root's path
+	Site   Site
 	mounts map[uint64]Mount // all that sit on it or inside it, by whichever path
 }
 
@@ -39,14 +34,14 @@ func (l Leftover) Has(m Mount) bool {
 	return found && judged.Is(&m)
 }
 
-// MountPoint describes an entry at or below the root. The result is false if the table
+// siteOf locates an entry at or below the root. The result is false if the table
 // does not say where the root's directory lies, as a chroot's or a fake's does not.
-func (tree *Tree) MountPoint(entry string) (MountPoint, bool) {
+func (tree *Tree) siteOf(entry string) (Site, bool) {
 	base := cmp.Or(Nearest(tree.roots, entry), new(Root)).Base
 	if base == nil || base.device() == (device{}) || !path.IsAbs(base.FSRoot) {
-		return MountPoint{}, false
+		return Site{}, false
 	}
-	return MountPoint{entry, base.SiteOf(entry)}, true
+	return base.SiteOf(entry), true
 }
 
 // MountsOn returns the mounts that removing the entry at site would detach: those on it or
@@ -96,12 +91,12 @@ func (tree *Tree) leave(path string) bool {
 	if _, left := tree.leftovers[path]; left {
 		return true
 	}
-	point, known := tree.MountPoint(path)
+	site, known := tree.siteOf(path)
 	if !known {
 		return false
 	}
-	leftover := Leftover{point, map[uint64]Mount{}}
-	for _, n := range tree.Table.MountsOn(point.Site) {
+	leftover := Leftover{path, site, map[uint64]Mount{}}
+	for _, n := range tree.Table.MountsOn(site) {
 		if !n.Taken() && !n.goes && !n.own {
 			return false
 		}

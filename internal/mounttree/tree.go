@@ -96,7 +96,7 @@ func (tree *Tree) findTops() (byBase [][]*Node) {
 			bases, rootsOn[root.Base] = append(bases, root.Base), map[string]*Root{}
 		}
 		rootsOn[root.Base][root.Path], tree.roots[root.Path] = root, root
-		if _, known := tree.MountPoint(root.Path); known {
+		if _, known := tree.siteOf(root.Path); known {
 			tree.dirs.Add(&root.Base.Mount, root.Path)
 		}
 	}
