@@ -79,9 +79,9 @@ func FollowRoot() Option {
 // Keep names paths below the root that are neither unmounted nor deleted. Their
 // parent directories stay too, and a mount that holds one stays whole. So does each
 // symlink on the way and what it leads to, unless that is the root or above it: a kept
-// path leads to the same data afterwards, and what a kept mount is stored in stays too. A relative path starts at the working
-// directory, as the root does. A path outside the root is an error, so that a typing
-// mistake deletes nothing.
+// path leads to the same data afterwards, and what a kept mount is stored in stays too.
+// A relative path starts at the working directory, as the root does. A path outside the
+// root is an error, so that a typing mistake deletes nothing.
 func Keep(paths ...string) Option {
 	paths = slices.Clone(paths)
 	return Option{"Keep", func(c *config) error { c.keep = append(c.keep, paths...); return nil }}
