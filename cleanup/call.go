@@ -35,29 +35,29 @@ type call struct {
 
 	targets []*target          // outer roots first, without those that have nothing to do
 	byPath  map[string]*target // by the real path of the root, and as the caller spelled it
-	kept    []*rootpath.Trail
-	route   *rootpath.Route // all that the kept paths have ever led through during the call
+	kept    []*rootpath.KeptPath
+	route   *rootpath.KeepSet // all that the kept paths have ever led through during the call
 
 	jobs         []*unmount.Job // as the last unmount or look left them
-	leftovers    []mounttree.Leftover
+	leftovers    []mounttree.DeferredMountPoint
 	unmountBegan time.Time
 	inUse        map[string]error // see remove.Request
 }
 
 // do resolves the roots, once for all steps, and runs work.
 func (e entryPoint) do(ctx context.Context, targets []Target, opts []Option, work func(*call)) (err error) {
-	c := &call{entry: e, ctx: ctx, byPath: map[string]*target{}, route: rootpath.NewRoute()}
+	c := &call{entry: e, ctx: ctx, byPath: map[string]*target{}, route: rootpath.NewKeepSet()}
 	if len(targets) > 0 {
 		c.name = targets[0].Path
 	}
 	if c.common, err = e.configure(config{unmounting: unmount.NewConfig()}, opts); err == nil {
-		c.pool, err = worker.Open(c.common.unmounting.StallTimeout)
+		c.pool, err = worker.Open(c.common.unmounting.Policy.StallTimeout)
 	}
 	if err != nil {
 		return newError(e.op, c.name, err)
 	}
 	defer c.pool.Close()
-	c.pool.MayBeFake = c.common.unmounting.Mounter != nil
+	c.pool.HasCustomMounter = c.common.unmounting.Mounter != nil
 	for _, given := range targets {
 		t := &target{given: given, unmount: new(unmount.Target)}
 		defer func() { t.unmount.Root.Close() }()
@@ -97,7 +97,7 @@ func (c *call) admit() {
 }
 
 func (c *call) refusal(t *target) error {
-	return t.removal.Refusal(t.removal.Root.FSType, t.removal.Root.Mount == c.pool.View.ID.Root.Mount)
+	return t.removal.CheckRoot(t.removal.Root.FSType, t.removal.Root.MountID == c.pool.Namespace.ID.Root.MountID)
 }
 
 func (c *call) hasGuards() bool {
@@ -141,12 +141,12 @@ func (c *call) guardAgain() {
 func (c *call) newJobs() []*unmount.Job {
 	var groups [][]*unmount.Target
 	for _, t := range c.targets {
-		i := slices.IndexFunc(groups, func(group []*unmount.Target) bool { return group[0].Mounter.Is(t.unmount.Mounter) })
+		i := slices.IndexFunc(groups, func(group []*unmount.Target) bool { return group[0].Config.Mounter.Is(t.unmount.Config.Mounter) })
 		if i < 0 {
 			i, groups = len(groups), append(groups, nil)
 		}
 		groups[i] = append(groups[i], t.unmount)
-		t.unmount.Mounter = groups[i][0].Mounter // which learns whether it is a fake
+		t.unmount.Config.Mounter = groups[i][0].Config.Mounter // which learns whether it is a fake
 	}
 	c.jobs = nil
 	for _, group := range groups {
@@ -166,7 +166,7 @@ func (c *call) unmount() {
 			return c.failures.Len() > before
 		})
 		if job.Tree != nil {
-			c.leftovers = append(c.leftovers, job.Tree.Leftovers()...)
+			c.leftovers = append(c.leftovers, job.Tree.Deferred()...)
 		}
 	}
 	if len(c.jobs) > 1 {
@@ -181,7 +181,7 @@ func (c *call) removeLeftovers() {
 	}
 	for _, leftover := range c.leftovers {
 		t := c.remover(leftover)
-		remove.RunOnLeftover(c.ctx, t.unmount.Pool, t.removal, leftover, &c.failures)
+		remove.RunOnDeferred(c.ctx, t.unmount.Pool, t.removal, leftover, &c.failures)
 	}
 	for _, job := range c.jobs {
 		job.AnnounceDetached()
@@ -191,7 +191,7 @@ func (c *call) removeLeftovers() {
 }
 
 // remover returns the target that removes a leftover. An inner one may lie on the very mount that is to go.
-func (c *call) remover(leftover mounttree.Leftover) *target {
+func (c *call) remover(leftover mounttree.DeferredMountPoint) *target {
 	t := mounttree.Nearest(c.byPath, leftover.Path)
 	for t.covered {
 		t = t.outer

@@ -28,7 +28,7 @@ const (
 
 // mindsDependents is also true with IgnoreDependentMounts, if a mount may be kept.
 func (c *call) mindsDependents() bool {
-	return len(c.kept) > 0 && c.pool.View.HasProc() || slices.ContainsFunc(c.targets, func(t *target) bool { return t.unmount.Dependents })
+	return len(c.kept) > 0 && c.pool.Namespace.HasProc() || slices.ContainsFunc(c.targets, func(t *target) bool { return t.unmount.NeedDependents })
 }
 
 // spareDependents asks the job's last look, and the kernel too if that was a mounter's. It reports
@@ -41,12 +41,12 @@ func (c *call) spareDependents(job *unmount.Job, when phase) bool {
 		return false
 	}
 	kernels := c.kernelsJob(job)
-	return kernels == nil || kernels.Look() && c.spareDependentsIn(kernels, when)
+	return kernels == nil || kernels.ListTree() && c.spareDependentsIn(kernels, when)
 }
 
 // spareDependentsIn keeps what a kept mount depends on, and fails for what any other mount does.
 func (c *call) spareDependentsIn(job *unmount.Job, when phase) bool {
-	if job.Listing.All == nil && len(job.Tree.Staying()) > 0 && !job.Look() {
+	if job.Listing.All == nil && len(job.Tree.Staying()) > 0 && !job.ListTree() {
 		return false
 	}
 	if job.Listing.All == nil { // no mount is new since the table was read, or only kept ones matter
@@ -58,7 +58,7 @@ func (c *call) spareDependentsIn(job *unmount.Job, when phase) bool {
 	}
 	found := slices.DeleteFunc(slices.Clone(result.Found), c.isHarmless)
 	if len(found) == 0 && !result.Provisional {
-		job.Targets[0].Cleared = job.Listing.Newest
+		job.Targets[0].CheckedUpToID = job.Listing.NewestID
 	}
 	spared := map[string]bool{}
 	for _, d := range found {
@@ -79,7 +79,7 @@ func (c *call) spareDependentsIn(job *unmount.Job, when phase) bool {
 		spared[entry] = true
 	}
 	if when != beforeUnmount {
-		c.route.Add(rootpath.Whole, slices.Collect(maps.Keys(spared))...)
+		c.route.Add(rootpath.KeptWhole, slices.Collect(maps.Keys(spared))...)
 		c.targets = slices.DeleteFunc(c.targets, func(t *target) bool { return mounttree.Nearest(spared, t.path()) })
 	}
 	return true
@@ -88,7 +88,7 @@ func (c *call) spareDependentsIn(job *unmount.Job, when phase) bool {
 // isHarmless reports whether the entry may be deleted although the mount shows it.
 func (c *call) isHarmless(d dependents.Dependent) bool {
 	switch {
-	case slices.ContainsFunc(c.leftovers, func(l mounttree.Leftover) bool { return l.Has(d.Mount) }):
+	case slices.ContainsFunc(c.leftovers, func(l mounttree.DeferredMountPoint) bool { return l.Has(d.Mount) }):
 		return true
 	case d.Role != dependents.Source && d.Role != dependents.SourceFile:
 		return false

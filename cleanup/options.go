@@ -34,7 +34,7 @@ type config struct {
 // configure applies options on top of those in c.
 func (e entryPoint) configure(c config, opts []Option) (*config, error) {
 	c.unmounts, c.listeners = !e.neverUnmounts, slices.Clip(c.listeners)
-	c.unmounting.Override()
+	c.unmounting.AllowOverrides()
 	for _, opt := range opts {
 		if opt.apply == nil {
 			return nil, fault.Invalid("an Option is the zero value")

@@ -34,14 +34,14 @@ func Preview(ctx context.Context, root string, opts ...Option) (Plan, error) {
 	looked := false
 	err := entryPoint{op: "preview"}.do(ctx, []Target{{Path: root}}, opts, func(c *call) {
 		job, t := c.newJobs()[0], c.targets[0]
-		looked = job.Look()
+		looked = job.ListTree()
 		t.removal.DryRun, t.removal.Unmounted, t.removal.OnEvent = true, map[string]bool{}, plan.add
 		c.inTurn(c.admit, func() {
-			for _, n := range job.Tree.Order {
+			for _, n := range job.Tree.UnmountOrder {
 				plan.Unmount, t.removal.Unmounted[n.Path] = append(plan.Unmount, mount.Mount(n.Mount)), true
 			}
-			job.Foresee()
-			c.leftovers = job.Tree.Leftovers()
+			job.PredictRefusals()
+			c.leftovers = job.Tree.Deferred()
 		}, c.refuseStaying, func() { c.spareDependents(job, foreseen) }, func() {
 			if len(c.targets) > 0 {
 				remove.Run(ctx, t.unmount.Pool, t.removal, &c.failures)

@@ -46,23 +46,23 @@ func (c *call) resolve(t *target) error {
 	keepsAny := r.KeepDir || len(t.keep)+len(c.common.keep) > 0
 	err = u.Resolve(c.ctx, c.pool, t.given.Path, rootpath.Rules{
 		Follow: cfg.followRoot || cfg.emptyIfPlaced, KeepsMount: r.EmptyMountedRoot || cfg.emptyIfPlaced,
-		LinkAlone: c.entry.neverUnmounts && !keepsAny, AnyLink: u.AsMountUtils, Deletes: true,
+		LinkIsFile: c.entry.neverUnmounts && !keepsAny, ReportDanglingLink: u.Config.AsMountUtils, Deletes: true,
 	})
 	placed := u.Root.Mounted || u.Root.Followed
 	switch {
 	case err != nil:
 		return err
-	case u.Root.Link && keepsAny:
+	case u.Root.IsSymlink && keepsAny:
 		return rootpath.ErrLink
-	case u.Root.Link:
+	case u.Root.IsSymlink:
 		return fault.New(rootpath.ErrLink, rootpath.ErrLink.Error(),
 			"pass FollowRoot to unmount and remove its target, which others may share, or remove the link alone with SafeRemoveAll")
-	case cfg.emptyIfPlaced && !placed && u.Mounter != nil:
+	case cfg.emptyIfPlaced && !placed && u.Config.Mounter != nil:
 		table, err := unmount.NewJob(c.ctx, nil, u).Table()
 		if err != nil {
 			return err
 		}
-		placed = table.IsMountPoint(u.Listed)
+		placed = table.IsMountPoint(u.ListedPath)
 	}
 	if cfg.emptyIfPlaced && placed {
 		r.KeepDir, r.EmptyMountedRoot = true, true
@@ -70,7 +70,7 @@ func (c *call) resolve(t *target) error {
 	r.Root, r.Keep, r.OnEvent = u.Root, c.route, cfg.emitter()
 	r.AfterUnmount, r.RootOnly, r.AllowNetwork = !c.entry.neverUnmounts, c.entry.layersOnly, r.AllowNetwork || c.entry.layersOnly
 	t.ignoresDependents = cfg.ignoreDependents
-	u.Dependents = c.needsTable(t)
+	u.NeedDependents = c.needsTable(t)
 	return nil
 }
 
@@ -78,7 +78,7 @@ func (c *call) resolve(t *target) error {
 // that are stored in the root, and those that a disk on the root hides.
 func (c *call) needsTable(t *target) bool {
 	root := t.removal.Root
-	if c.entry.layersOnly || root.Mount == 0 || !c.pool.View.HasProc() {
+	if c.entry.layersOnly || root.MountID == 0 || !c.pool.Namespace.HasProc() {
 		return false
 	}
 	return !t.ignoresDependents || t.removal.EmptyMountedRoot && root.Mounted
@@ -98,21 +98,21 @@ func (c *call) relate() {
 		root, u := t.removal.Root, t.unmount
 		t.outer = mounttree.Nearest(c.byPath, root.Path)
 		if outer := t.outer; outer != nil {
-			u.Inside = outer.unmount.Mounter.Is(u.Mounter) && (!t.staysInPart() || outer.path() == root.Path)
+			u.InOuterTree = outer.unmount.Config.Mounter.Is(u.Config.Mounter) && (!t.staysInPart() || outer.path() == root.Path)
 			t.depth, t.covered = outer.depth+1, !t.staysInPart() && (outer.covered || !outer.removal.EmptyDirsOnly)
 		}
-		if u.Inside { // its mounts are the outer root's too, so its options come on top of that one's
+		if u.InOuterTree { // its mounts are the outer root's too, so its options come on top of that one's
 			base := config{unmounting: t.outer.unmount.Config}
 			base.unmounting.KeepRoot = false
 			cfg, _ := c.entry.configure(base, t.given.Options) // they have been applied once without an error
-			u.Config, u.Pool = cfg.unmounting, u.Pool.WithLimit(cfg.unmounting.StallTimeout)
+			u.Config, u.Pool = cfg.unmounting, u.Pool.WithStallTimeout(cfg.unmounting.Policy.StallTimeout)
 		}
-		u.KeepRoot, u.LayersOnly, u.Removes = t.removal.EmptyMountedRoot, c.entry.layersOnly, c.removes
+		u.Config.KeepRoot, u.Config.MountPointOnly, u.Config.Removes = t.removal.EmptyMountedRoot, c.entry.layersOnly, c.removes
 		c.byPath[root.Path] = t
 	}
 	slices.SortStableFunc(c.targets, func(a, b *target) int { return a.depth - b.depth })
 	for _, t := range c.targets {
-		c.byPath[t.removal.Root.Spelled] = cmp.Or(c.byPath[t.removal.Root.Spelled], t)
+		c.byPath[t.removal.Root.GivenPath] = cmp.Or(c.byPath[t.removal.Root.GivenPath], t)
 	}
 }
 

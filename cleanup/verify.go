@@ -24,11 +24,11 @@ func (c *call) lookAgain() {
 }
 
 func (c *call) requireNone(job *unmount.Job) {
-	if !job.Look() {
+	if !job.ListTree() {
 		return
 	}
-	for _, n := range job.Tree.Order {
-		if !slices.ContainsFunc(c.leftovers, func(l mounttree.Leftover) bool { return l.Has(n.Mount) }) {
+	for _, n := range job.Tree.UnmountOrder {
+		if !slices.ContainsFunc(c.leftovers, func(l mounttree.DeferredMountPoint) bool { return l.Has(n.Mount) }) {
 			c.failures.Add("verify", n.Path, errStillMounted)
 		}
 	}
@@ -58,7 +58,7 @@ func (c *call) verify() {
 // nil if there is nothing to ask.
 func (c *call) kernelsJob(job *unmount.Job) *unmount.Job {
 	// Without a mount ID a root was missing, or the removal will say that this system cannot do it.
-	onDisk := slices.DeleteFunc(slices.Clone(job.Targets), func(t *unmount.Target) bool { return t.Root.Mount == 0 })
+	onDisk := slices.DeleteFunc(slices.Clone(job.Targets), func(t *unmount.Target) bool { return t.Root.MountID == 0 })
 	if job.Mounter == nil || len(onDisk) == 0 || c.failures.Len() > 0 && !c.entry.neverUnmounts {
 		return nil
 	}
@@ -74,13 +74,13 @@ func (c *call) refuseStaying() {
 	for _, job := range c.jobs {
 		c.refuseObstacles(job.Tree)
 		for _, t := range c.targets {
-			if t.unmount.Mounter == job.Mounter {
+			if t.unmount.Config.Mounter == job.Mounter {
 				c.failures.Check("verify", t.path(), c.refusalAfter(t, job))
 			}
 		}
 		if job.Mounter != nil { // the walk cannot see a fake's mounts
 			for _, n := range job.Tree.Staying() {
-				c.route.Add(rootpath.Skipped, c.respell(n.Path))
+				c.route.Add(rootpath.NotEntered, c.respell(n.Path))
 			}
 		}
 	}
@@ -88,15 +88,15 @@ func (c *call) refuseStaying() {
 
 // refusalAfter returns what a look has against one root.
 func (c *call) refusalAfter(t *target, job *unmount.Job) error {
-	holder := job.Tree.Table.At(t.unmount.Listed)
+	holder := job.Tree.Table.MountAt(t.unmount.ListedPath)
 	switch {
 	case t.unmount.Replaced:
 		return rootpath.ErrReplaced
-	case holder == nil || holder.Taken():
-	case holder.Path == t.unmount.Listed && !t.removal.EmptyMountedRoot:
-		return t.removal.ErrMountedRoot()
+	case holder == nil || holder.ToUnmount():
+	case holder.Path == t.unmount.ListedPath && !t.removal.EmptyMountedRoot:
+		return t.removal.MountedRootError()
 	case job.Mounter != nil:
-		return cmp.Or(t.removal.Refusal(holder.FSType, holder.Path == "/"), c.refusal(t))
+		return cmp.Or(t.removal.CheckRoot(holder.FSType, holder.Path == "/"), c.refusal(t))
 	default:
 		return c.refusal(t)
 	}
@@ -107,19 +107,19 @@ func (c *call) refusalAfter(t *target, job *unmount.Job) error {
 func (c *call) refuseObstacles(tree *mounttree.Tree) {
 	named := map[string]bool{}
 	for _, o := range tree.Obstacles {
-		name := c.respell(o.Name)
-		inLeftover := slices.ContainsFunc(c.leftovers, func(l mounttree.Leftover) bool { return mounttree.Within(name, l.Path) })
+		name := c.respell(o.Entry)
+		inLeftover := slices.ContainsFunc(c.leftovers, func(l mounttree.DeferredMountPoint) bool { return mounttree.Within(name, l.Path) })
 		if named[name] || inLeftover || !c.removes(name) {
 			continue
 		}
 		named[name] = true
 		hint := "pass Keep with this path to delete the rest"
 		switch {
-		case o.Buried:
+		case o.HiddenByRootMount:
 			text := "a mount is hidden there beneath the root's own mount, which has to stay, so nothing was deleted"
 			c.failures.Add("verify", name, fault.Wrap(fault.New(syscall.EBUSY, text, hint+", or unmount the root's own mount first"), mount.ErrMountsRemain))
 			continue
-		case c.entry.layersOnly && o.Name == o.Path:
+		case c.entry.layersOnly && o.Entry == o.Path:
 			c.failures.Add("verify", name, errStillMounted)
 			continue
 		case c.entry.layersOnly:
@@ -136,10 +136,10 @@ func (c *call) refuseObstacles(tree *mounttree.Tree) {
 // lists, as the walk does at real ones.
 func (c *call) removeAround() {
 	t := c.targets[0]
-	if t.unmount.Mounter != nil || c.mindsDependents() {
-		t.unmount.Keep = []func(mounttree.Mount) bool{func(mounttree.Mount) bool { return true }}
+	if t.unmount.Config.Mounter != nil || c.mindsDependents() {
+		t.unmount.Config.Keep = []func(mounttree.Mount) bool{func(mounttree.Mount) bool { return true }}
 		job := c.newJobs()[0]
-		if !job.Look() || job.Mounter != nil && !c.stopAtListed(t, job) || !c.spareDependents(job, beforeRemoval) {
+		if !job.ListTree() || job.Mounter != nil && !c.stopAtListed(t, job) || !c.spareDependents(job, beforeRemoval) {
 			return
 		}
 	}
@@ -153,9 +153,9 @@ func (c *call) stopAtListed(t *target, job *unmount.Job) bool {
 	}
 	for _, n := range job.Tree.Staying() {
 		if n.HiddenBy == nil && !c.keeps(n.Path) {
-			c.failures.Add("remove", c.respell(n.Path), t.removal.ErrBoundary())
+			c.failures.Add("remove", c.respell(n.Path), t.removal.BoundaryError())
 		}
-		c.route.Add(rootpath.Skipped, c.respell(n.Path))
+		c.route.Add(rootpath.NotEntered, c.respell(n.Path))
 	}
 	return true
 }

@@ -126,7 +126,7 @@ func TestDelayedCallSparesANewerMountAsRoot(t *testing.T) {
 		return func(ctx context.Context, m mount.Mount) error { return mount.System().Unmount(ctx, m, mode) }
 	}
 	check := func(ctx context.Context, m mount.Mount) error { // as kubemount does before it unmounts
-		return worker.DoAlone(ctx, worker.Work{Name: "check"}, func(t *worker.Task) error { return kernel.Check(t, mounttree.Mount(m)) })
+		return worker.RunWithoutPool(ctx, worker.Work{Name: "check"}, func(t *worker.Task) error { return kernel.CheckPath(t, mounttree.Mount(m)) })
 	}
 	for name, delayed := range map[string]struct {
 		call   func(context.Context, mount.Mount) error

@@ -116,10 +116,10 @@ func System() Mounter { return system{} }
 type system struct{}
 
 func (system) List(ctx context.Context, q Query) ([]Mount, error) {
-	unmount.Declare(ctx, unmount.Simulation{})
+	unmount.DeclareFake(ctx, unmount.Fake{})
 	var listing kernel.Listing
-	err := worker.DoAlone(ctx, worker.Work{Name: "table for " + q.Root}, func(t *worker.Task) (err error) {
-		listing, err = kernel.Look(t, kernel.Scope{Roots: []*mounttree.Root{{Path: q.Root}}, Depth: kernel.Everything})
+	err := worker.RunWithoutPool(ctx, worker.Work{Name: "table for " + q.Root}, func(t *worker.Task) (err error) {
+		listing, err = kernel.List(t, kernel.Scope{Roots: []*mounttree.Root{{Path: q.Root}}, Depth: kernel.WholeTable})
 		return err
 	})
 	if err != nil {
@@ -134,13 +134,13 @@ func (system) Unmount(ctx context.Context, m Mount, mode Mode) error {
 }
 
 func (system) MakeSlave(ctx context.Context, m Mount) error {
-	work := worker.Work{Name: "cut", Mount: mounttree.Mount(m)}
-	return runOnMount(ctx, work, func(t *worker.Task) error { return kernel.MakeSlave(t, work.Mount) })
+	work := worker.Work{Name: "make-rslave", Mount: mounttree.Mount(m)}
+	return runOnMount(ctx, work, func(t *worker.Task) error { return kernel.MakeRslave(t, work.Mount) })
 }
 
 func runOnMount(ctx context.Context, work worker.Work, run func(*worker.Task) error) error {
 	if p := work.Mount.Path; !mounttree.IsClean(p) || strings.ContainsRune(p, 0) {
 		return fault.Invalid("the mount's path is not absolute and clean")
 	}
-	return worker.DoAlone(ctx, work, run)
+	return worker.RunWithoutPool(ctx, work, run)
 }

@@ -47,9 +47,9 @@ func WithMounter(m Mounter) Option {
 		earlier := c.Mounter
 		c.Mounter = nil // the engine is in the right namespace already, and calls the kernel itself
 		if m != System() {
-			c.Mounter = &unmount.Mounter{Calls: callersMounter{m}, Option: given}
+			c.Mounter = &unmount.Mounter{Calls: callersMounter{m}, OptionID: given}
 		}
-		return cmp.Or(require(m != nil, "WithMounter was given nil"), c.Once("WithMounter", earlier.Is(c.Mounter)))
+		return cmp.Or(require(m != nil, "WithMounter was given nil"), c.CheckConflict("WithMounter", earlier.Is(c.Mounter)))
 	})
 }
 
@@ -60,7 +60,7 @@ func RetryBusy(budget time.Duration) Option {
 		if budget < 0 {
 			return fault.Invalid("RetryBusy was given a negative time")
 		}
-		return set(c, "RetryBusy", &c.RetryBusy, budget)
+		return set(c, "RetryBusy", &c.Policy.RetryBusy, budget)
 	})
 }
 
@@ -72,7 +72,7 @@ func StallTimeout(limit time.Duration) Option {
 		if limit <= 0 {
 			return fault.Invalid("StallTimeout must be positive")
 		}
-		return set(c, "StallTimeout", &c.StallTimeout, limit)
+		return set(c, "StallTimeout", &c.Policy.StallTimeout, limit)
 	})
 }
 
@@ -97,7 +97,7 @@ const (
 // its users go on using it. It is made a recursive slave first, so that nothing inside
 // it takes a twin along. A mount that holds a kept one is never detached.
 func Detach(when When) Option {
-	return treeOption("Detach", func(c *unmount.Config) error { return setWhen(c, "Detach", &c.Detach, when) })
+	return treeOption("Detach", func(c *unmount.Config) error { return setWhen(c, "Detach", &c.Policy.Detach, when) })
 }
 
 // Force allows a forced unmount (MNT_FORCE) of network and FUSE mounts. That fails
@@ -105,7 +105,7 @@ func Detach(when When) Option {
 // good. A filesystem that is also mounted outside the tree is never forced. With
 // both fallbacks, force comes before detach.
 func Force(when When) Option {
-	return treeOption("Force", func(c *unmount.Config) error { return setWhen(c, "Force", &c.Force, when) })
+	return treeOption("Force", func(c *unmount.Config) error { return setWhen(c, "Force", &c.Policy.Force, when) })
 }
 
 // StrictIsolation cuts the propagation inside the tree before unmounting, and
@@ -135,7 +135,7 @@ func commonOption(name string, apply func(*unmount.Config) error) Option {
 func set[T comparable](c *unmount.Config, name string, field *T, value T) error {
 	same := *field == value
 	*field = value
-	return c.Once(name, same)
+	return c.CheckConflict(name, same)
 }
 
 func setWhen(c *unmount.Config, name string, field *unmount.When, when When) error {

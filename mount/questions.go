@@ -17,14 +17,14 @@ import (
 //
 // It takes the options FollowRoot, [WithMounter] and [StallTimeout].
 func IsMountPoint(ctx context.Context, path string, opts ...Option) (mounted bool, err error) {
-	err = entryPoint{ReadOnly: true, LinkAlone: true}.do(ctx, "check mount point", path, opts, func(job *unmount.Job) error {
+	err = entryPoint{ReadOnly: true, LinkIsFile: true}.do(ctx, "check mount point", path, opts, func(job *unmount.Job) error {
 		t, table := job.Targets[0], new(mounttree.Table)
 		if job.Mounter == nil {
 			mounted = t.Root.Mounted
 		} else if table, err = job.Table(); err != nil {
 			return err
 		} else {
-			mounted = t.Listed == "/" || table.IsMountPoint(t.Listed)
+			mounted = t.ListedPath == "/" || table.IsMountPoint(t.ListedPath)
 		}
 		return requireExists(t, table, mounted)
 	})
@@ -48,11 +48,11 @@ func Refs(ctx context.Context, path string, opts ...Option) (mounts []Mount, err
 		if err != nil {
 			return err
 		}
-		refs, listed := table.Refs(t.Listed)
+		refs, listed := table.Refs(t.ListedPath)
 		if !listed && job.Mounter == nil && !t.Root.Missing {
 			return errUnlistedMount
 		}
-		err = requireExists(t, table, job.Mounter != nil && (len(refs) > 0 || table.IsMountPoint(t.Listed)))
+		err = requireExists(t, table, job.Mounter != nil && (len(refs) > 0 || table.IsMountPoint(t.ListedPath)))
 		if err == nil {
 			mounts = exportMounts(refs)
 		}
@@ -70,7 +70,7 @@ var (
 // requireExists takes the mounter's word for a path that is not on disk. In mounttest's fake, a
 // path also exists if a mount is below it.
 func requireExists(t *unmount.Target, table *mounttree.Table, listed bool) error {
-	if !t.Root.Missing || listed || t.Mounter.InMemory() && table.HasMountWithin(t.Listed) {
+	if !t.Root.Missing || listed || t.Config.Mounter.InMemory() && table.HasMountWithin(t.ListedPath) {
 		return nil
 	}
 	return errMissing

@@ -50,7 +50,7 @@ func waitReleased(ctx context.Context, device string) error {
 	if err != nil {
 		return err
 	}
-	pool, err := worker.Open(worker.DefaultLimit)
+	pool, err := worker.Open(worker.DefaultStallTimeout)
 	if err != nil {
 		return err
 	}
@@ -71,11 +71,11 @@ func waitReleased(ctx context.Context, device string) error {
 				return cmp.Or(ctx.Err(), err)
 			}
 			if claimed == nil || ctx.Err() == nil {
-				claimed = diagnose.Claimed(found)
+				claimed = diagnose.ExplainClaimed(found)
 			}
 			nextScan = time.Now().Add(10 * time.Since(start)) // so that scans take a tenth of the time
 		}
-		if time.Since(began) >= worker.DefaultLimit {
+		if time.Since(began) >= worker.DefaultStallTimeout {
 			return claimed
 		}
 		select {
@@ -90,7 +90,7 @@ func waitReleased(ctx context.Context, device string) error {
 func tryClaim(ctx context.Context, pool *worker.Pool, path string) (string, error) {
 	var name string
 	var refusal error
-	err := pool.Do(ctx, worker.Work{Name: "claim " + path}, func(t *worker.Task) error {
+	err := pool.RunExclusive(ctx, worker.Work{Name: "claim " + path}, func(t *worker.Task) error {
 		name, refusal = kernel.TryClaim(t, path)
 		return nil
 	})

@@ -39,9 +39,9 @@ func UnmountTree(ctx context.Context, root string, opts ...Option) error {
 // those errors along with the whole list.
 func List(ctx context.Context, root string, opts ...Option) (mounts []Mount, err error) {
 	err = onTree.do(ctx, "list mounts", root, opts, func(job *unmount.Job) error {
-		if job.Look() {
-			mounts = exportMounts(job.Tree.Order)
-			job.Foresee()
+		if job.ListTree() {
+			mounts = exportMounts(job.Tree.UnmountOrder)
+			job.PredictRefusals()
 		}
 		return nil
 	})
@@ -58,19 +58,19 @@ func (e entryPoint) do(ctx context.Context, op, given string, opts []Option, wor
 	var failures fault.List
 	target := &unmount.Target{Config: unmount.NewConfig()}
 	for _, opt := range opts {
-		if err := target.Apply(unmount.Option(opt), e == onTree); err != nil {
+		if err := target.Config.Apply(unmount.Option(opt), e == onTree); err != nil {
 			return newError(op, given, err)
 		}
 	}
-	pool, err := worker.Open(target.StallTimeout)
+	pool, err := worker.Open(target.Config.Policy.StallTimeout)
 	if err != nil {
 		return newError(op, given, err)
 	}
 	defer pool.Close()
-	e.Follow, e.KeepsMount = target.FollowRoot, target.KeepRoot
+	e.Follow, e.KeepsMount = target.Config.FollowRoot, target.Config.KeepRoot
 	err = target.Resolve(ctx, pool, given, rootpath.Rules(e))
 	defer target.Root.Close()
-	if err == nil && target.Root.Link {
+	if err == nil && target.Root.IsSymlink {
 		err = rootpath.ErrLink
 	} else if err == nil {
 		err = work(unmount.NewJob(ctx, &failures, target))

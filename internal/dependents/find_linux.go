@@ -50,7 +50,7 @@ func Find(t *worker.Task, tree *mounttree.Tree, listing kernel.Listing) (Result,
 			}
 		}
 	}
-	return Result{f.found, f.names.passedGoing}, cmp.Or(f.err, f.names.err, t.Err())
+	return Result{f.found, f.names.passedGoing}, cmp.Or(f.err, f.names.err, t.Ctx.Err())
 }
 
 // A loop is a loop device whose backing file is an entry of a root.
@@ -84,7 +84,7 @@ func (f *finder) add(m *mounttree.Mount, role Role, entry string) {
 		if notDir && role == Source {
 			role = SourceFile
 		}
-	case f.tree.Table.At(entry).Stays: // another mount hides the entry, and the removal stops at that
+	case f.tree.Table.MountAt(entry).Stays: // another mount hides the entry, and the removal stops at that
 		return
 	}
 	n := f.tree.Table.Node(m.ID)
@@ -93,11 +93,11 @@ func (f *finder) add(m *mounttree.Mount, role Role, entry string) {
 
 // stat gives the time of birth as 0 if that is not known. A file that cannot be looked at may exist.
 func (f *finder) stat(path string) (born int64, notDir, exists bool) {
-	f.names.task.Beat()
-	pin, err := sys.PinPath(path)
+	f.names.task.NoteProgress()
+	pin, err := sys.OpenPathAbs(path)
 	if err == nil {
 		defer sys.Close(pin)
-		_, born, notDir, err = sys.Incarnation(pin)
+		_, born, notDir, err = sys.UniqueMountIDAndBirthTime(pin)
 	}
 	switch err {
 	case nil:
@@ -127,7 +127,7 @@ func (f *finder) addLayers(m *mounttree.Mount, options string) {
 // host's /var/lib/containerd/…/12/fs, and that path may exist inside too. An overlay shows the time
 // of birth of its upper directory, which tells the two apart.
 func (f *finder) isOfAnotherNamespace(m *mounttree.Mount, upper string) bool {
-	slash := f.tree.Table.At("/")
+	slash := f.tree.Table.MountAt("/")
 	if upper == "" || slash == nil || slash.FSRoot != "/" || slash.Major != m.Major || slash.Minor != m.Minor {
 		return false
 	}

@@ -33,7 +33,7 @@ type names struct {
 
 func (n *names) prepare() {
 	n.realPaths, n.unasked, n.going = map[string]string{"": "/"}, map[string]bool{}, map[string]bool{}
-	for _, m := range n.tree.Order {
+	for _, m := range n.tree.UnmountOrder {
 		n.going[m.Path] = true
 	}
 	for i := range n.mounts {
@@ -42,7 +42,7 @@ func (n *names) prepare() {
 		}
 	}
 	for _, root := range n.tree.Roots() {
-		for holder := root.Base; holder != nil && !slices.Contains(n.holders, holder); holder = holder.Parent {
+		for holder := root.ContainingMount; holder != nil && !slices.Contains(n.holders, holder); holder = holder.Parent {
 			n.holders = append(n.holders, holder)
 		}
 	}
@@ -103,13 +103,13 @@ func (n *names) resolve(absolute string) string {
 	n.realPaths[absolute] = "" // which ends a loop of symlinks
 	slash := strings.LastIndexByte(absolute, '/')
 	dir := n.resolve(absolute[:slash])
-	if dir == "" || n.task.Err() != nil {
+	if dir == "" || n.task.Ctx.Err() != nil {
 		return ""
 	}
 	found := path.Join(dir, absolute[slash+1:])
 	n.passedGoing = n.passedGoing || n.going[found]
 	if !mounttree.Nearest(n.unasked, found) {
-		n.task.Beat()
+		n.task.NoteProgress()
 		switch text, err := sys.Readlink(unix.AT_FDCWD, found); {
 		case err == nil && path.IsAbs(text):
 			found = n.resolve(text)
@@ -117,7 +117,7 @@ func (n *names) resolve(absolute string) string {
 			found = n.resolve(dir + "/" + text)
 		case err == unix.ENOENT || err == unix.ENOTDIR:
 			found = ""
-		case sys.Exhausted(err):
+		case sys.IsOutOfResources(err):
 			n.err = err
 		}
 	}

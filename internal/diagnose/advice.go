@@ -13,26 +13,26 @@ import (
 	"github.com/teardown/teardown/internal/mounttree"
 )
 
-// Unmount adds to a mount's last error who holds it, and what to do next. detach is how to ask
+// ExplainUnmount adds to a mount's last error who holds it, and what to do next. detach is how to ask
 // for a lazy unmount, or "" where that would change nothing.
-func Unmount(n *mounttree.Node, err error, found Finding, detach string, notForced bool) error {
+func ExplainUnmount(n *mounttree.Node, err error, found Finding, detach string, notForced bool) error {
 	hint := fault.Hint(err)
 	switch {
 	case errors.Is(err, syscall.EBUSY):
 		if notForced {
 			err = fault.New(err, err.Error()+"; it was not forced, because its filesystem is also mounted outside the tree", "")
 		}
-		return Busy(err, found, detach)
+		return ExplainBusy(err, found, detach)
 	case errors.Is(err, syscall.EPERM) && hint == "":
 		hint = "unmounting needs CAP_SYS_ADMIN"
 		if strings.HasPrefix(n.FSType, "fuse") {
 			hint += "; a FUSE mount of your own goes with fusermount -u (or fusermount3 -u)"
 		}
-	case IsUnreachable(err) && len(n.SharesAround()) > 0 && detach != "":
+	case IsUnreachable(err) && len(n.NetworkAncestors()) > 0 && detach != "":
 		hint = "it lies inside a network or FUSE mount that does not answer or let us in; " + detach + " to take both"
 	case errors.Is(err, syscall.EINVAL):
 		hint = cmp.Or(hint, "it is still mounted; in a user namespace, a mount that came from outside is locked: unmount it out there")
-		if n.Enclosure != nil && detach != "" {
+		if n.OuterMount != nil && detach != "" {
 			hint += ", or " + detach + " to take it with the mount around it"
 		}
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ENOENT):
@@ -50,14 +50,14 @@ func IsUnreachable(err error) bool {
 // CommonCause reports whether the cause of a failed unmount lies outside the mount, and so fails
 // others too. It lies in the share at that place, or else in the caller's rights and limits.
 func CommonCause(n *mounttree.Node, err error) (place string, common bool) {
-	if via := n.Via(); via != nil && IsUnreachable(err) && !errors.Is(err, fault.ErrInFlight) {
+	if via := n.NearestNetworkAncestor(); via != nil && IsUnreachable(err) && !errors.Is(err, fault.ErrInFlight) {
 		return via.Path, true
 	}
-	return "", fault.IsAny(err, fault.ErrNoRight, syscall.ENOSYS, syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM)
+	return "", fault.IsAny(err, fault.ErrNotPermitted, syscall.ENOSYS, syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM)
 }
 
-// MountInside is the refusal of a caller that takes no mount inside its target.
-func MountInside(n *mounttree.Node) error {
+// MountInsideError is the refusal of a caller that takes no mount inside its target.
+func MountInsideError(n *mounttree.Node) error {
 	err := fault.Because(syscall.EBUSY, fmt.Sprintf("it has a mount inside, at %q", n.Path), "have whatever made that mount unmount it first")
 	return fault.Wrap(err, fault.ErrMountsRemain)
 }
@@ -70,9 +70,9 @@ var releases = map[string]string{
 	nfsExport:       "withdraw the export with exportfs -u; if the server's cache still holds it, run exportfs -f or stop the NFS server",
 }
 
-// Busy explains an EBUSY. It offers a detach only where a process may let go in the end. What the kernel
+// ExplainBusy explains an EBUSY. It offers a detach only where a process may let go in the end. What the kernel
 // holds would stay, with no path left to release it by.
-func Busy(err error, found Finding, detach string) error {
+func ExplainBusy(err error, found Finding, detach string) error {
 	text := err.Error()
 	var steps []string
 	for _, h := range found.Holders {
@@ -90,8 +90,8 @@ func Busy(err error, found Finding, detach string) error {
 	case len(found.Holders) > 0:
 	case !found.Searched:
 		steps = []string{stopUsers}
-	case len(found.Blind) > 0:
-		text += "; no holder was found, but " + strings.Join(found.Blind, ", and ")
+	case len(found.Limitations) > 0:
+		text += "; no holder was found, but " + strings.Join(found.Limitations, ", and ")
 		steps = []string{"look for one as root on the host (fuser -vm, swapon, losetup, exportfs)"}
 	default:
 		text += "; no holder was found, as when it has just let go, or is a system call in progress, a descriptor in transit, or a mount that the table hides"
@@ -104,11 +104,11 @@ func Busy(err error, found Finding, detach string) error {
 	return fault.New(errors.Join(err, heldBy(found.Holders)), text, hint)
 }
 
-// Claimed explains why a block device is not free.
-func Claimed(found Finding) error {
+// ExplainClaimed explains why a block device is not free.
+func ExplainClaimed(found Finding) error {
 	text, hint := "it is still in use", "unmount or stop what has it, and do not detach its disk before that"
 	if !slices.ContainsFunc(found.Holders, func(h Holder) bool { return h.How != openDevice }) {
-		text += ", perhaps by a holder that is out of sight: " + strings.Join(append(found.Blind,
+		text += ", perhaps by a holder that is out of sight: " + strings.Join(append(found.Limitations,
 			"it may be a filesystem that is shutting down, or a namespace or detached mount that no process is seen in"), "; or ")
 		hint = "look for it as root on the host, and do not detach its disk before it has let go"
 	}
@@ -117,10 +117,10 @@ func Claimed(found Finding) error {
 
 const stopUsers = "stop what uses it"
 
-// Uncuttable is the refusal of a mount whose unmount would spread too far. It never advises unmounting by hand, which would take the twin.
-func Uncuttable(n *mounttree.Node, inMemory, callerRemoves bool) error {
-	if n.Enclosure != nil {
-		text := fmt.Sprintf("the root is a bind, and the table cannot tell whether the mount at %q is a copy that has to go or the host's own", n.Enclosure.DoubtfulTwin)
+// PropagationError is the refusal of a mount whose unmount would spread too far. It never advises unmounting by hand, which would take the twin.
+func PropagationError(n *mounttree.Node, inMemory, callerRemoves bool) error {
+	if n.OuterMount != nil {
+		text := fmt.Sprintf("the root is a bind, and the table cannot tell whether the mount at %q is a copy that has to go or the host's own", n.OuterMount.AmbiguousTwin)
 		option := "KeepRoot"
 		if callerRemoves {
 			option = "EmptyMountedRoot"

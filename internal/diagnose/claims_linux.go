@@ -60,9 +60,9 @@ func (t thread) filesOn(stack sys.BlockStack, m suspect) {
 		links["fd/"+fd] = "open file"
 	}
 	for _, link := range slices.Sorted(maps.Keys(links)) {
-		t.task.Beat()
+		t.task.NoteProgress()
 		switch target := t.readlink(t.dir + "/" + link); {
-		case t.task.Err() != nil:
+		case t.task.Ctx.Err() != nil:
 			return
 		case stack.Nodes[target]:
 			t.blame(m, t.holder(openDevice))
@@ -80,7 +80,7 @@ func (t thread) filesOn(stack sys.BlockStack, m suspect) {
 }
 
 func (p *procfs) deviceOf(link string) uint64 {
-	pin, err := p.task.View.OpenProc(link, unix.O_PATH)
+	pin, err := p.task.Namespace.OpenProc(link, unix.O_PATH)
 	if p.failed(err) {
 		return 0
 	}

@@ -53,8 +53,8 @@ type Finding struct {
 	Holders []Holder
 	// Searched is false if the kernel does not list the mount, as with a fake's.
 	Searched bool
-	// Blind has the reasons why the scan may have missed a holder.
-	Blind []string
+	// Limitations has the reasons why the scan may have missed a holder.
+	Limitations []string
 }
 
 // A Dir is an entry that is about to be removed, with all that it holds.
@@ -70,7 +70,7 @@ type subject struct {
 	dirs   []Dir
 	device string // the kernel's name for it
 
-	view     sys.ViewID
+	view     sys.NamespaceID
 	answered bool // belongs to the call that has the turn
 
 	// These change under the lock of waiting, even after the caller has stopped waiting.
@@ -110,7 +110,7 @@ func FindHolders(ctx context.Context, pool *worker.Pool, busy []mounttree.Mount)
 // FindClaims is FindHolders for the block device with that name in /sys.
 func FindClaims(ctx context.Context, pool *worker.Pool, device string) Finding {
 	if device == "" {
-		return Finding{Blind: []string{"/sys does not list the device"}}
+		return Finding{Limitations: []string{"/sys does not list the device"}}
 	}
 	return findBriefly(ctx, pool, []*subject{{device: device}})[0]
 }
@@ -128,7 +128,7 @@ func findBriefly(ctx context.Context, pool *worker.Pool, subjects []*subject) (f
 	}
 	locked(func() {
 		for _, s := range subjects {
-			found = append(found, Finding{slices.Clone(s.found.Holders), s.found.Searched, slices.Concat(s.found.Blind, blind)})
+			found = append(found, Finding{slices.Clone(s.found.Holders), s.found.Searched, slices.Concat(s.found.Limitations, blind)})
 		}
 	})
 	return found
@@ -139,7 +139,7 @@ func findBriefly(ctx context.Context, pool *worker.Pool, subjects []*subject) (f
 // own, and fails if it cannot finish.
 func FindHoldersIn(ctx context.Context, pool *worker.Pool, dirs []Dir) (byEntry map[string][]Holder, err error) {
 	s := &subject{dirs: dirs, byEntry: map[string][]Holder{}}
-	if len(dirs) > 0 && pool.View.HasProc() {
+	if len(dirs) > 0 && pool.Namespace.HasProc() {
 		err = find(ctx, pool, []*subject{s})
 	}
 	locked(func() { byEntry = maps.Clone(s.byEntry) })
@@ -152,7 +152,7 @@ func find(ctx context.Context, pool *worker.Pool, subjects []*subject) (err erro
 	}
 	locked(func() {
 		for _, s := range subjects {
-			s.view, waiting.subjects[s] = pool.View.ID, true
+			s.view, waiting.subjects[s] = pool.Namespace.ID, true
 		}
 	})
 	select {

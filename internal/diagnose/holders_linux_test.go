@@ -8,12 +8,12 @@ import (
 )
 
 func TestOneScanAnswersAllWhoWaitInItsView(t *testing.T) {
-	pool, err := worker.Open(worker.DefaultLimit)
+	pool, err := worker.Open(worker.DefaultStallTimeout)
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer pool.Close()
-	here, elsewhere := &subject{view: pool.View.ID}, new(subject)
+	here, elsewhere := &subject{view: pool.Namespace.ID}, new(subject)
 	waiting.subjects[here], waiting.subjects[elsewhere] = true, true
 	defer clear(waiting.subjects)
 	FindHolders(t.Context(), pool, []mounttree.Mount{{Path: "/not/listed"}})

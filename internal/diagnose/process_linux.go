@@ -44,7 +44,7 @@ func (s *scan) each(what string, threads []thread, look func(thread)) {
 func (s *scan) leaders() []thread {
 	// A seccomp filter may kill for a call that it does not know, and the PIDs of an outer
 	// namespace's /proc are not ours.
-	s.direct = s.task.View.Unfiltered() && s.readlink("self") == strconv.Itoa(os.Getpid())
+	s.direct = s.task.Namespace.HasNoSeccompFilter() && s.readlink("self") == strconv.Itoa(os.Getpid())
 	if s.readlink("self/ns/pid") != firstPIDNamespace && s.readlink("1/ns/pid") != firstPIDNamespace {
 		s.mayMiss(outerProcesses)
 	}
@@ -80,8 +80,8 @@ func (s *scan) leaders() []thread {
 }
 
 func (s *scan) thread(pid int, dir string) (thread, error) {
-	namespace, err := s.task.View.ReadProcLink(dir + "/ns/mnt")
-	if namespace == "mnt:["+strconv.FormatUint(s.task.View.ID.Namespace, 10)+"]" {
+	namespace, err := s.task.Namespace.ReadProcLink(dir + "/ns/mnt")
+	if namespace == "mnt:["+strconv.FormatUint(s.task.Namespace.ID.Inode, 10)+"]" {
 		namespace = ""
 	}
 	tid, _ := strconv.Atoi(dir)
@@ -92,11 +92,11 @@ func (s *scan) thread(pid int, dir string) (thread, error) {
 // returns those that may have descriptors of their own.
 func (t thread) otherThreads() (ownFiles []thread) {
 	for _, dir := range t.list(t.dir + "/task") {
-		if dir == t.dir || t.task.Err() != nil {
+		if dir == t.dir || t.task.Ctx.Err() != nil {
 			continue
 		}
 		tid, _ := strconv.Atoi(dir)
-		sameDirs, sameFiles := t.direct && sys.ShareDirectories(t.tid, tid), t.direct && sys.ShareFiles(t.tid, tid)
+		sameDirs, sameFiles := t.direct && sys.SameRootAndCwd(t.tid, tid), t.direct && sys.SameFDTable(t.tid, tid)
 		if sameDirs && sameFiles {
 			continue
 		}
@@ -120,14 +120,14 @@ type procfs struct {
 }
 
 func (p *procfs) failed(err error) bool {
-	if sys.Exhausted(err) {
+	if sys.IsOutOfResources(err) {
 		p.exhausted = err
 	}
 	return err != nil
 }
 
 func (p *procfs) list(path string) []string {
-	fd, err := p.task.View.OpenProc(path, unix.O_RDONLY)
+	fd, err := p.task.Namespace.OpenProc(path, unix.O_RDONLY)
 	if p.failed(err) {
 		return nil
 	}
@@ -138,12 +138,12 @@ func (p *procfs) list(path string) []string {
 }
 
 func (p *procfs) read(path string) string {
-	fd, err := p.task.View.OpenProc(path, unix.O_RDONLY)
+	fd, err := p.task.Namespace.OpenProc(path, unix.O_RDONLY)
 	if p.failed(err) {
 		return ""
 	}
 	defer sys.Close(fd)
-	for p.buffer = p.buffer[:0]; p.task.Err() == nil; p.task.Beat() {
+	for p.buffer = p.buffer[:0]; p.task.Ctx.Err() == nil; p.task.NoteProgress() {
 		p.buffer = slices.Grow(p.buffer, os.Getpagesize())
 		n, _ := unix.Read(fd, p.buffer[len(p.buffer):cap(p.buffer)])
 		if n <= 0 {
@@ -155,13 +155,13 @@ func (p *procfs) read(path string) string {
 }
 
 func (p *procfs) readlink(path string) string {
-	target, _ := p.task.View.ReadProcLink(path)
+	target, _ := p.task.Namespace.ReadProcLink(path)
 	return target
 }
 
 // mountOf pins where a link leads, which asks that filesystem nothing.
 func (p *procfs) mountOf(link string) (uint64, error) {
-	id, err := p.task.View.MountIDOf(p.task.View.OpenProc(link, unix.O_PATH))
+	id, err := p.task.Namespace.MountIDOf(p.task.Namespace.OpenProc(link, unix.O_PATH))
 	p.failed(err)
 	return id, err
 }

@@ -28,7 +28,7 @@ func (t thread) likelyReferences() {
 	}
 	for _, fd := range t.list(t.dir + "/fd") {
 		link := t.readlink(t.dir + "/fd/" + fd)
-		if len(t.suspectsOver(cmp.Or(t.bound[link], link))) > 0 || t.task.Err() != nil {
+		if len(t.suspectsOver(cmp.Or(t.bound[link], link))) > 0 || t.task.Ctx.Err() != nil {
 			t.addNamespace()
 			t.openFiles()
 			return
@@ -52,7 +52,7 @@ func (t thread) link(name, how string) {
 
 func (t thread) openFiles() {
 	for _, fd := range t.list(t.dir + "/fdinfo") {
-		if t.task.Err() != nil {
+		if t.task.Ctx.Err() != nil {
 			return
 		}
 		info := t.read(t.dir + "/fdinfo/" + fd)
@@ -94,9 +94,9 @@ func (t thread) socket(fd, link string) {
 	}
 	h := t.holder("bound socket")
 	if number, _ := strconv.Atoi(fd); t.direct {
-		if pin, err := sys.PinSocketFile(t.tid, number); err == nil {
+		if pin, err := sys.OpenPathOfSocket(t.tid, number); err == nil {
 			defer sys.Close(pin)
-			if id, err := t.task.View.MountID(pin); err == nil {
+			if id, err := t.task.Namespace.MountID(pin); err == nil {
 				t.uses(id, h)
 				return
 			}

@@ -25,8 +25,8 @@ type Entry struct {
 	// Dir is its open directory, and InTree says that this is the root or lies below that.
 	Dir    int
 	InTree bool
-	// Pin opens the entry itself.
-	Pin func() (int, error)
+	// OpenPath opens the entry itself.
+	OpenPath func() (int, error)
 	// Snapshot is the path of the read-only btrfs subvolume in the tree that it lies in, or "".
 	Snapshot string
 	// These follow the removal's request.
@@ -98,16 +98,16 @@ func (e Entry) denies(fd int, subject string, access uint32, inTree bool, err er
 	st, _ := sys.Stat(fd) // if that fails, so does each of the looks below
 	isDir, isOurs := st.Mode&unix.S_IFMT == unix.S_IFDIR, int(st.Uid) == os.Geteuid()
 	switch {
-	case e.Task.View.HasLockFlags(fd):
+	case e.Task.Namespace.HasLockFlags(fd):
 		reason, byHand := subject+" is immutable or append-only", "clear that with chattr -i -a, which needs CAP_LINUX_IMMUTABLE"
 		if !isDir && st.Nlink > 1 {
 			return fault.Because(err, reason+", and has other hard links, which would be unlocked with it", byHand)
 		}
-		return fault.Because(err, reason, e.unlockOr(byHand, inTree && e.Task.View.Capable(unix.CAP_LINUX_IMMUTABLE)))
+		return fault.Because(err, reason, e.unlockOr(byHand, inTree && e.Task.Namespace.Capable(unix.CAP_LINUX_IMMUTABLE)))
 	case err != unix.EACCES || !isDir:
 	case isOurs && st.Mode>>6&access != access:
 		return fault.Because(err, fmt.Sprintf("%s has mode %03o", subject, st.Mode&0o777), e.unlockOr("change that with chmod u+rwx", inTree))
-	case !isOurs && unix.Faccessat(fd, ".", access, 0) == unix.EACCES && !e.Task.View.Capable(unix.CAP_DAC_OVERRIDE):
+	case !isOurs && unix.Faccessat(fd, ".", access, 0) == unix.EACCES && !e.Task.Namespace.Capable(unix.CAP_DAC_OVERRIDE):
 		return fault.Because(err, fmt.Sprintf("%s belongs to user %d", subject, st.Uid), "run as that user, or as root with CAP_DAC_OVERRIDE"+orInUserNamespace)
 	}
 	return nil
@@ -122,7 +122,7 @@ func (e Entry) unlockOr(byHand string, wouldWork bool) string {
 }
 
 func (e Entry) entryDenies(err error) error {
-	pin, pinErr := e.Pin()
+	pin, pinErr := e.OpenPath()
 	if pinErr != nil {
 		return nil
 	}
@@ -133,7 +133,7 @@ func (e Entry) entryDenies(err error) error {
 	entry, _ := sys.Stat(pin)
 	dir, _ := sys.Stat(e.Dir)
 	switch me := os.Geteuid(); {
-	case dir.Mode&unix.S_ISVTX != 0 && int(entry.Uid) != me && int(dir.Uid) != me && !e.Task.View.Capable(unix.CAP_FOWNER):
+	case dir.Mode&unix.S_ISVTX != 0 && int(entry.Uid) != me && int(dir.Uid) != me && !e.Task.Namespace.Capable(unix.CAP_FOWNER):
 		return fault.Because(err, fmt.Sprintf("it belongs to user %d, and its directory is sticky", entry.Uid), "run as that user, or as root with CAP_FOWNER"+orInUserNamespace)
 	case slices.Contains(leadingPaths((&procfs{task: e.Task}).read("swaps")), e.Path):
 		return fault.Because(err, "it is a swap file in use", "turn it off with swapoff")

@@ -39,7 +39,7 @@ type scan struct {
 	patience  time.Duration
 	inProcess atomic.Bool
 
-	dirs   map[*subject]mounttree.Dirs
+	dirs   map[*subject]mounttree.DirIndex
 	stacks map[*subject]sys.BlockStack
 	// ours has the busy mounts and their parents: all that is needed of our table to find copies elsewhere.
 	ours   map[uint64]mounttree.Mount
@@ -63,22 +63,22 @@ type scan struct {
 func scanForAll(ctx context.Context, pool *worker.Pool) error {
 	var subjects []*subject
 	locked(func() { subjects = slices.Collect(maps.Keys(waiting.subjects)) })
-	subjects = slices.DeleteFunc(subjects, func(s *subject) bool { return s.answered || s.view != pool.View.ID })
+	subjects = slices.DeleteFunc(subjects, func(s *subject) bool { return s.answered || s.view != pool.Namespace.ID })
 	for {
 		s := &scan{
-			subjects: subjects, patience: worker.Patience, ours: map[uint64]mounttree.Mount{}, byID: map[uint64][]suspect{}, byPath: map[string][]suspect{},
-			dirs: map[*subject]mounttree.Dirs{}, stacks: map[*subject]sys.BlockStack{},
+			subjects: subjects, patience: worker.BlockedAfter, ours: map[uint64]mounttree.Mount{}, byID: map[uint64][]suspect{}, byPath: map[string][]suspect{},
+			dirs: map[*subject]mounttree.DirIndex{}, stacks: map[*subject]sys.BlockStack{},
 			users: map[uint64][]Holder{}, namespaces: map[string]bool{}, bound: map[string]string{}, isSocket: map[uint64]bool{},
 		}
 		if s.beforeRemoval() {
 			s.patience = scanTime // a large process can hold that lock for a while, and may be the holder
 		}
-		task := pool.Start(ctx, worker.Claiming(worker.Work{Name: "scan"}, s.run))
+		task := pool.Start(ctx, worker.WithClaim(worker.Work{Name: "scan"}, s.run))
 		pool.Wait(ctx, func(*worker.Task) time.Duration {
 			if s.inProcess.Load() {
 				return s.patience
 			}
-			return pool.Limit
+			return pool.StallTimeout
 		}, task)
 		ended := task.HasEnded()
 		task.Abandon()
@@ -89,10 +89,10 @@ func scanForAll(ctx context.Context, pool *worker.Pool) error {
 			}
 			return task.Result()
 		case ctx.Err() != nil:
-			pool.WindDown(task)
+			pool.WaitBriefly(task)
 			return ctx.Err()
-		case !s.inProcess.Load() && task.Silence() >= pool.Limit:
-			return task.Blocked(nil)
+		case !s.inProcess.Load() && task.StalledFor() >= pool.StallTimeout:
+			return task.InFlightError(nil)
 		}
 	}
 }
@@ -108,7 +108,7 @@ func (s *scan) run(t *worker.Task) error {
 	if err != nil {
 		return err
 	}
-	table := mounttree.Link(mounts)
+	table := mounttree.NewTable(mounts)
 	s.subjects = slices.DeleteFunc(slices.Clone(s.subjects), func(each *subject) bool { return !s.prepare(each, table) })
 	if len(s.subjects) == 0 {
 		return nil
@@ -125,7 +125,7 @@ func (s *scan) run(t *worker.Task) error {
 	for each, stack := range s.stacks {
 		s.otherClaims(each, stack, leaders)
 	}
-	return cmp.Or(t.Err(), s.exhausted)
+	return cmp.Or(t.Ctx.Err(), s.exhausted)
 }
 
 // prepare reports whether our table shows what is needed to look for a subject's holders.
@@ -133,7 +133,7 @@ func (s *scan) prepare(each *subject, table *mounttree.Table) bool {
 	n := table.Node(each.mount.ID)
 	switch {
 	case each.dirs != nil:
-		s.dirs[each] = mounttree.Dirs{}
+		s.dirs[each] = mounttree.DirIndex{}
 		for _, dir := range each.dirs {
 			if n := table.Node(dir.Mount); n != nil && mounttree.Within(dir.Path, n.Path) {
 				s.dirs[each].Add(&n.Mount, dir.Path)
@@ -143,7 +143,7 @@ func (s *scan) prepare(each *subject, table *mounttree.Table) bool {
 		stack, err := sys.StackOn(each.device)
 		s.stacks[each] = stack
 		s.failed(err)
-	case !table.Lists(each.mount):
+	case !table.Contains(each.mount):
 		locked(func() { each.found.Searched = false })
 		return false
 	case n.Parent != nil && n.Parent.PeerGroup != 0:
@@ -159,7 +159,7 @@ func (s *scan) inspect(what string, look func()) {
 	stuck := false
 	err := s.task.ClaimAfter(&worker.Work{Name: what}, func(others []*worker.Task) *worker.Task {
 		i := slices.IndexFunc(others, func(other *worker.Task) bool { return other.Work.Name == what })
-		stuck = i >= 0 && others[i].Silence() >= s.patience
+		stuck = i >= 0 && others[i].StalledFor() >= s.patience
 		if i < 0 || stuck {
 			return nil
 		}
@@ -191,7 +191,7 @@ func (t thread) addSuspects(table *mounttree.Table) {
 		case each.device != "":
 			t.mountClaims(each, table)
 		case n != nil:
-			for _, copied := range table.Copies(n) {
+			for _, copied := range table.SelfAndTwins(n) {
 				add("", copied)
 			}
 		}
@@ -210,7 +210,7 @@ func (t thread) addNamespace() {
 	}
 	if theirs, err := kernel.TableOf(t.task, t.dir); !t.failed(err) {
 		t.namespaces[view] = true
-		t.addSuspects(mounttree.Link(slices.AppendSeq(theirs, maps.Values(t.ours))))
+		t.addSuspects(mounttree.NewTable(slices.AppendSeq(theirs, maps.Values(t.ours))))
 	}
 }
 
@@ -218,7 +218,7 @@ func (t thread) addNamespace() {
 func (t thread) addEveryNamespace() {
 	t.addNamespace()
 	for _, dir := range t.list(t.dir + "/task") {
-		if tid, _ := strconv.Atoi(dir); dir != t.dir && (!t.direct || !sys.ShareDirectories(t.tid, tid)) {
+		if tid, _ := strconv.Atoi(dir); dir != t.dir && (!t.direct || !sys.SameRootAndCwd(t.tid, tid)) {
 			other, _ := t.thread(t.pid, dir)
 			other.addNamespace()
 		}
@@ -245,8 +245,8 @@ func (s *scan) mayMiss(reason string) {
 	waiting.Lock()
 	defer waiting.Unlock()
 	for _, each := range s.subjects {
-		if !slices.Contains(each.found.Blind, reason) {
-			each.found.Blind = append(each.found.Blind, reason)
+		if !slices.Contains(each.found.Limitations, reason) {
+			each.found.Limitations = append(each.found.Limitations, reason)
 		}
 	}
 }

@@ -22,8 +22,8 @@ var (
 
 // Sentinels that no public package exports.
 var (
-	// ErrNoRight marks the kernel's refusal of the caller, rather than of one mount.
-	ErrNoRight = errors.New("no right to unmount")
+	// ErrNotPermitted marks the kernel's refusal of the caller, rather than of one mount.
+	ErrNotPermitted = errors.New("no right to unmount")
 	// ErrPlainOnly marks the failures of a mounter that can neither detach nor force.
 	ErrPlainOnly = errors.New("plain unmounts only")
 )

@@ -11,8 +11,8 @@ import (
 	"go.uber.org/multierr"
 )
 
-// Listed is how many failures are reported one by one.
-const Listed = 100
+// MaxListed is how many failures are reported one by one.
+const MaxListed = 100
 
 var sentinels = []error{
 	ErrMountsRemain, ErrPropagation, ErrInFlight, ErrMountBoundary, ErrNetworkFilesystem,
@@ -51,9 +51,9 @@ func (l *List) Check(op, path string, err error) bool {
 	return err == nil
 }
 
-// AddAlike is Add for a cause that can fail many paths. Failures in one place that read the same
+// AddGrouped is Add for a cause that can fail many paths. Failures in one place that read the same
 // but for numbers, such as a user's, are reported once, with a count, for the path that sorts first.
-func (l *List) AddAlike(op, place, path string, cause error) {
+func (l *List) AddGrouped(op, place, path string, cause error) {
 	words := strings.FieldsFunc(cause.Error()+Hint(cause), unicode.IsDigit)
 	l.add(failure{likeness{op, place, strings.Join(words, "")}, path, cause, 1})
 }
@@ -78,7 +78,7 @@ func (l *List) add(f failure) {
 		if f.path < first.path {
 			first.path, first.cause = f.path, f.cause
 		}
-	case len(l.listed) < Listed:
+	case len(l.listed) < MaxListed:
 		if l.byCause == nil {
 			l.byCause = map[likeness]*failure{}
 		}

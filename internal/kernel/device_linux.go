@@ -28,10 +28,10 @@ func TryClaim(t *worker.Task, path string) (name string, err error) {
 		return "", cmp.Or(err, fault.Invalid("it is not a block device"))
 	}
 	name = sys.BlockName(uint64(st.Rdev)) //nolint:unconvert // 32 bits on MIPS
-	if pinned, err := t.View.PathOf(pin); err == nil {
+	if pinned, err := t.Namespace.ProcFDPath(pin); err == nil {
 		path = pinned // udev may point a symlink at another disk at any time
 	}
-	t.Beat()
+	t.NoteProgress()
 	device, err := sys.Open(unix.AT_FDCWD, path, unix.O_RDONLY|unix.O_EXCL|unix.O_NONBLOCK)
 	if err != nil {
 		return name, err

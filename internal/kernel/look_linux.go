@@ -10,14 +10,14 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// Look returns at least what the scope asks for, by the cheapest way that is sure to show it.
+// List returns at least what the scope asks for, by the cheapest way that is sure to show it.
 // Only the table's cost grows much with the rest of the host, and one read of it serves any
 // number of roots.
-func Look(t *worker.Task, s Scope) (Listing, error) {
-	if s.Depth < Everything && len(s.Roots) == 1 && (!s.Dependents || t.View.HasNoMountAfter(s.Cleared)) {
+func List(t *worker.Task, s Scope) (Listing, error) {
+	if s.Depth < WholeTable && len(s.Roots) == 1 && (!s.NeedDependents || t.Namespace.HasNoMountAfter(s.CheckedUpToID)) {
 		mounts, sure := probeRoot(t, s.Roots[0].Path, s.Roots[0].KeepRoot)
 		if sure && (len(mounts) == 0 || suffice(t, s, mounts[:len(mounts)-1])) {
-			return Listing{Mounts: mounts, Partial: len(mounts) > 0 && s.Depth < Subtree}, nil
+			return Listing{Mounts: mounts, VisibleOnly: len(mounts) > 0 && s.Depth < Subtree}, nil
 		}
 	}
 	roots := map[string]bool{}
@@ -29,8 +29,8 @@ func Look(t *worker.Task, s Scope) (Listing, error) {
 		return Listing{}, err
 	}
 	listing.Mounts = listing.All
-	if s.Depth < Everything {
-		listing.Mounts = mounttree.Around(listing.All, s.Roots)
+	if s.Depth < WholeTable {
+		listing.Mounts = mounttree.FilterRelated(listing.All, s.Roots)
 	}
 	return listing, nil
 }
@@ -39,13 +39,13 @@ func Look(t *worker.Task, s Scope) (Listing, error) {
 func suffice(t *worker.Task, s Scope, inSight []mounttree.Mount) bool {
 	// Other names, and the peers of a mount that has children, are in the table alone: to ask
 	// statmount about every mount takes as long as to read that.
-	return s.Depth < Surroundings && !slices.ContainsFunc(inSight, func(m mounttree.Mount) bool {
-		t.Beat()
+	return s.Depth < RelatedMounts && !slices.ContainsFunc(inSight, func(m mounttree.Mount) bool {
+		t.NoteProgress()
 		// A mount's own children stop its unmount, but those of another could be its twins.
-		childrenMatter := s.Depth == Subtree || s.Depth == Apart && len(inSight) > 1
-		return s.Sources && m.Source == "" ||
-			s.Depth > InSight && !coversNothing(m) ||
-			childrenMatter && !t.View.IsChildless(m.UniqueID)
+		childrenMatter := s.Depth == Subtree || s.Depth == IndependentMounts && len(inSight) > 1
+		return s.NeedSources && m.Source == "" ||
+			s.Depth > VisibleMounts && !coversNothing(m) ||
+			childrenMatter && !t.Namespace.IsChildless(m.UniqueID)
 	})
 }
 
@@ -68,12 +68,12 @@ func probeRoot(t *worker.Task, root string, keepRoot bool) ([]mounttree.Mount, b
 	if keepRoot {
 		parent, name = root, "."
 	}
-	dir, err := sys.PinPath(parent)
+	dir, err := sys.OpenPathAbs(parent)
 	if err != nil {
 		return nil, false
 	}
 	defer sys.Close(dir)
-	base, described := t.View.StatMount(dir)
+	base, described := t.Namespace.StatMount(dir)
 	if !described {
 		base.FSType, err = FSType(t, dir)
 	}
@@ -82,7 +82,7 @@ func probeRoot(t *worker.Task, root string, keepRoot bool) ([]mounttree.Mount, b
 	}
 	var start unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_REALTIME_COARSE, &start)
-	p := probe{view: t.View}
+	p := probe{view: t.Namespace}
 	defer p.close()
 	switch {
 	case !p.visit(dir, name, true):
@@ -97,12 +97,12 @@ func probeRoot(t *worker.Task, root string, keepRoot bool) ([]mounttree.Mount, b
 
 // coversNothing reports whether it is sure that m hides no other mount.
 func coversNothing(m mounttree.Mount) bool {
-	dir, name, err := sys.PinParent(m.Path)
+	dir, name, err := sys.OpenPathParent(m.Path)
 	if err != nil {
 		return false
 	}
 	defer sys.Close(dir)
-	return sys.CoversNothing(dir, name)
+	return sys.HidesNoMount(dir, name)
 }
 
 // A listedDir is an open directory, and the time of its last change before it was listed.
@@ -124,7 +124,7 @@ func (d listedDir) mayHaveChanged(start unix.Timespec) bool {
 }
 
 type probe struct {
-	view    *sys.View
+	view    *sys.Namespace
 	entries int
 	mounts  []mounttree.Mount
 	dirs    []listedDir
@@ -138,7 +138,7 @@ func (p *probe) close() {
 }
 
 func (p *probe) visit(dir int, name string, mayBeDir bool) bool {
-	pin, err := sys.PinIfNeverMounted(dir, name)
+	pin, err := sys.OpenPathIfNeverMounted(dir, name)
 	switch {
 	case err == unix.EXDEV:
 		return len(p.mounts) < probeMounts && p.addMount(dir, name)
@@ -149,7 +149,7 @@ func (p *probe) visit(dir int, name string, mayBeDir bool) bool {
 	if !mayBeDir {
 		return true
 	}
-	listing, err := sys.OpenPinnedDir(pin)
+	listing, err := sys.ReopenDir(pin)
 	if err != nil {
 		return err == unix.ENOTDIR
 	}
@@ -159,7 +159,7 @@ func (p *probe) visit(dir int, name string, mayBeDir bool) bool {
 }
 
 func (p *probe) addMount(dir int, name string) bool {
-	pin, err := sys.Pin(dir, name)
+	pin, err := sys.OpenPath(dir, name)
 	if err != nil {
 		return false
 	}
@@ -171,12 +171,12 @@ func (p *probe) addMount(dir int, name string) bool {
 
 // list reads all entries before any visit, so that a wide directory ends the probe at once.
 func (p *probe) list(dir int) bool {
-	var entries []sys.Entry
-	err := sys.List(dir, p.buffer[:], func(entry sys.Entry) bool {
+	var entries []sys.DirEntry
+	err := sys.ReadDir(dir, p.buffer[:], func(entry sys.DirEntry) bool {
 		entries = append(entries, entry)
 		p.entries++
 		return p.entries <= probeEntries
 	})
-	fails := func(e sys.Entry) bool { return !p.visit(dir, e.Name, e.MayBeDir()) }
+	fails := func(e sys.DirEntry) bool { return !p.visit(dir, e.Name, e.MayBeDir()) }
 	return err == nil && p.entries <= probeEntries && !slices.ContainsFunc(entries, fails)
 }

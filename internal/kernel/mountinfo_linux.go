@@ -68,12 +68,12 @@ func (p *parser) parse(t *worker.Task, fd int) ([]mounttree.Mount, error) {
 // readMore appends at least size bytes, or all that is left. It stops when its task is abandoned:
 // the kernel takes time quadratic in a stack's depth to write the table.
 func readMore(t *worker.Task, fd int, buffer []byte, size int) (_ []byte, atEnd bool, err error) {
-	for wanted := len(buffer) + size; len(buffer) < wanted && !atEnd && err == nil; err = cmp.Or(err, t.Err()) {
+	for wanted := len(buffer) + size; len(buffer) < wanted && !atEnd && err == nil; err = cmp.Or(err, t.Ctx.Err()) {
 		buffer = slices.Grow(buffer, os.Getpagesize())
 		var n int
 		n, err = sys.RetryCount(func() (int, error) { return unix.Read(fd, buffer[len(buffer):][:os.Getpagesize()]) })
 		buffer, atEnd = buffer[:len(buffer)+max(n, 0)], n == 0
-		t.Beat()
+		t.NoteProgress()
 	}
 	return buffer, atEnd, err
 }

@@ -22,16 +22,16 @@ func TestMain(m *testing.M) { h.Main(m) }
 // look returns the tree by both ways. The probed one is nil if the table was read for it.
 func look(t *testing.T, s mounttree.Root) (probed, listed *mounttree.Tree) {
 	t.Helper()
-	return lookAt(t, s, kernel.InSight), lookAt(t, s, kernel.Everything)
+	return lookAt(t, s, kernel.VisibleMounts), lookAt(t, s, kernel.WholeTable)
 }
 
 func lookAt(t *testing.T, s mounttree.Root, depth kernel.Depth) (tree *mounttree.Tree) {
 	t.Helper()
-	h.Must(t, worker.DoAlone(t.Context(), worker.Work{Name: "look"}, func(task *worker.Task) error {
+	h.Must(t, worker.RunWithoutPool(t.Context(), worker.Work{Name: "look"}, func(task *worker.Task) error {
 		roots := []*mounttree.Root{&s}
-		listing, err := kernel.Look(task, kernel.Scope{Roots: roots, Depth: depth, Dependents: depth == kernel.Surroundings})
-		if listing.All == nil || depth >= kernel.Surroundings {
-			tree = mounttree.Link(listing.Mounts).Select(mounttree.Selection{Roots: roots, Allows: func(*mounttree.Node) mounttree.Mode { return mounttree.Mode{} }}, nil)
+		listing, err := kernel.List(task, kernel.Scope{Roots: roots, Depth: depth, NeedDependents: depth == kernel.RelatedMounts})
+		if listing.All == nil || depth >= kernel.RelatedMounts {
+			tree = mounttree.NewTable(listing.Mounts).Select(mounttree.Selection{Roots: roots, Allows: func(*mounttree.Node) mounttree.Mode { return mounttree.Mode{} }}, nil)
 		}
 		return err
 	}))
@@ -40,8 +40,8 @@ func lookAt(t *testing.T, s mounttree.Root, depth kernel.Depth) (tree *mounttree
 
 // verdicts gives all that the engine takes from a tree.
 func verdicts(tree *mounttree.Tree) (all []string) {
-	for _, n := range tree.Order {
-		cut, ok := n.CutFor(mounttree.Mode{})
+	for _, n := range tree.UnmountOrder {
+		cut, ok := n.RslaveTarget(mounttree.Mode{})
 		all = append(all, fmt.Sprint(n.ID, cmp.Or(cut, n).ID, ok, n.ForeignTwin(), n.PathInRoot))
 	}
 	return append(all, fmt.Sprint(tree.Obstacles, tree.OrderMatters()))
@@ -54,7 +54,7 @@ func TestMountsAroundTheRootGiveTheSameTreeAsTheWholeTable(t *testing.T) {
 			for _, step := range []func(uint64) []layouts.Step{layouts.Random, layouts.Tangled}[seed/2%2](seed) {
 				arena.Apply(step)
 				s := mounttree.Root{Path: layouts.Root, KeepRoot: seed%2 == 0}
-				around, whole := lookAt(t, s, kernel.Surroundings), lookAt(t, s, kernel.Everything)
+				around, whole := lookAt(t, s, kernel.RelatedMounts), lookAt(t, s, kernel.WholeTable)
 				if got, want := verdicts(around), verdicts(whole); !slices.Equal(got, want) {
 					t.Fatalf("seed %d, after %q: got %q, want %q", seed, step, got, want)
 				}
@@ -70,7 +70,7 @@ func TestMountsAroundTheRootGiveTheSameTreeAsTheWholeTable(t *testing.T) {
 func TestSubtreeShowsEveryMountUnderThePath(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		under := func(tree *mounttree.Tree) (ids []uint64) {
-			for _, n := range tree.Order {
+			for _, n := range tree.UnmountOrder {
 				if mounttree.Within(n.Path, layouts.Root) {
 					ids = append(ids, n.ID)
 				}
@@ -83,10 +83,10 @@ func TestSubtreeShowsEveryMountUnderThePath(t *testing.T) {
 			for _, step := range layouts.Tangled(seed) {
 				arena.Apply(step)
 				s := mounttree.Root{Path: layouts.Root, KeepRoot: seed%2 == 0}
-				subtree, listed := lookAt(t, s, kernel.Subtree), lookAt(t, s, kernel.Everything)
+				subtree, listed := lookAt(t, s, kernel.Subtree), lookAt(t, s, kernel.WholeTable)
 				if subtree != nil && (!agree(subtree, listed) || !slices.Equal(under(subtree), under(listed))) {
-					t.Fatalf("seed %d, after %q: got %v, listed %v", seed, step, subtree.Order, listed.Order)
-				} else if subtree != nil && len(subtree.Order) > 0 {
+					t.Fatalf("seed %d, after %q: got %v, listed %v", seed, step, subtree.UnmountOrder, listed.UnmountOrder)
+				} else if subtree != nil && len(subtree.UnmountOrder) > 0 {
 					answered++
 				}
 			}
@@ -106,7 +106,7 @@ func TestProbeAgreesWithTheTable(t *testing.T) {
 				arena.Apply(step)
 				probed, listed := look(t, mounttree.Root{Path: layouts.Root, KeepRoot: seed%2 == 0})
 				if probed != nil && !agree(probed, listed) {
-					t.Fatalf("seed %d, after %q: probed %v, listed %v", seed, step, probed.Order, listed.Order)
+					t.Fatalf("seed %d, after %q: probed %v, listed %v", seed, step, probed.UnmountOrder, listed.UnmountOrder)
 				}
 			}
 			arena.Close()
@@ -116,16 +116,16 @@ func TestProbeAgreesWithTheTable(t *testing.T) {
 
 // agree reports whether the table confirms that each probed mount may be tried unseen.
 func agree(probed, listed *mounttree.Tree) bool {
-	for _, n := range probed.Order {
+	for _, n := range probed.UnmountOrder {
 		same := listed.Table.Node(n.ID)
 		if !sys.KernelAtLeast(6, 13) {
 			n.Source = same.Source
 		}
-		if n.Mount != same.Mount || n.SharedSite() != same.SharedSite() || same.NeedsCut || !slices.Contains(listed.Order, same) {
+		if n.Mount != same.Mount || n.PropagationDentry() != same.PropagationDentry() || same.NeedsRslave || !slices.Contains(listed.UnmountOrder, same) {
 			return false
 		}
 	}
-	return (len(probed.Order) == 0) == (len(listed.Order) == 0)
+	return (len(probed.UnmountOrder) == 0) == (len(listed.UnmountOrder) == 0)
 }
 
 func TestProbeAnswersForASmallTreeOnly(t *testing.T) {
@@ -156,7 +156,7 @@ func TestRenameCannotCarryAMountPastTheProbe(t *testing.T) {
 			}
 		}()
 		for range layouts.Count(3000) {
-			if probed, _ := look(t, mounttree.Root{Path: "/r"}); probed != nil && len(probed.Order) == 0 {
+			if probed, _ := look(t, mounttree.Root{Path: "/r"}); probed != nil && len(probed.UnmountOrder) == 0 {
 				t.Error("the probe is sure that nothing is mounted")
 				break
 			}

@@ -21,8 +21,8 @@ type target struct {
 	mount mounttree.Mount
 }
 
-// Check reports whether m's path leads to m, through no symlink.
-func Check(t *worker.Task, m mounttree.Mount) error {
+// CheckPath reports whether m's path leads to m, through no symlink.
+func CheckPath(t *worker.Task, m mounttree.Mount) error {
 	g := target{t, m}
 	dir, name, err := g.pinParent()
 	if err != nil {
@@ -32,15 +32,15 @@ func Check(t *worker.Task, m mounttree.Mount) error {
 	return g.check(dir, name)
 }
 
-// AskServer returns when the server of a network or FUSE mount has answered, if only with an
+// PingServer returns when the server of a network or FUSE mount has answered, if only with an
 // error. No client answers statfs from its cache. The mount is busy until then.
-func AskServer(t *worker.Task, m mounttree.Mount) error {
+func PingServer(t *worker.Task, m mounttree.Mount) error {
 	pin, err := target{t, m}.pin()
 	if err != nil {
 		return err
 	}
 	defer sys.Close(pin)
-	t.Beat()
+	t.NoteProgress()
 	return sys.Retry(func() error { return unix.Fstatfs(pin, new(unix.Statfs_t)) })
 }
 
@@ -51,8 +51,8 @@ func (g target) pinParent() (dir int, name string, err error) {
 		// umount2 on the caller's root remounts it read-only and reports success.
 		return -1, "", fault.Invalid("the root directory is never touched")
 	}
-	dir, name, err = sys.PinParent(g.mount.Path)
-	g.task.Beat()
+	dir, name, err = sys.OpenPathParent(g.mount.Path)
+	g.task.NoteProgress()
 	return dir, name, orElsewhere(err)
 }
 
@@ -73,12 +73,12 @@ func (g target) check(dir int, name string) error {
 			return elsewhereUnless(unique == m.UniqueID)
 		}
 	default:
-		if id, ok := sys.QuickIdentity(dir, name); ok {
-			return elsewhereUnless(id.Mount == m.ID && g.mayHold(id.File))
+		if id, ok := sys.StatxIdentity(dir, name); ok {
+			return elsewhereUnless(id.MountID == m.ID && g.mayHold(id.File))
 		}
 	}
-	pin, err := sys.Pin(dir, name)
-	if sys.RootRefuses(dir, err) { // it cannot even be pinned, but umount2 still takes it
+	pin, err := sys.OpenPath(dir, name)
+	if sys.IsUnopenableMountRoot(dir, err) { // it cannot even be pinned, but umount2 still takes it
 		return g.checkByTable(dir)
 	} else if err != nil {
 		return orElsewhere(err)
@@ -97,7 +97,7 @@ func elsewhereUnless(same bool) error {
 // checkPin does not need an answer from the filesystem, which may be dead.
 func (g target) checkPin(pin int) error {
 	m := g.mount
-	if id, err := g.task.View.MountID(pin); err != nil || id != m.ID {
+	if id, err := g.task.Namespace.MountID(pin); err != nil || id != m.ID {
 		return cmp.Or(err, errElsewhere)
 	}
 	if m.UniqueID == 0 {
@@ -119,7 +119,7 @@ func (g target) checkStillMounted() error {
 	if g.mount.UniqueID == 0 {
 		return nil
 	}
-	_, err := g.task.View.ListedID(g.mount.UniqueID)
+	_, err := g.task.Namespace.MountinfoID(g.mount.UniqueID)
 	if err == unix.ENOSYS {
 		return elsewhereUnless(g.mount.UniqueID != inFlux)
 	}
@@ -154,14 +154,14 @@ func (g target) checkByTable(dir int) error {
 	if err != nil {
 		return err
 	}
-	dirMount, err := g.task.View.MountID(dir)
+	dirMount, err := g.task.Namespace.MountID(dir)
 	if err != nil {
 		return err
 	}
-	table := mounttree.Link(mounts)
+	table := mounttree.NewTable(mounts)
 	parent, _ := mounttree.Split(m.Path)
-	top, around := table.At(m.Path), table.At(parent)
-	if top == nil || top.ID != m.ID || !top.SameData(&m) || around != nil && around.ID != dirMount {
+	top, around := table.MountAt(m.Path), table.MountAt(parent)
+	if top == nil || top.ID != m.ID || !top.ShowsSameDir(&m) || around != nil && around.ID != dirMount {
 		return errElsewhere
 	}
 	return g.checkStillMounted()
@@ -177,8 +177,8 @@ func (g target) pin() (int, error) {
 		return -1, err
 	}
 	defer sys.Close(dir)
-	pin, err := sys.Pin(dir, name)
-	if sys.RootRefuses(dir, err) {
+	pin, err := sys.OpenPath(dir, name)
+	if sys.IsUnopenableMountRoot(dir, err) {
 		return -1, fault.Wrap(err, errRootRefuses)
 	} else if err != nil {
 		return -1, orElsewhere(err)

@@ -52,7 +52,7 @@ func readUntilAgreed(read func() ([]mounttree.Mount, bool, error), roots map[str
 }
 
 func readOwn(t *worker.Task, p parser) (mounts []mounttree.Mount, changed bool, err error) {
-	fd, err := t.View.OpenThreadFile("mountinfo", unix.O_RDONLY)
+	fd, err := t.Namespace.OpenThreadFile("mountinfo", unix.O_RDONLY)
 	if err != nil {
 		return nil, false, err
 	}
@@ -68,7 +68,7 @@ func readOwn(t *worker.Task, p parser) (mounts []mounttree.Mount, changed bool, 
 
 // TableOf returns the mount table of another process.
 func TableOf(t *worker.Task, pid string) ([]mounttree.Mount, error) {
-	fd, err := t.View.OpenProc(pid+"/mountinfo", unix.O_RDONLY)
+	fd, err := t.Namespace.OpenProc(pid+"/mountinfo", unix.O_RDONLY)
 	if err != nil {
 		return nil, err
 	}
@@ -92,10 +92,10 @@ func dropReusedIDs(mounts []mounttree.Mount) []mounttree.Mount {
 // FSType names the filesystem that fd is on, or returns "" for a local one that
 // it cannot name. It asks the filesystem itself only when nothing else will tell.
 func FSType(t *worker.Task, fd int) (string, error) {
-	if m, ok := t.View.StatMount(fd); ok {
+	if m, ok := t.Namespace.StatMount(fd); ok {
 		return m.FSType, nil
 	}
-	id, err := t.View.MountID(fd)
+	id, err := t.Namespace.MountID(fd)
 	if err != nil {
 		return "", err
 	}
@@ -103,7 +103,7 @@ func FSType(t *worker.Task, fd int) (string, error) {
 	if last := len(mounts) - 1; err == nil && last >= 0 && mounts[last].ID == id {
 		return mounts[last].FSType, nil
 	}
-	if err := t.Err(); err != nil {
+	if err := t.Ctx.Err(); err != nil {
 		return "", err
 	}
 	return typeByMagic(fd)

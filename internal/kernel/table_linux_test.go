@@ -47,7 +47,7 @@ func TestNewerMountKeepsAReusedID(t *testing.T) {
 func TestTableReadStopsWithItsContext(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	read := make(chan error, 1)
-	_ = worker.DoAlone(ctx, worker.Work{Name: "read"}, func(task *worker.Task) error {
+	_ = worker.RunWithoutPool(ctx, worker.Work{Name: "read"}, func(task *worker.Task) error {
 		cancel()
 		_, err := Table(task, nil)
 		read <- err

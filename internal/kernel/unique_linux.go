@@ -25,11 +25,11 @@ const (
 // is paired with a line only if nothing changed in between, or if it was learnt before
 // the line was read. If that mount is still there later, it had the line's ID all along.
 func (l *Listing) read(t *worker.Task, roots map[string]bool) error {
-	w, err := t.View.Watch()
+	w, err := t.Namespace.Watch()
 	if err != nil {
 		return err
 	}
-	defer t.View.Unwatch(w)
+	defer t.Namespace.Unwatch(w)
 	unique, listErr := listAll(t)
 	l.All, err = readTable(t, roots, parser{lines: len(unique), overlays: l.Overlays})
 	switch {
@@ -38,7 +38,7 @@ func (l *Listing) read(t *worker.Task, roots map[string]bool) error {
 	case listErr != nil:
 		return l.identifyByPath(t, w, roots)
 	case len(unique) > 0:
-		l.Newest = unique[len(unique)-1]
+		l.NewestID = unique[len(unique)-1]
 	}
 	if w.Changed() || len(unique) != len(l.All) { // mountinfo omits a mount that was renamed out of its parent
 		return identifyByStatmount(t, unique, l.All)
@@ -51,24 +51,24 @@ func (l *Listing) read(t *worker.Task, roots map[string]bool) error {
 
 func listAll(t *worker.Task) (unique []uint64, err error) {
 	buffer := make([]uint64, listBatch)
-	for last := uint64(0); t.Err() == nil; last = unique[len(unique)-1] {
-		batch, err := t.View.ListMounts(last, buffer)
+	for last := uint64(0); t.Ctx.Err() == nil; last = unique[len(unique)-1] {
+		batch, err := t.Namespace.ListMounts(last, buffer)
 		if unique = append(unique, batch...); len(batch) < listBatch {
 			return unique, err
 		}
-		t.Beat()
+		t.NoteProgress()
 	}
-	return nil, t.Err()
+	return nil, t.Ctx.Err()
 }
 
 func identifyByStatmount(t *worker.Task, unique []uint64, mounts []mounttree.Mount) error {
 	byID := make(map[uint64]uint64, len(unique))
 	unpaired := uint64(inFlux)
 	for _, u := range unique {
-		t.Beat()
-		switch id, err := t.View.ListedID(u); {
-		case t.Err() != nil:
-			return t.Err()
+		t.NoteProgress()
+		switch id, err := t.Namespace.MountinfoID(u); {
+		case t.Ctx.Err() != nil:
+			return t.Ctx.Err()
 		case err == nil:
 			byID[id] = u
 		case err == unix.ENOSYS: // a hidden mount has a line too, and goes by its reusable ID
@@ -107,11 +107,11 @@ func (l *Listing) identifyByPath(t *worker.Task, w sys.Watch, roots map[string]b
 	}
 	for path := range paths {
 		id, unique, err := idsAt(path)
-		if sys.Exhausted(err) {
+		if sys.IsOutOfResources(err) {
 			return err
 		}
-		if t.Beat(); t.Err() != nil {
-			return t.Err()
+		if t.NoteProgress(); t.Ctx.Err() != nil {
+			return t.Ctx.Err()
 		}
 		byID[id] = unique
 	}
@@ -138,12 +138,12 @@ func localPaths(mounts []mounttree.Mount, roots map[string]bool) map[string]bool
 
 // idsAt returns both IDs of the one mount that path leads to.
 func idsAt(path string) (id, unique uint64, err error) {
-	pin, err := sys.PinPath(path)
+	pin, err := sys.OpenPathAbs(path)
 	if err != nil {
 		return 0, 0, err
 	}
 	defer sys.Close(pin)
-	identity, _ := sys.QuickIdentity(pin, "")
+	identity, _ := sys.StatxIdentity(pin, "")
 	unique, err = sys.UniqueMountID(pin, "")
-	return identity.Mount, unique, err
+	return identity.MountID, unique, err
 }

@@ -23,8 +23,8 @@ const (
 	spinTime = 50 * time.Millisecond
 )
 
-// MakeSlave makes m and all below it slaves, so that no unmount there spreads.
-func MakeSlave(t *worker.Task, m mounttree.Mount) error {
+// MakeRslave makes m and all below it slaves, so that no unmount there spreads.
+func MakeRslave(t *worker.Task, m mounttree.Mount) error {
 	g := target{t, m}
 	pin, err := g.pin()
 	if err != nil {
@@ -35,11 +35,11 @@ func MakeSlave(t *worker.Task, m mounttree.Mount) error {
 }
 
 func (g target) cut(pin int) error {
-	path, err := g.task.View.PathOf(pin)
-	if err = cmp.Or(err, g.task.Err()); err != nil {
+	path, err := g.task.Namespace.ProcFDPath(pin)
+	if err = cmp.Or(err, g.task.Ctx.Err()); err != nil {
 		return err
 	}
-	return sys.MakeSlave(path)
+	return sys.MakeRslave(path)
 }
 
 // Unmount unmounts m and no other mount that its path may lead to.
@@ -75,7 +75,7 @@ func (u unmount) byPin() error {
 	if err := u.cut(pin); err != nil && (u.mount.PeerGroup != 0 || err != unix.EPERM && err != unix.EACCES && err != unix.ENOSYS) {
 		return err
 	}
-	path, err := u.task.View.PathOf(pin)
+	path, err := u.task.Namespace.ProcFDPath(pin)
 	if err != nil {
 		return err
 	}
@@ -109,7 +109,7 @@ func (u unmount) once() error {
 		return err
 	}
 	defer sys.Close(dir)
-	parent, err := u.task.View.PathOf(dir)
+	parent, err := u.task.Namespace.ProcFDPath(dir)
 	if err != nil {
 		return err
 	}
@@ -120,7 +120,7 @@ func (u unmount) once() error {
 	}
 	// An unmount can block for minutes after its mount has gone, and dir would keep the
 	// parent busy all that time.
-	err = u.task.IfBlocked(func() error { return u.call(path, flags) }, func() { sys.Void(dir) })
+	err = u.task.ReleaseIfBlocked(func() error { return u.call(path, flags) }, func() { sys.CloseKeepingNumber(dir) })
 	if err == unix.ENOTDIR {
 		return unix.EAGAIN // the thread did not get to run before that
 	}
@@ -131,21 +131,21 @@ func (u unmount) once() error {
 // between the two, the mark lands on the layer beneath or on a newcomer, and a check
 // after the mark would clear it. So the proof is that no mount changed meanwhile.
 func (u unmount) checkAndMark(dir int, name, path string) (flags int, gone bool, err error) {
-	w, err := u.task.View.Watch()
+	w, err := u.task.Namespace.Watch()
 	if err != nil {
 		return 0, false, err
 	}
-	defer u.task.View.Unwatch(w)
+	defer u.task.Namespace.Unwatch(w)
 	for tries := 1; ; tries++ {
-		u.task.Beat()
-		if err := cmp.Or(u.task.Err(), u.check(dir, name)); err != nil {
+		u.task.NoteProgress()
+		if err := cmp.Or(u.task.Ctx.Err(), u.check(dir, name)); err != nil {
 			return 0, false, err
 		}
 		if flags, gone, err = u.mark(path); gone || err != nil || !w.Changed() {
 			return flags, gone, err
 		}
 		// Any change in the namespace gets here, so a lookup that may ask a server is not repeated.
-		if tries == quickChecks || !u.task.Work.Local {
+		if tries == quickChecks || !u.task.Work.LocalPath {
 			return flags, false, u.checkByTable(dir)
 		}
 	}
@@ -189,11 +189,11 @@ func explainDenial(t *worker.Task, err error, forced bool) error {
 	switch {
 	case err != unix.EPERM:
 		return err
-	case !t.View.Capable(unix.CAP_SYS_ADMIN):
+	case !t.Namespace.Capable(unix.CAP_SYS_ADMIN):
 	case forced:
 		err = fault.New(err, despite, "forcing needs that in the machine's own user namespace, and outside any sandbox that forbids it; do without Force")
 	default:
 		err = fault.New(err, despite, "allow umount2 and mount in its seccomp filter or security profile; in a user namespace, work in a mount namespace made there")
 	}
-	return fault.Wrap(err, fault.ErrNoRight)
+	return fault.Wrap(err, fault.ErrNotPermitted)
 }

@@ -16,20 +16,20 @@ type alias struct {
 
 // An Obstacle is a mount that stays, on an entry that a removal would have to delete.
 type Obstacle struct {
-	Name string // the entry, by the root's path
-	Path string // where the mount shows
-	// Buried is set if it stops no removal, but a disk on the root hides it: see findBuried.
-	Buried bool
+	Entry string // the entry, by the root's path
+	Path  string // where the mount shows
+	// HiddenByRootMount is set if it stops no removal, but a disk on the root hides it: see findBuried.
+	HiddenByRootMount bool
 }
 
 func (tree *Tree) findAliases() (aliases []alias) {
 	for i := range tree.Table.nodes {
 		n := &tree.Table.nodes[i]
-		if n.Parent == nil || n.Parent.Taken() || n.Taken() || tree.dirs[n.Parent.device()] == nil {
+		if n.Parent == nil || n.Parent.ToUnmount() || n.ToUnmount() || tree.dirs[n.Parent.device()] == nil {
 			continue
 		}
 		dir, name := tree.dirs.Find(n.site())
-		if root := tree.roots[dir]; root != nil && n.Parent != root.Base && (name != root.Path || !root.KeepRoot) {
+		if root := tree.roots[dir]; root != nil && n.Parent != root.ContainingMount && (name != root.Path || !root.KeepRoot) {
 			aliases = append(aliases, alias{n, name, root})
 		}
 	}
@@ -39,16 +39,16 @@ func (tree *Tree) findAliases() (aliases []alias) {
 // AddInnerRoot lets EntryAt and SourceOf know a root that lies in the tree, on a mount that stays.
 func (tree *Tree) AddInnerRoot(path string) {
 	parent, _ := Split(path)
-	if holder := tree.Table.At(parent); holder != nil && holder.Stays {
+	if holder := tree.Table.MountAt(parent); holder != nil && holder.Stays {
 		tree.dirs.Add(&holder.Mount, path)
 	}
 }
 
 // EntryAt returns the entry of a root that the path leads to, by whichever name of the root, or "".
 func (tree *Tree) EntryAt(path string) string {
-	holder := tree.Table.At(path)
+	holder := tree.Table.MountAt(path)
 	if holder != nil {
-		_, entry := tree.dirs.Find(holder.SiteOf(path))
+		_, entry := tree.dirs.Find(holder.DentryAt(path))
 		return entry
 	}
 	if Nearest(tree.roots, path) != nil { // on a chroot's own mount
@@ -62,7 +62,7 @@ func (tree *Tree) SourceOf(m *Mount) string {
 	if strings.HasSuffix(m.FSRoot, "//deleted") {
 		return ""
 	}
-	if _, entry := tree.dirs.Find(m.SiteOf(m.Path)); entry != "" || tree.Table.slash != nil {
+	if _, entry := tree.dirs.Find(m.DentryAt(m.Path)); entry != "" || tree.Table.slash != nil {
 		return entry
 	}
 	// The table does not say where a chroot lies in its filesystem, so any directory may be its /.
@@ -75,11 +75,11 @@ func (tree *Tree) SourceOf(m *Mount) string {
 }
 
 // MustGo reports whether n is to be unmounted, and lies where a look at the root proves that.
-func (n *Node) MustGo() bool { return n.Taken() && !n.adopted }
+func (n *Node) MustGo() bool { return n.ToUnmount() && !n.adopted }
 
 // MayGo reports whether n is to be unmounted, or may go along with a mount that is. Each unmount
 // changes what the next one spreads to, so that holds for any twin.
-func (n *Node) MayGo() bool { return n.Taken() || n.own || n.isTwin }
+func (n *Node) MayGo() bool { return n.ToUnmount() || n.own || n.isTwin }
 
 // markOwn marks the aliases that are the tree's, with all that is inside them.
 // One that was so at the earlier look still is, though the twin that showed it has been unmounted.
@@ -89,7 +89,7 @@ func (tree *Tree) markOwn(aliases []alias, earlier *Tree) {
 		twinned[n.Path] = true
 	}
 	for _, a := range aliases {
-		wasOwn := earlier != nil && earlier.Table.Lists(a.Mount) && earlier.Table.Node(a.ID).own
+		wasOwn := earlier != nil && earlier.Table.Contains(a.Mount) && earlier.Table.Node(a.ID).own
 		if !a.own && !a.inTree && tree.owns(a, twinned[a.name] || wasOwn) {
 			a.Walk(func(n *Node) { n.own, n.Root = true, a.root })
 		}
@@ -99,9 +99,9 @@ func (tree *Tree) markOwn(aliases []alias, earlier *Tree) {
 // owns reports whether an alias is the tree's. It is not if the root itself lies in a
 // view of somebody else's directory: /jail/dev/pts has no claim on the host's /dev/pts.
 func (tree *Tree) owns(a alias, twinned bool) bool {
-	base, view := a.root.Base, a.Parent
+	base, view := a.root.ContainingMount, a.Parent
 	switch {
-	case a.holds(base), tree.selection.LayersOnly && a.name != a.root.Path:
+	case a.holds(base), tree.selection.MountPointOnly && a.name != a.root.Path:
 		return false
 	case view.age > base.age:
 		return base.Master == 0 || base.Master != view.PeerGroup
@@ -112,7 +112,7 @@ func (tree *Tree) owns(a alias, twinned bool) bool {
 	// A copy may have lost its twin to an earlier call that failed. It is still known for a copy
 	// in a slave view, such as a container's /host, and it is nobody's if it is hidden.
 	isSlave := view.PeerGroup != base.PeerGroup
-	return twinned || a.age > base.age || isSlave || tree.selection.LayersOnly && !tree.Table.passesThrough(a.Node)
+	return twinned || a.age > base.age || isSlave || tree.selection.MountPointOnly && !tree.Table.passesThrough(a.Node)
 }
 
 // adopt adds to the tree what is its own outside the root's path, and would not go by
@@ -140,7 +140,7 @@ func (tree *Tree) adopt(aliases []alias) bool {
 	tree.list(stranded)
 	for _, a := range aliases {
 		if !a.adopted {
-			tree.Obstacles = append(tree.Obstacles, Obstacle{Name: a.name, Path: a.Path})
+			tree.Obstacles = append(tree.Obstacles, Obstacle{Entry: a.name, Path: a.Path})
 		} else if !a.Parent.inTree {
 			a.Walk(func(n *Node) { n.PathInRoot = Rebase(n.Path, a.Path, a.name) })
 			if tree.removes(a.name) {
@@ -158,8 +158,8 @@ func (tree *Tree) adopt(aliases []alias) bool {
 func (tree *Tree) findBuried() {
 	disks := map[string]*Node{}
 	for _, root := range tree.selection.Roots {
-		if root.Base != nil && root.Base.Path == root.Path {
-			disks[root.Path] = root.Base
+		if root.ContainingMount != nil && root.ContainingMount.Path == root.Path {
+			disks[root.Path] = root.ContainingMount
 		}
 	}
 	for i := 0; i < len(tree.Table.nodes) && len(disks) > 0; i++ {
@@ -169,7 +169,7 @@ func (tree *Tree) findBuried() {
 			continue
 		}
 		if n.Parent == disk.bottom.Parent || n.Parent.bottom == disk.bottom {
-			tree.Obstacles = append(tree.Obstacles, Obstacle{Name: n.Path, Path: n.Path, Buried: true})
+			tree.Obstacles = append(tree.Obstacles, Obstacle{Entry: n.Path, Path: n.Path, HiddenByRootMount: true})
 		}
 	}
 }

@@ -6,12 +6,12 @@ import "slices"
 // than it saves.
 const maxWanted = 32
 
-// Around returns the mounts that can bear on the roots, in their order. Select finds the same tree
+// FilterRelated returns the mounts that can bear on the roots, in their order. Select finds the same tree
 // in them as in the whole table, and on a crowded host it takes a fraction of the time.
 //
 // They are the mounts at, below and above each root, and the same for every other path that
 // shows one of those directories: the twins and the root's other names are there.
-func Around(mounts []Mount, roots []*Root) []Mount {
+func FilterRelated(mounts []Mount, roots []*Root) []Mount {
 	if isChroot(mounts) { // there a twin is known only by how its path ends
 		return mounts
 	}

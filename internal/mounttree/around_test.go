@@ -20,7 +20,7 @@ func TestAroundKeepsWhatBearsOnTheRootFromAfar(t *testing.T) {
 		"one that passes unmounts on":         {[]mounttree.Mount{slash, other, volume, slave}, []mounttree.Mount{slash, volume, slave}},
 		"a chroot":                            {[]mounttree.Mount{other, volume}, []mounttree.Mount{other, volume}},
 	} {
-		if got := mounttree.Around(c.table, []*mounttree.Root{{Path: "/r"}}); !slices.Equal(got, c.want) {
+		if got := mounttree.FilterRelated(c.table, []*mounttree.Root{{Path: "/r"}}); !slices.Equal(got, c.want) {
 			t.Errorf("%s: got %v", name, got)
 		}
 	}

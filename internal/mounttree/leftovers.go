@@ -18,15 +18,15 @@ import (
 // mount on a directory that is removed from another namespace, and that spreads to no peer.
 // This file works out which mounts may be left to such a removal.
 
-// A Leftover is a mount point whose mounts go only when it is removed.
-type Leftover struct {
+// A DeferredMountPoint is a mount point whose mounts go only when it is removed.
+type DeferredMountPoint struct {
 	Path   string // by the root's path
-	Site   Site
+	Dentry Dentry
 	mounts map[uint64]Mount // all that sit on it or inside it, by whichever path
 }
 
 // Has reports whether m is one of the mounts that were judged to go with the mount point.
-func (l Leftover) Has(m Mount) bool {
+func (l DeferredMountPoint) Has(m Mount) bool {
 	judged, found := l.mounts[m.ID]
 	// The table marks a bind whose source has gone, as it may have with another leftover.
 	m.FSRoot = strings.TrimSuffix(m.FSRoot, "//deleted")
@@ -36,17 +36,17 @@ func (l Leftover) Has(m Mount) bool {
 
 // siteOf locates an entry at or below the root. The result is false if the table
 // does not say where the root's directory lies, as a chroot's or a fake's does not.
-func (tree *Tree) siteOf(entry string) (Site, bool) {
-	base := cmp.Or(Nearest(tree.roots, entry), new(Root)).Base
+func (tree *Tree) siteOf(entry string) (Dentry, bool) {
+	base := cmp.Or(Nearest(tree.roots, entry), new(Root)).ContainingMount
 	if base == nil || base.device() == (device{}) || !path.IsAbs(base.FSRoot) {
-		return Site{}, false
+		return Dentry{}, false
 	}
-	return base.SiteOf(entry), true
+	return base.DentryAt(entry), true
 }
 
 // MountsOn returns the mounts that removing the entry at site would detach: those on it or
 // on an entry below it, and all that is mounted inside them.
-func (t *Table) MountsOn(site Site) (mounts []*Node) {
+func (t *Table) MountsOn(site Dentry) (mounts []*Node) {
 	for i := range t.nodes {
 		if n := &t.nodes[i]; n.Parent != nil && n.Parent.device() == site.device && Within(n.site().location, site.location) {
 			n.Walk(func(inner *Node) { mounts = append(mounts, inner) })
@@ -57,7 +57,7 @@ func (t *Table) MountsOn(site Site) (mounts []*Node) {
 
 // EachMountIn is MountsOn for every entry of the dirs. It visits each mount with the entry that it
 // would be detached from.
-func (t *Table) EachMountIn(dirs Dirs, visit func(entry string, n *Node)) {
+func (t *Table) EachMountIn(dirs DirIndex, visit func(entry string, n *Node)) {
 	for i := range t.nodes {
 		if n := &t.nodes[i]; n.Parent != nil && dirs[n.Parent.device()] != nil {
 			if _, entry := dirs.Find(n.site()); entry != "" {
@@ -80,9 +80,9 @@ func (t *Table) PathsTo(mounts []*Node) (paths []string) {
 	return slices.Compact(paths)
 }
 
-// LeaveToRemoval reports whether n is a layer of a stack that the caller can take by removing
+// DeferToRemoval reports whether n is a layer of a stack that the caller can take by removing
 // its mount point. If so, that becomes one of the Leftovers.
-func (tree *Tree) LeaveToRemoval(n *Node) bool {
+func (tree *Tree) DeferToRemoval(n *Node) bool {
 	return n.covers() && n.removedAs != "" && tree.leave(n.removedAs)
 }
 
@@ -95,9 +95,9 @@ func (tree *Tree) leave(path string) bool {
 	if !known {
 		return false
 	}
-	leftover := Leftover{path, site, map[uint64]Mount{}}
+	leftover := DeferredMountPoint{path, site, map[uint64]Mount{}}
 	for _, n := range tree.Table.MountsOn(site) {
-		if !n.Taken() && !n.goes && !n.own {
+		if !n.ToUnmount() && !n.goes && !n.own {
 			return false
 		}
 		leftover.mounts[n.ID] = n.Mount
@@ -106,8 +106,8 @@ func (tree *Tree) leave(path string) bool {
 	return true
 }
 
-// Leftovers returns the mount points that have been left to the removal, outer ones first.
-func (tree *Tree) Leftovers() (leftovers []Leftover) {
+// Deferred returns the mount points that have been left to the removal, outer ones first.
+func (tree *Tree) Deferred() (leftovers []DeferredMountPoint) {
 	for _, path := range slices.Sorted(maps.Keys(tree.leftovers)) {
 		leftovers = append(leftovers, tree.leftovers[path])
 	}

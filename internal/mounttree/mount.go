@@ -86,7 +86,7 @@ type Mode struct{ Detach, Force bool }
 // Is reports whether both are the same mount, as far as two looks can tell. The kernel
 // reuses ID at once, and UniqueID never.
 func (m *Mount) Is(other *Mount) bool {
-	return m.ID == other.ID && m.Path == other.Path && m.SameData(other) &&
+	return m.ID == other.ID && m.Path == other.Path && m.ShowsSameDir(other) &&
 		(m.UniqueID == other.UniqueID || m.UniqueID == 0 || other.UniqueID == 0)
 }
 
@@ -94,8 +94,8 @@ type device struct{ major, minor uint32 }
 
 func (m *Mount) device() device { return device{m.Major, m.Minor} }
 
-// SameData reports whether both mounts show the same directory of the same filesystem.
-func (m *Mount) SameData(other *Mount) bool {
+// ShowsSameDir reports whether both mounts show the same directory of the same filesystem.
+func (m *Mount) ShowsSameDir(other *Mount) bool {
 	return m.device() == other.device() && m.FSRoot == other.FSRoot
 }
 

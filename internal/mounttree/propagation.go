@@ -12,13 +12,13 @@ import (
 // is worse than a stranded copy, so a twin is foreign unless some mount of the
 // tree can show it to be a copy.
 func (tree *Tree) judge() {
-	if len(tree.Order) == 0 {
+	if len(tree.UnmountOrder) == 0 {
 		return
 	}
 	index := tree.Table.twinIndex()
 	clear(index.sets) // the tree may have grown
-	for _, n := range slices.Backward(tree.Order) {
-		n.twins, n.Enclosure = index.of(n), tree.enclosure(n)
+	for _, n := range slices.Backward(tree.UnmountOrder) {
+		n.twins, n.OuterMount = index.of(n), tree.enclosure(n)
 		if n.covers() && n.isNested() {
 			n.removedAs = n.Parent.removedAs
 		}
@@ -27,7 +27,7 @@ func (tree *Tree) judge() {
 	for tree.claimCopies() {
 	}
 	losesForeign := map[*twinSet]bool{}
-	for _, n := range slices.Backward(tree.Order) {
+	for _, n := range slices.Backward(tree.UnmountOrder) {
 		if n.twins == nil {
 			continue
 		}
@@ -36,7 +36,7 @@ func (tree *Tree) judge() {
 			loses = n.twins.losesForeign()
 			losesForeign[n.twins] = loses
 		}
-		n.NeedsCut = loses || tree.wantsCutAnyway(n)
+		n.NeedsRslave = loses || tree.wantsCutAnyway(n)
 	}
 	for _, n := range tree.tops {
 		tree.findDoubtfulTwin(n)
@@ -48,14 +48,14 @@ func (tree *Tree) judge() {
 func (tree *Tree) markReached() {
 	// A stack that is left to the removal of its mount point takes no twin along.
 	left := map[string]bool{}
-	for _, n := range tree.Order {
-		if n.NeedsCut && n.covers() && n.removedAs != "" {
+	for _, n := range tree.UnmountOrder {
+		if n.NeedsRslave && n.covers() && n.removedAs != "" {
 			left[n.Path] = true
 		}
 	}
-	for _, n := range tree.Order {
+	for _, n := range tree.UnmountOrder {
 		// Any other mount with nothing to cut is refused, and that error speaks for its twins.
-		if n.twins == nil || n.twins.spreads || n.NeedsCut && n.Enclosure != nil || Nearest(left, n.Path) {
+		if n.twins == nil || n.twins.spreads || n.NeedsRslave && n.OuterMount != nil || Nearest(left, n.Path) {
 			continue
 		}
 		n.twins.spreads = true
@@ -70,10 +70,10 @@ func (tree *Tree) wantsCutAnyway(n *Node) bool {
 	switch {
 	case n.Root.Strict && n.isNested():
 		return true
-	case n.Enclosure != nil:
+	case n.OuterMount != nil:
 		// An anchored or redundant twin is worth a cut, though not a refusal. And a driver's
 		// container does not show the source of a volume, so there every inner mount gets one.
-		return len(n.twins.foreign) > 0 || tree.selection.LayersOnly || n.twinsItsEnclosure() || tree.mayBeUnseenBind(n.Parent)
+		return len(n.twins.foreign) > 0 || tree.selection.MountPointOnly || n.twinsItsEnclosure() || tree.mayBeUnseenBind(n.Parent)
 	}
 	return n.covers() && n.removedAs != "" && tree.Table.mayHaveUnseenTwin(n)
 }
@@ -87,13 +87,13 @@ func (set *twinSet) losesForeign() bool {
 // anchored reports whether a mount that stays is inside n. The kernel does not let an
 // unmount spread to such a mount. A cover is not inside: it would drop into n's place.
 func (n *Node) anchored() bool {
-	return slices.ContainsFunc(n.Children, func(child *Node) bool { return !child.covers() && !child.goes && !child.Taken() })
+	return slices.ContainsFunc(n.Children, func(child *Node) bool { return !child.covers() && !child.goes && !child.ToUnmount() })
 }
 
 // claimCopies goes through the tree, parents first, and reports whether it found
 // more twins that may go.
 func (tree *Tree) claimCopies() (found bool) {
-	for _, n := range slices.Backward(tree.Order) {
+	for _, n := range slices.Backward(tree.UnmountOrder) {
 		if n.twins == nil || len(n.twins.foreign) == 0 {
 			continue
 		}
@@ -114,14 +114,14 @@ func (tree *Tree) isCopy(twin, n *Node, firstCover bool) bool {
 		return false
 	case twin.own, !n.isNested() && !n.adopted:
 		return true // it is on the root's own directory, seen by another path
-	case twin.Parent == nil, !twin.SameData(&n.Mount), n.isUncuttableLayer() && tree.mayBeInService(twin):
+	case twin.Parent == nil, !twin.ShowsSameDir(&n.Mount), n.isUncuttableLayer() && tree.mayBeInService(twin):
 		return false
 	}
 	// An original is older than its copies. So the oldest at a site was made where it
 	// is, also if that is on a copy of the tree.
 	original := twin.age == n.twins.firstOutside && twin.age < n.age
 	// A bind on one mount point is a volume or a subPath, never a data disk.
-	onDisk := n.Parent.Path == n.Root.Path && !tree.selection.LayersOnly
+	onDisk := n.Parent.Path == n.Root.Path && !tree.selection.MountPointOnly
 	return twin.Parent.goes && twin.age > twin.Parent.age && !original ||
 		twin.tucked() && twin.age > n.age ||
 		onDisk && n.cameFirst() && twin.madeInRootSince(n.Parent) ||
@@ -161,9 +161,9 @@ func (tree *Tree) findDoubtfulTwin(bind *Node) {
 	for bind.cover() != nil {
 		bind = bind.cover()
 	}
-	bind.DoubtfulTwin = ""
-	fromDisk := bind.Path == bind.Root.Path && (bind.Root.Base == nil || bind.Root.Base.device() != bind.device())
-	if !fromDisk || !bind.Taken() || bind.Root.Strict || tree.selection.LayersOnly || bind.isSystemDir() {
+	bind.AmbiguousTwin = ""
+	fromDisk := bind.Path == bind.Root.Path && (bind.Root.ContainingMount == nil || bind.Root.ContainingMount.device() != bind.device())
+	if !fromDisk || !bind.ToUnmount() || bind.Root.Strict || tree.selection.MountPointOnly || bind.isSystemDir() {
 		return
 	}
 	doubtful := ""
@@ -173,7 +173,7 @@ func (tree *Tree) findDoubtfulTwin(bind *Node) {
 		}
 		for _, twin := range n.twins.foreign {
 			switch {
-			case twin.Parent == nil, twin.inTree, !twin.SameData(&n.Mount):
+			case twin.Parent == nil, twin.inTree, !twin.ShowsSameDir(&n.Mount):
 			case twin.age < bind.age:
 				return
 			case twin.madeInRootSince(bind) && twin.Parent.age < bind.age:
@@ -181,7 +181,7 @@ func (tree *Tree) findDoubtfulTwin(bind *Node) {
 			}
 		}
 	}
-	bind.DoubtfulTwin = doubtful
+	bind.AmbiguousTwin = doubtful
 }
 
 // copiedBackFrom reports whether n is the copy, on the source of a bind, of a cover
@@ -218,7 +218,7 @@ func (set *twinSet) uncoversForeign() bool {
 // twinsItsEnclosure reports whether the unmount would spread to the very mount
 // that has to be held in order to reach n, which would make it busy.
 func (n *Node) twinsItsEnclosure() bool {
-	return n.Enclosure != nil && n.Enclosure.Parent != nil && n.Enclosure.site() == n.site()
+	return n.OuterMount != nil && n.OuterMount.Parent != nil && n.OuterMount.site() == n.site()
 }
 
 // enclosure returns a mount of the tree above n that a path leads to whenever
@@ -227,7 +227,7 @@ func (tree *Tree) enclosure(n *Node) *Node {
 	if !n.isNested() {
 		return nil
 	}
-	above := n.Parent.Enclosure
+	above := n.Parent.OuterMount
 	if n.Parent.Stays {
 		above = tree.enclosure(n.Parent)
 	}
@@ -237,18 +237,18 @@ func (tree *Tree) enclosure(n *Node) *Node {
 	return n.Parent
 }
 
-// CutFor returns the mount, if any, to make a recursive slave before n is unmounted in that
+// RslaveTarget returns the mount, if any, to make a recursive slave before n is unmounted in that
 // mode. The result is false if n must be left.
 //
 // A lazy unmount takes all descendants along, and so their twins. A forced one takes those
 // that were automounted.
-func (n *Node) CutFor(mode Mode) (target *Node, ok bool) {
-	if n.NeedsCut {
-		return n.Enclosure, n.Enclosure != nil && n.Enclosure.DoubtfulTwin == ""
+func (n *Node) RslaveTarget(mode Mode) (target *Node, ok bool) {
+	if n.NeedsRslave {
+		return n.OuterMount, n.OuterMount != nil && n.OuterMount.AmbiguousTwin == ""
 	}
 	if mode != (Mode{}) {
 		n.Walk(func(descendant *Node) {
-			if descendant.NeedsCut {
+			if descendant.NeedsRslave {
 				target = n
 			}
 		})
@@ -270,7 +270,7 @@ func (n *Node) ForeignTwin() string {
 // paths would show without it, since the table's order is lost in a driver's container.
 
 // isUncuttableLayer reports whether n is such a layer.
-func (n *Node) isUncuttableLayer() bool { return n.covers() && n.Enclosure == nil }
+func (n *Node) isUncuttableLayer() bool { return n.covers() && n.OuterMount == nil }
 
 // isRedundant reports whether n's path would show the same without n, as after this:
 //

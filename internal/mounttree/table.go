@@ -21,12 +21,12 @@ type Node struct {
 	HiddenBy *Node
 	// Stays is set on a mount that is kept, holds a kept one, or is hidden by one.
 	Stays bool
-	// NeedsCut is set if unmounting would take a foreign mount along, unless
-	// Enclosure is made a recursive slave first. Without an Enclosure it must be left.
-	NeedsCut  bool
-	Enclosure *Node
-	// DoubtfulTwin is set on an Enclosure that must not be cut. It is the path of the mount that a cut may strand.
-	DoubtfulTwin string
+	// NeedsRslave is set if unmounting would take a foreign mount along, unless
+	// OuterMount is made a recursive slave first. Without an Enclosure it must be left.
+	NeedsRslave bool
+	OuterMount  *Node
+	// AmbiguousTwin is set on an Enclosure that must not be cut. It is the path of the mount that a cut may strand.
+	AmbiguousTwin string
 
 	age     int  // position in the table: lower is older, where the order was not lost
 	inTree  bool // at or below the root and within reach, or adopted
@@ -56,9 +56,9 @@ type Table struct {
 	twins   *twinIndex
 }
 
-// Link links mounts, which are in the kernel's order and have distinct IDs. It
+// NewTable links mounts, which are in the kernel's order and have distinct IDs. It
 // accepts any such list: a table read while mounts change need not be a tree.
-func Link(mounts []Mount) *Table {
+func NewTable(mounts []Mount) *Table {
 	t := &Table{nodes: make([]Node, len(mounts)), byID: make(map[uint64]*Node, len(mounts)), byPath: map[*Node]map[string]*Node{}}
 	for i, m := range mounts {
 		t.nodes[i] = Node{Mount: m, age: i}
@@ -114,8 +114,8 @@ func (t *Table) breakCycles() {
 	}
 }
 
-// Distinct reports whether every mount has an ID of its own.
-func (t *Table) Distinct() bool { return len(t.byID) == len(t.nodes) }
+// HasDistinctIDs reports whether every mount has an ID of its own.
+func (t *Table) HasDistinctIDs() bool { return len(t.byID) == len(t.nodes) }
 
 // Node returns the mount with that ID, or nil.
 func (t *Table) Node(id uint64) *Node { return t.byID[id] }
@@ -131,8 +131,8 @@ func (t *Table) Mounts() iter.Seq[*Mount] {
 	}
 }
 
-// Lists reports whether m is in the table.
-func (t *Table) Lists(m Mount) bool {
+// Contains reports whether m is in the table.
+func (t *Table) Contains(m Mount) bool {
 	n := t.byID[m.ID]
 	return n != nil && n.Is(&m)
 }
@@ -142,9 +142,9 @@ func (t *Table) HasMountWithin(dir string) bool {
 	return slices.ContainsFunc(t.nodes, func(n Node) bool { return Within(n.Path, dir) })
 }
 
-// At returns the mount that a lookup of path ends in. It is nil in a chroot for
+// MountAt returns the mount that a lookup of path ends in. It is nil in a chroot for
 // a path on the root's own mount, which the table does not list.
-func (t *Table) At(path string) *Node {
+func (t *Table) MountAt(path string) *Node {
 	holder := t.slash
 	for next := t.step(holder, path); next != nil; next = t.step(holder, path) {
 		holder = next
@@ -154,12 +154,12 @@ func (t *Table) At(path string) *Node {
 
 // IsMountPoint reports whether a lookup of path ends at the root of a mount.
 func (t *Table) IsMountPoint(path string) bool {
-	top := t.At(path)
+	top := t.MountAt(path)
 	return top != nil && top.Path == path
 }
 
 // passesThrough reports whether a lookup of n's path enters n.
-func (t *Table) passesThrough(n *Node) bool { return n.holds(t.At(n.Path)) }
+func (t *Table) passesThrough(n *Node) bool { return n.holds(t.MountAt(n.Path)) }
 
 func (n *Node) holds(inner *Node) bool {
 	for inner != nil && inner != n {
@@ -193,7 +193,7 @@ func (t *Table) childrenByPath(parent *Node) map[string]*Node {
 // Refs returns the other mounts of the data at path, or of a part of it. The
 // result is false if the table does not list the mount that holds path.
 func (t *Table) Refs(path string) ([]*Node, bool) {
-	holder := t.At(path)
+	holder := t.MountAt(path)
 	if holder == nil {
 		return nil, false
 	}

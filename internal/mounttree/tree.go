@@ -9,8 +9,8 @@ import (
 type Root struct {
 	Path             string
 	KeepRoot, Strict bool
-	// Base is filled in: the mount that holds the directory and stays, or nil if that is not listed.
-	Base *Node
+	// ContainingMount is filled in: the mount that holds the directory and stays, or nil if that is not listed.
+	ContainingMount *Node
 }
 
 // A Selection says which mounts are to go.
@@ -21,8 +21,8 @@ type Selection struct {
 	// Allows says whether a mount may be detached or forced. Mounts that differ in that are
 	// foreign to each other, or one root's Detach would take a twin that is busy in another.
 	Allows func(*Node) Mode
-	// LayersOnly takes only the mounts on a root itself, and what is inside them.
-	LayersOnly bool
+	// MountPointOnly takes only the mounts on a root itself, and what is inside them.
+	MountPointOnly bool
 	// Removes says which of the roots' entries the caller is going to remove. It is nil for a
 	// caller that only unmounts.
 	Removes func(path string) bool
@@ -31,29 +31,29 @@ type Selection struct {
 // A Tree is the part of a table at and below some roots, by whichever path that is seen.
 type Tree struct {
 	Table *Table
-	// Order lists the mounts to take: children before parents, and a cover
+	// UnmountOrder lists the mounts to take: children before parents, and a cover
 	// before what it hides.
-	Order []*Node
-	// Enclosures lists the mounts that may have to be cut, inner ones first.
-	Enclosures []*Node
+	UnmountOrder []*Node
+	// OuterMounts lists the mounts that may have to be cut, inner ones first.
+	OuterMounts []*Node
 	// Obstacles lists the mounts, other than kept ones, that will still stop a removal
 	// when Order has gone.
 	Obstacles []Obstacle
 
 	selection   Selection
 	roots       map[string]*Root
-	dirs        Dirs    // of the roots, where the table says in which filesystems they lie
-	tops        []*Node // the mounts on the roots' own filesystems, kept ones too
-	outermost   []*Node // those of them that are not inside the mounts of an outer root
+	dirs        DirIndex // of the roots, where the table says in which filesystems they lie
+	tops        []*Node  // the mounts on the roots' own filesystems, kept ones too
+	outermost   []*Node  // those of them that are not inside the mounts of an outer root
 	outsiders   map[device]bool
 	unseenBinds map[*Node]bool
-	leftovers   map[string]Leftover
+	leftovers   map[string]DeferredMountPoint
 }
 
 // Select marks the tree in the table, so a table serves one Select only. earlier is the tree of
 // the same call's last look, or nil.
 func (t *Table) Select(s Selection, earlier *Tree) *Tree {
-	tree := &Tree{Table: t, selection: s, roots: map[string]*Root{}, dirs: Dirs{}, leftovers: map[string]Leftover{}, unseenBinds: map[*Node]bool{}}
+	tree := &Tree{Table: t, selection: s, roots: map[string]*Root{}, dirs: DirIndex{}, leftovers: map[string]DeferredMountPoint{}, unseenBinds: map[*Node]bool{}}
 	for _, tops := range tree.findTops() {
 		if !tops[0].inTree {
 			tree.markKept(tops, nil)
@@ -75,7 +75,7 @@ func (t *Table) Select(s Selection, earlier *Tree) *Tree {
 	}
 	tree.findBuried()
 	// Where the kubelet's directory is bound on itself, a cut strands copies that no path leads to.
-	if s.LayersOnly && len(tree.Obstacles) > 0 && tree.removes(s.Roots[0].Path) { // it has one root
+	if s.MountPointOnly && len(tree.Obstacles) > 0 && tree.removes(s.Roots[0].Path) { // it has one root
 		tree.leave(s.Roots[0].Path)
 	}
 	return tree
@@ -91,13 +91,13 @@ func (tree *Tree) findTops() (byBase [][]*Node) {
 		if !root.KeepRoot {
 			dir, _ = Split(dir)
 		}
-		root.Base = tree.Table.At(dir)
-		if rootsOn[root.Base] == nil {
-			bases, rootsOn[root.Base] = append(bases, root.Base), map[string]*Root{}
+		root.ContainingMount = tree.Table.MountAt(dir)
+		if rootsOn[root.ContainingMount] == nil {
+			bases, rootsOn[root.ContainingMount] = append(bases, root.ContainingMount), map[string]*Root{}
 		}
-		rootsOn[root.Base][root.Path], tree.roots[root.Path] = root, root
+		rootsOn[root.ContainingMount][root.Path], tree.roots[root.Path] = root, root
 		if _, known := tree.siteOf(root.Path); known {
-			tree.dirs.Add(&root.Base.Mount, root.Path)
+			tree.dirs.Add(&root.ContainingMount.Mount, root.Path)
 		}
 	}
 	for _, base := range bases {
@@ -105,8 +105,8 @@ func (tree *Tree) findTops() (byBase [][]*Node) {
 		for _, n := range tree.Table.childrenAndStrays(base) {
 			switch root := Nearest(rootsOn[base], n.Path); {
 			case root == nil:
-			case tree.selection.LayersOnly && n.Path != root.Path:
-				tree.Obstacles = append(tree.Obstacles, Obstacle{Name: n.Path, Path: n.Path})
+			case tree.selection.MountPointOnly && n.Path != root.Path:
+				tree.Obstacles = append(tree.Obstacles, Obstacle{Entry: n.Path, Path: n.Path})
 			default:
 				n.Root, tops = root, append(tops, n)
 			}
@@ -168,10 +168,10 @@ func (tree *Tree) list(siblings []*Node) {
 	for _, n := range siblings {
 		tree.list(n.Children)
 		if len(n.Children) > 0 {
-			tree.Enclosures = append(tree.Enclosures, n)
+			tree.OuterMounts = append(tree.OuterMounts, n)
 		}
 		if !n.Stays {
-			tree.Order, n.allows = append(tree.Order, n), tree.selection.Allows(n)
+			tree.UnmountOrder, n.allows = append(tree.UnmountOrder, n), tree.selection.Allows(n)
 		}
 	}
 }
@@ -189,7 +189,7 @@ func (tree *Tree) Roots() []*Root { return tree.selection.Roots }
 
 // Staying returns the outermost mounts of the tree that stay.
 func (tree *Tree) Staying() []*Node {
-	return slices.DeleteFunc(slices.Clone(tree.tops), (*Node).Taken)
+	return slices.DeleteFunc(slices.Clone(tree.tops), (*Node).ToUnmount)
 }
 
 // Leaves returns the mounts that could go right now. Every other mount in Order
@@ -213,10 +213,10 @@ func (n *Node) Leaves(found []*Node) []*Node {
 	return leaves(n.Children, found)
 }
 
-// SharesAround returns the network mounts that a lookup of n has to pass through and that are
+// NetworkAncestors returns the network mounts that a lookup of n has to pass through and that are
 // to go, outermost first.
-func (n *Node) SharesAround() (shares []*Node) {
-	for ; n.Parent != nil && n.Parent.Taken(); n = n.Parent {
+func (n *Node) NetworkAncestors() (shares []*Node) {
+	for ; n.Parent != nil && n.Parent.ToUnmount(); n = n.Parent {
 		if !n.covers() && n.Parent.IsNetwork() {
 			shares = append(shares, n.Parent)
 		}
@@ -225,9 +225,9 @@ func (n *Node) SharesAround() (shares []*Node) {
 	return shares
 }
 
-// Via returns the nearest network mount that a lookup of n has to pass through,
+// NearestNetworkAncestor returns the nearest network mount that a lookup of n has to pass through,
 // be it in the tree or not, or nil. The mount at / does not count: every lookup starts there.
-func (n *Node) Via() *Node {
+func (n *Node) NearestNetworkAncestor() *Node {
 	for n = n.bottom; n.Parent != nil && n.Parent.Path != "/"; n = n.Parent.bottom {
 		if n.Parent.IsNetwork() {
 			return n.Parent
@@ -245,7 +245,7 @@ func (tree *Tree) MayForce(n *Node) bool {
 	if tree.outsiders == nil {
 		tree.outsiders = map[device]bool{}
 		for i := range tree.Table.nodes {
-			if other := &tree.Table.nodes[i]; !other.allows.Force && (other.Taken() || !other.goes) {
+			if other := &tree.Table.nodes[i]; !other.allows.Force && (other.ToUnmount() || !other.goes) {
 				tree.outsiders[other.device()] = true
 			}
 		}
@@ -253,5 +253,5 @@ func (tree *Tree) MayForce(n *Node) bool {
 	return !tree.outsiders[n.device()]
 }
 
-// Taken reports whether n is to be unmounted.
-func (n *Node) Taken() bool { return n.inTree && !n.Stays }
+// ToUnmount reports whether n is to be unmounted.
+func (n *Node) ToUnmount() bool { return n.inTree && !n.Stays }

@@ -18,14 +18,14 @@ func link(lines ...string) *mounttree.Table {
 		_, _ = fmt.Sscan(line, &m.ID, &m.ParentID, &m.Path, &m.PeerGroup, &m.Minor)
 		mounts = append(mounts, m)
 	}
-	return mounttree.Link(mounts)
+	return mounttree.NewTable(mounts)
 }
 
 // order gives the IDs to take, each followed by the mount to cut first, if any.
 func order(tree *mounttree.Tree) string {
 	var steps []string
-	for _, n := range tree.Order {
-		switch target, ok := n.CutFor(mounttree.Mode{}); {
+	for _, n := range tree.UnmountOrder {
+		switch target, ok := n.RslaveTarget(mounttree.Mode{}); {
 		case !ok:
 			steps = append(steps, fmt.Sprint(n.ID, ":refused"))
 		case target != nil:
@@ -76,12 +76,12 @@ func TestAnyTableGivesAnOrderWithChildrenFirst(t *testing.T) {
 			lines = append(lines, fmt.Sprint(id+1, " ", random.IntN(9), " ", path, " ", random.IntN(3)))
 		}
 		tree := link(lines...).Select(mounttree.Selection{Allows: plainly, Roots: []*mounttree.Root{{Path: "/r", Strict: seed%2 == 0}}}, nil)
-		for i, n := range tree.Order {
-			if earlier := tree.Order[:i]; !mounttree.Within(n.Path, "/r") || slices.Contains(earlier, n) || slices.Contains(earlier, n.Parent) {
+		for i, n := range tree.UnmountOrder {
+			if earlier := tree.UnmountOrder[:i]; !mounttree.Within(n.Path, "/r") || slices.Contains(earlier, n) || slices.Contains(earlier, n.Parent) {
 				t.Fatalf("%q gives %s", lines, order(tree))
 			}
 		}
-		if len(tree.Order) > 0 && len(tree.Leaves()) == 0 {
+		if len(tree.UnmountOrder) > 0 && len(tree.Leaves()) == 0 {
 			t.Fatalf("%q has nothing to begin with", lines)
 		}
 	}

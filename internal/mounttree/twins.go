@@ -6,23 +6,23 @@ import (
 	"strings"
 )
 
-// A Site is the directory entry that a mount sits on.
-type Site struct {
+// A Dentry is the directory entry that a mount sits on.
+type Dentry struct {
 	device   device
 	location string
 }
 
-func (n *Node) site() Site { return n.Parent.SiteOf(n.Path) }
+func (n *Node) site() Dentry { return n.Parent.DentryAt(n.Path) }
 
-// SiteOf returns the entry at a path in m.
-func (m *Mount) SiteOf(path string) Site { return Site{m.device(), m.locate(path)} }
+// DentryAt returns the entry at a path in m.
+func (m *Mount) DentryAt(path string) Dentry { return Dentry{m.device(), m.locate(path)} }
 
-// Dirs has directories by their places in their filesystems, so that what lies in one is known
+// DirIndex has directories by their places in their filesystems, so that what lies in one is known
 // through whichever mount it is seen. The values are their paths.
-type Dirs map[device]map[string]string
+type DirIndex map[device]map[string]string
 
 // Add notes the directory at a path in m.
-func (d Dirs) Add(m *Mount, path string) {
+func (d DirIndex) Add(m *Mount, path string) {
 	if d[m.device()] == nil {
 		d[m.device()] = map[string]string{}
 	}
@@ -30,7 +30,7 @@ func (d Dirs) Add(m *Mount, path string) {
 }
 
 // Find returns the innermost directory that site is within, and the site's path there, or "".
-func (d Dirs) Find(site Site) (dir, entry string) {
+func (d DirIndex) Find(site Dentry) (dir, entry string) {
 	if byLocation := d[site.device]; byLocation != nil {
 		for location := range Upward(site.location) {
 			if dir := byLocation[location]; dir != "" {
@@ -41,11 +41,11 @@ func (d Dirs) Find(site Site) (dir, entry string) {
 	return "", ""
 }
 
-// SharedSite returns what n has in common with every mount that its unmount can reach,
+// PropagationDentry returns what n has in common with every mount that its unmount can reach,
 // or that can reach it.
-func (n *Node) SharedSite() Site {
+func (n *Node) PropagationDentry() Dentry {
 	if n.Parent == nil || n.Parent.PeerGroup == 0 && n.Parent.Master == 0 {
-		return Site{location: n.Path}
+		return Dentry{location: n.Path}
 	}
 	return n.site()
 }
@@ -63,13 +63,13 @@ type twinSet struct {
 }
 
 type twinKey struct {
-	site   Site
+	site   Dentry
 	group  uint64
 	allows Mode
 }
 
 type twinIndex struct {
-	bySite  map[Site][]*Node
+	bySite  map[Dentry][]*Node
 	masters map[uint64]uint64
 	sets    map[twinKey]*twinSet
 	orphans []*Node
@@ -79,7 +79,7 @@ func (t *Table) twinIndex() *twinIndex {
 	if t.twins != nil {
 		return t.twins
 	}
-	x := &twinIndex{bySite: make(map[Site][]*Node, len(t.nodes)), masters: map[uint64]uint64{}, sets: map[twinKey]*twinSet{}}
+	x := &twinIndex{bySite: make(map[Dentry][]*Node, len(t.nodes)), masters: map[uint64]uint64{}, sets: map[twinKey]*twinSet{}}
 	for i := range t.nodes {
 		n := &t.nodes[i]
 		if n.PeerGroup != 0 && n.Master != 0 {
@@ -129,7 +129,7 @@ func (x *twinIndex) collect(key twinKey) *twinSet {
 	return set
 }
 
-func (key twinKey) includes(n *Node) bool { return n.Taken() && n.allows == key.allows }
+func (key twinKey) includes(n *Node) bool { return n.ToUnmount() && n.allows == key.allows }
 
 func (set *twinSet) add(n *Node, inside bool) {
 	if inside {
@@ -148,8 +148,8 @@ func (x *twinIndex) receives(n *Node, group uint64) bool {
 	return n.PeerGroup == group || master == group
 }
 
-// Copies returns n and the other mounts that go when it is unmounted.
-func (t *Table) Copies(n *Node) []*Node {
+// SelfAndTwins returns n and the other mounts that go when it is unmounted.
+func (t *Table) SelfAndTwins(n *Node) []*Node {
 	if set := t.twinIndex().of(n); set != nil {
 		return slices.Concat(set.inside, set.outside)
 	}
@@ -159,14 +159,14 @@ func (t *Table) Copies(n *Node) []*Node {
 // OrderMatters reports whether unmounts in different branches can change what
 // becomes of each other. They can where a cover is copied onto a bind's source.
 func (tree *Tree) OrderMatters() bool {
-	return slices.ContainsFunc(tree.Order, func(n *Node) bool { return n.covers() && n.twins != nil && len(n.twins.outside) > 0 })
+	return slices.ContainsFunc(tree.UnmountOrder, func(n *Node) bool { return n.covers() && n.twins != nil && len(n.twins.outside) > 0 })
 }
 
-// Twins yields each mount outside the tree that an unmount in it could reach, with one of the tree
+// EachOutsideTwin yields each mount outside the tree that an unmount in it could reach, with one of the tree
 // at the same site. It does so too for the mounts of an earlier look that could not see their twins.
-func (tree *Tree) Twins(earlier []*Node, yield func(outside Mount, inside *Node)) {
+func (tree *Tree) EachOutsideTwin(earlier []*Node, yield func(outside Mount, inside *Node)) {
 	seen := map[*twinSet]bool{nil: true}
-	for _, n := range tree.Order {
+	for _, n := range tree.UnmountOrder {
 		if !seen[n.twins] {
 			seen[n.twins] = true
 			for _, outside := range n.twins.outside {
@@ -179,8 +179,8 @@ func (tree *Tree) Twins(earlier []*Node, yield func(outside Mount, inside *Node)
 		if parent == nil || !Within(n.Path, parent.Path) {
 			continue // it has gone too, and its ID may be another's
 		}
-		for _, twin := range tree.Table.Copies(&Node{Mount: n.Mount, Parent: parent, inTree: true}) {
-			if !twin.Taken() && twin.SameData(&n.Mount) {
+		for _, twin := range tree.Table.SelfAndTwins(&Node{Mount: n.Mount, Parent: parent, inTree: true}) {
+			if !twin.ToUnmount() && twin.ShowsSameDir(&n.Mount) {
 				yield(twin.Mount, n)
 			}
 		}

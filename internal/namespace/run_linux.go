@@ -66,7 +66,7 @@ func open(ctx context.Context, path string) (*os.File, error) {
 		return nil, err
 	}
 	var file *os.File // closed by its finalizer if the job wakes too late
-	err = worker.DoAlone(ctx, worker.Work{Name: "open " + path}, func(*worker.Task) error {
+	err = worker.RunWithoutPool(ctx, worker.Work{Name: "open " + path}, func(*worker.Task) error {
 		fd, err := sys.Open(unix.AT_FDCWD, path, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY)
 		if err == nil {
 			file = os.NewFile(uintptr(fd), path)

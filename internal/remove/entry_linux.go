@@ -60,7 +60,7 @@ func (w *walker) removeEmptied(name string) {
 func (w *walker) removeFile(name string) {
 	var err error
 	switch {
-	case w.keeping(name)&(rootpath.Passage|rootpath.Whole) != 0: // a symlink that a kept path runs through
+	case w.keeping(name)&(rootpath.OnKeptPath|rootpath.KeptWhole) != 0: // a symlink that a kept path runs through
 		w.at.stays.Store(true)
 	case (w.DryRun || w.EmptyDirsOnly) && w.isMountPoint(name):
 		err = unix.EXDEV
@@ -134,7 +134,7 @@ func (w *walker) changed() {
 }
 
 func (w *walker) isMountPoint(name string) bool {
-	mounted, _ := w.task.View.IsMountPoint(w.fd(), name)
+	mounted, _ := w.task.Namespace.IsMountPoint(w.fd(), name)
 	return mounted
 }
 
@@ -152,7 +152,7 @@ func (w *walker) failed(name string, err error) {
 		w.removed(name)
 		return
 	default:
-		w.fail(w.pathOf(name), w.ErrBoundary())
+		w.fail(w.pathOf(name), w.BoundaryError())
 	}
 	w.at.stays.Store(true)
 }
@@ -160,7 +160,7 @@ func (w *walker) failed(name string, err error) {
 func (w *walker) describe(name string) diagnose.Entry {
 	e := diagnose.Entry{
 		Task: w.task, Root: w.Root.Path, FSType: w.Root.FSType, Path: w.pathOf(name), Dir: w.fd(), InTree: w.at.parent != nil,
-		Pin: func() (int, error) { return w.pinEntry(name) }, KeepDir: w.KeepDir, Unlock: w.Unlock, AfterUnmount: w.AfterUnmount,
+		OpenPath: func() (int, error) { return w.pinEntry(name) }, KeepDir: w.KeepDir, Unlock: w.Unlock, AfterUnmount: w.AfterUnmount,
 	}
 	if w.at.snapshot != nil {
 		e.Snapshot = w.at.snapshot.path

@@ -23,14 +23,14 @@ var (
 
 // runOnLeftover works from a copy of the namespace, because rmdir and unlink refuse an entry
 // that is a mount point in the caller's own, by any path.
-func (r *removal) runOnLeftover(t *worker.Task, leftover mounttree.Leftover) error {
+func (r *removal) runOnLeftover(t *worker.Task, leftover mounttree.DeferredMountPoint) error {
 	parentPath, name := mounttree.Split(leftover.Path)
 	mounts, err := kernel.Table(t, map[string]bool{r.Root.Path: true})
 	if err != nil {
 		return err
 	}
-	table := mounttree.Link(mounts)
-	onEntry := table.MountsOn(leftover.Site)
+	table := mounttree.NewTable(mounts)
+	onEntry := table.MountsOn(leftover.Dentry)
 	if len(onEntry) == 0 {
 		return nil // they have gone with another leftover, or only a fake mounter lists them
 	}
@@ -42,8 +42,8 @@ func (r *removal) runOnLeftover(t *worker.Task, leftover mounttree.Leftover) err
 	if err != nil {
 		return unlessMissing(err) // another teardown has got there first
 	}
-	return t.View.InSlaveCopy(t, func() error {
-		parent, err := sys.PinDir(parentPath)
+	return t.Namespace.InSlaveCopy(t.Ctx, func() error {
+		parent, err := sys.OpenPathDir(parentPath)
 		if err != nil {
 			return unlessMissing(err)
 		}
@@ -56,7 +56,7 @@ func (r *removal) runOnLeftover(t *worker.Task, leftover mounttree.Leftover) err
 			return err
 		}
 		return r.repeat(t, func(this *round) error {
-			entry, err := t.View.PinInMount(parent, name)
+			entry, err := t.Namespace.OpenPathInMount(parent, name)
 			if err == unix.EXDEV {
 				return errLocked
 			} else if err != nil {
@@ -72,16 +72,16 @@ func (r *removal) runOnLeftover(t *worker.Task, leftover mounttree.Leftover) err
 // identifyParent returns the directory that holds a mount point, after checking that the path
 // still leads through the root.
 func (r *removal) identifyParent(t *worker.Task, path string) (sys.FileID, error) {
-	parent, err := sys.PinDir(path)
+	parent, err := sys.OpenPathDir(path)
 	if err != nil {
 		return sys.FileID{}, err
 	}
 	defer sys.Close(parent)
-	mount, err := t.View.MountID(parent)
-	if err == nil && mount != r.Root.Mount {
+	mount, err := t.Namespace.MountID(parent)
+	if err == nil && mount != r.Root.MountID {
 		err = rootpath.ErrReplaced
 	}
-	if err := cmp.Or(err, r.Root.Confirm(t)); err != nil {
+	if err := cmp.Or(err, r.Root.CheckUnchanged(t)); err != nil {
 		return sys.FileID{}, err
 	}
 	return sys.FileAt(parent, "")
@@ -96,9 +96,9 @@ func uncover(t *worker.Task, paths []string) error {
 		return err
 	}
 	for _, path := range paths {
-		for t.Err() == nil && sys.Unmount(path, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW) == nil {
-			t.Beat()
+		for t.Ctx.Err() == nil && sys.Unmount(path, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW) == nil {
+			t.NoteProgress()
 		}
 	}
-	return t.Err()
+	return t.Ctx.Err()
 }

@@ -20,7 +20,7 @@ const (
 
 var upward = strings.Repeat("../", checkLevels)
 
-func (w *walker) stopped() bool { return w.lost || w.needsInUse.Load() || w.task.Err() != nil }
+func (w *walker) stopped() bool { return w.lost || w.needsInUse.Load() || w.task.Ctx.Err() != nil }
 
 // mayChange must be true right before each change to the tree.
 func (w *walker) mayChange() bool {
@@ -30,7 +30,7 @@ func (w *walker) mayChange() bool {
 		}
 	}
 	w.unchecked--
-	w.task.Beat()
+	w.task.NoteProgress()
 	return !w.stopped()
 }
 
@@ -101,12 +101,12 @@ type shortcut struct{ fd, end int }
 // openParent opens what should be the parent of the current directory.
 func (w *walker) openParent() (int, error) {
 	if end := len(w.path) - len(w.at.name) - 1; end-w.baseEnd > deepBytes && w.placeShortcut(end) {
-		if pin, err := sys.PinBelow(w.shortcut.fd, string(w.path[w.shortcut.end+1:end])); err == nil {
+		if pin, err := sys.OpenPathBelow(w.shortcut.fd, string(w.path[w.shortcut.end+1:end])); err == nil {
 			defer sys.Close(pin)
-			return sys.OpenPinnedDir(pin)
+			return sys.ReopenDir(pin)
 		}
 	}
-	return w.task.View.OpenDirInMount(w.at.fd, "..")
+	return w.task.Namespace.OpenDirInMount(w.at.fd, "..")
 }
 
 // placeShortcut makes sure that the shortcut is a little above the path that ends at end.
@@ -118,7 +118,7 @@ func (w *walker) placeShortcut(end int) bool {
 		return false
 	}
 	end = bytes.LastIndexByte(w.path[:end-shortcutBytes], '/')
-	fd, err := sys.PinBelow(w.baseFD, string(w.path[w.baseEnd+1:end]))
+	fd, err := sys.OpenPathBelow(w.baseFD, string(w.path[w.baseEnd+1:end]))
 	if w.noShortcuts = err != nil; err == nil {
 		w.shortcut = &shortcut{fd, end}
 	}

@@ -26,7 +26,7 @@ type Request struct {
 	AllowNetwork     bool
 	EmptyDirsOnly    bool
 	Unlock           bool
-	Keep             *rootpath.Route
+	Keep             *rootpath.KeepSet
 	// AfterUnmount says that the tree's mounts have been taken, so one that is met is new.
 	AfterUnmount bool
 	// RootOnly removes the root itself, and fails if it holds anything.
@@ -66,7 +66,7 @@ type removal struct {
 // or if it needs InUse: then it is to be run again with that.
 func Run(ctx context.Context, pool *worker.Pool, request Request, failures *fault.List) (needsInUse bool) {
 	r := &removal{Request: request, pool: pool}
-	err := pool.Do(ctx, worker.Work{Name: "remove " + r.Root.Path, Via: r.Root.Via}, r.run)
+	err := pool.RunExclusive(ctx, worker.Work{Name: "remove " + r.Root.Path, ViaMountID: r.Root.ViaMountID}, r.run)
 	if err == nil && r.needsInUse.Load() {
 		return true
 	}
@@ -74,13 +74,13 @@ func Run(ctx context.Context, pool *worker.Pool, request Request, failures *faul
 	return false
 }
 
-// RunOnLeftover removes a mount point of the request's tree that still has the leftover's mounts
+// RunOnDeferred removes a mount point of the request's tree that still has the leftover's mounts
 // on it, with what it holds beneath them. The kernel then detaches them, in use or not.
-func RunOnLeftover(ctx context.Context, pool *worker.Pool, request Request, leftover mounttree.Leftover, failures *fault.List) {
+func RunOnDeferred(ctx context.Context, pool *worker.Pool, request Request, leftover mounttree.DeferredMountPoint, failures *fault.List) {
 	request.InUse = map[string]error{} // the caller has looked for holders
 	r := &removal{Request: request, pool: pool, kinds: []error{fault.ErrMountsRemain}}
 	work := worker.Work{Name: "remove", Mount: mounttree.Mount{Path: leftover.Path}}
-	err := pool.Do(ctx, work, func(t *worker.Task) error { return r.runOnLeftover(t, leftover) })
+	err := pool.RunExclusive(ctx, work, func(t *worker.Task) error { return r.runOnLeftover(t, leftover) })
 	r.finish(leftover.Path, err, failures)
 }
 
@@ -102,9 +102,9 @@ func (r *removal) fail(path string, cause error) {
 	case fault.Errno(cause) == 0, fault.IsAny(cause, syscall.ENOTEMPTY, rootpath.ErrReplaced, fault.ErrMountBoundary):
 		r.failures.Add("remove", path, cause)
 	case errors.Is(cause, syscall.EROFS): // path is that of the filesystem or snapshot
-		r.failures.AddAlike("remove", path, path, cause)
+		r.failures.AddGrouped("remove", path, path, cause)
 	default:
-		r.failures.AddAlike("remove", "", path, cause)
+		r.failures.AddGrouped("remove", "", path, cause)
 	}
 }
 
@@ -114,9 +114,9 @@ func (r *removal) fail(path string, cause error) {
 var ErrHasData = fault.New(syscall.ENOTEMPTY, "it is a file that is not empty",
 	"check the path; if it is right, its data was written while nothing was mounted there, and may be the only copy")
 
-// Refusal returns what no unmount will mend, or nil. The root is on a filesystem of that type.
+// CheckRoot returns what no unmount will mend, or nil. The root is on a filesystem of that type.
 // The very mount at / is excepted, so that a diskless machine can clean up after itself.
-func (r *Request) Refusal(fstype string, onSlash bool) error {
+func (r *Request) CheckRoot(fstype string, onSlash bool) error {
 	switch {
 	case r.EmptyMountedRoot && mounttree.IsKernelInterface(fstype):
 		return fault.New(fs.ErrInvalid, "it is a kernel interface ("+fstype+") and no data disk, so emptying it would change the machine", "check the path")
@@ -129,8 +129,8 @@ func (r *Request) Refusal(fstype string, onSlash bool) error {
 	return nil
 }
 
-// ErrMountedRoot is the refusal for a root that is a mount point.
-func (r *Request) ErrMountedRoot() error {
+// MountedRootError is the refusal for a root that is a mount point.
+func (r *Request) MountedRootError() error {
 	hint := "use Teardown to unmount it, or pass EmptyMountedRoot if it is a disk to be emptied"
 	switch {
 	case r.EmptyMountedRoot:
@@ -138,13 +138,13 @@ func (r *Request) ErrMountedRoot() error {
 	case r.AfterUnmount && r.Keep.Paths[r.Root.Path] != 0:
 		hint = "a mount that holds a kept path stays whole; if it is a disk to be emptied of the rest, pass EmptyMountedRoot"
 	case r.AfterUnmount:
-		return r.ErrBoundary()
+		return r.BoundaryError()
 	}
 	return fault.New(fault.ErrMountBoundary, "it is a mount point", hint)
 }
 
-// ErrBoundary is the refusal for a mount below the root.
-func (r *Request) ErrBoundary() error {
+// BoundaryError is the refusal for a mount below the root.
+func (r *Request) BoundaryError() error {
 	if r.AfterUnmount {
 		return fault.New(fault.ErrMountBoundary, "it has become a mount point during the call", diagnose.StopMounting)
 	}

@@ -57,8 +57,8 @@ func (r *removal) run(t *worker.Task) error { return r.repeat(t, (*round).walk) 
 func (r *removal) repeat(t *worker.Task, walk func(*round) error) error {
 	for n, idle := 1, 0; ; n++ {
 		this := &round{removal: r, task: t}
-		if err := walk(this); err != nil || t.Err() != nil {
-			return cmp.Or(t.Err(), err)
+		if err := walk(this); err != nil || t.Ctx.Err() != nil {
+			return cmp.Or(t.Ctx.Err(), err)
 		}
 		if idle++; this.progress.Load() {
 			idle = 0
@@ -76,7 +76,7 @@ func (r *removal) repeat(t *worker.Task, walk func(*round) error) error {
 }
 
 func (r *round) walk() error {
-	parent, root, err := r.Root.Pin(r.task)
+	parent, root, err := r.Root.Open(r.task)
 	if err == unix.EXDEV {
 		return r.atMountedRoot()
 	} else if err != nil {
@@ -94,7 +94,7 @@ func (r *round) walkFrom(path string, parent, root int) (err error) {
 	if r.rootID, err = sys.FileAt(root, ""); err != nil {
 		return unlessMissing(err)
 	}
-	if r.rootID == r.task.View.ID.Root.File {
+	if r.rootID == r.task.Namespace.ID.Root.File {
 		return rootpath.ErrSlash // a mount that did not say so when it was resolved
 	}
 	w := r.newRootWalker()
@@ -118,7 +118,7 @@ func unlessMissing(err error) error {
 
 func (r *round) atMountedRoot() error {
 	if !r.Unmounted[r.Root.Path] {
-		return r.ErrMountedRoot()
+		return r.MountedRootError()
 	}
 	if !r.KeepDir {
 		r.emit(Event{Path: r.Root.Path})
@@ -126,7 +126,7 @@ func (r *round) atMountedRoot() error {
 	return nil
 }
 
-func (r *round) emit(event Event) { r.task.OnCaller(func() { r.OnEvent(event) }) }
+func (r *round) emit(event Event) { r.task.RunOnCaller(func() { r.OnEvent(event) }) }
 
 // maxHelpers is not tied to the cores, because rmdir mostly waits for the disk. On
 // two cores 15 were no faster. Each walker holds at most seven descriptors.

@@ -11,4 +11,6 @@ import (
 
 func (*removal) run(*worker.Task) error { return errors.ErrUnsupported }
 
-func (*removal) runOnLeftover(*worker.Task, mounttree.Leftover) error { return errors.ErrUnsupported }
+func (*removal) runOnLeftover(*worker.Task, mounttree.DeferredMountPoint) error {
+	return errors.ErrUnsupported
+}

@@ -41,11 +41,11 @@ func (w *walker) pinEntry(name string) (int, error) {
 	if w.at.parent == nil {
 		return sys.Dup(w.rootPin)
 	}
-	return w.task.View.PinInMount(w.fd(), name)
+	return w.task.Namespace.OpenPathInMount(w.fd(), name)
 }
 
 func (w *walker) unlock(fd int, path string) bool {
-	return w.unlocked(path, w.task.View.ClearLockFlags(fd) || w.task.View.GrantOwnerAccess(fd))
+	return w.unlocked(path, w.task.Namespace.ClearLockFlags(fd) || w.task.Namespace.GrantOwnerAccess(fd))
 }
 
 func (w *walker) unlocked(path string, changed bool) bool {
@@ -82,7 +82,7 @@ func (w *walker) unlockSnapshot() bool {
 	fd, err := sys.Dup(w.fd())
 	for d := w.at; d != s.top && err == nil; d = d.parent {
 		below := fd
-		fd, err = w.task.View.OpenDirInMount(below, "..")
+		fd, err = w.task.Namespace.OpenDirInMount(below, "..")
 		sys.Close(below)
 	}
 	if err != nil {

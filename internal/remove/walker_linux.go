@@ -90,7 +90,7 @@ func (w *walker) pathOf(name string) string { return string(w.path) + "/" + name
 
 // keeping looks up an entry of the current directory: by its path, which also covers
 // one that was made after the kept paths were traced, and by the directory's identity.
-func (w *walker) keeping(name string) rootpath.Need {
+func (w *walker) keeping(name string) rootpath.KeepReason {
 	need := w.Keep.Entries[rootpath.Entry{Dir: w.at.id, Name: name}]
 	if w.at.holdsKept {
 		need |= w.Keep.Paths[w.pathOf(name)]
@@ -108,7 +108,7 @@ func (w *walker) removeTree(name string) {
 func (w *walker) empty(name string, pin int) {
 	var fd int
 	err := w.unlocking(name, func() (err error) {
-		fd, err = sys.OpenPinnedDir(pin)
+		fd, err = sys.ReopenDir(pin)
 		return err
 	})
 	if err != nil {
@@ -147,7 +147,7 @@ func (w *walker) enter(name string) {
 	}
 	var fd int
 	err := w.unlocking(name, func() (err error) {
-		fd, err = w.task.View.OpenDirInMount(w.fd(), name)
+		fd, err = w.task.Namespace.OpenDirInMount(w.fd(), name)
 		return err
 	})
 	switch err {
@@ -172,7 +172,7 @@ func (w *walker) descend(name string, fd int) bool {
 		w.at.stays.Store(true)
 		return false
 	}
-	w.at = &directory{parent: w.at, name: name, id: id, fd: fd, holdsKept: w.keeping(name)&rootpath.Passage != 0}
+	w.at = &directory{parent: w.at, name: name, id: id, fd: fd, holdsKept: w.keeping(name)&rootpath.OnKeptPath != 0}
 	w.path = append(append(w.path, '/'), name...)
 	w.unchecked = 0
 	w.noteSnapshot()
@@ -193,7 +193,7 @@ func (w *walker) readBatch() {
 		w.buffer = make([]byte, batchBytes)
 	}
 	batch, err := sys.ReadBatch(w.at.fd, w.buffer)
-	w.task.Beat()
+	w.task.NoteProgress()
 	if w.at.listed = len(batch) == 0; err != nil && err != unix.ENOENT {
 		w.at.stays.Store(true)
 		w.fail(string(w.path), err)
@@ -201,7 +201,7 @@ func (w *walker) readBatch() {
 	var subdirs []string
 	for entry := range batch.Entries() {
 		switch w.at.resume = entry.Next; {
-		case w.keeping(entry.Name)&(rootpath.Whole|rootpath.Skipped) != 0:
+		case w.keeping(entry.Name)&(rootpath.KeptWhole|rootpath.NotEntered) != 0:
 			w.at.stays.Store(true)
 		case entry.IsDot():
 		case entry.MayBeDir():

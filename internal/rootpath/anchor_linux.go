@@ -46,7 +46,7 @@ type anchors struct {
 
 // identify never asks a share about its root, since it may be dead. A shut-down XFS, and an
 // overlay on one, fail every stat with EIO. Nothing can be renamed there either, so the mount says enough.
-func identify(view *sys.View, fd int, fstype string, isMountRoot bool) (_ *anchor, err error) {
+func identify(view *sys.Namespace, fd int, fstype string, isMountRoot bool) (_ *anchor, err error) {
 	a := &anchor{fstype: fstype, isMountRoot: isMountRoot}
 	isShare := isMountRoot && mounttree.IsNetwork(fstype)
 	if !isShare {
@@ -54,13 +54,13 @@ func identify(view *sys.View, fd int, fstype string, isMountRoot bool) (_ *ancho
 	}
 	if isShare || err == unix.EIO && sys.HasShutDown(fd) {
 		a.id, a.uniqueMount = sys.Identity{}, sys.UniqueMountIDByHandle(fd)
-		a.id.Mount, err = view.MountID(fd)
+		a.id.MountID, err = view.MountID(fd)
 		return a, err
 	}
 	if err != nil {
 		return nil, err
 	}
-	a.uniqueMount, a.born, a.notDir, err = sys.Incarnation(fd)
+	a.uniqueMount, a.born, a.notDir, err = sys.UniqueMountIDAndBirthTime(fd)
 	if !mounttree.IsPlainLocal(fstype) {
 		a.born = 0 // an overlay's changes on copy-up, and a server's is whatever it says
 	}
@@ -71,12 +71,12 @@ func identify(view *sys.View, fd int, fstype string, isMountRoot bool) (_ *ancho
 }
 
 // match fails with ErrReplaced unless fd is what the anchor was taken of.
-func (a *anchor) match(view *sys.View, fd int) error {
+func (a *anchor) match(view *sys.Namespace, fd int) error {
 	now, err := identify(view, fd, a.fstype, a.isMountRoot)
 	if err != nil {
 		return err
 	}
-	sameMount := now.id.Mount == a.id.Mount && (now.uniqueMount == a.uniqueMount || now.uniqueMount == 0 || a.uniqueMount == 0)
+	sameMount := now.id.MountID == a.id.MountID && (now.uniqueMount == a.uniqueMount || now.uniqueMount == 0 || a.uniqueMount == 0)
 	sameFile := now.id.File == a.id.File && now.born == a.born
 	if a.handle != "" && now.handle != "" {
 		sameFile = now.handle == a.handle
@@ -100,16 +100,16 @@ func (root *Root) anchor(w *walker, name string, pin int, rules Rules) error {
 	if a.parent, err = a.take(w.task, w.dir, fstype, false); err != nil {
 		return err
 	}
-	a.path, root.Mount, root.FSType, root.Via = root.Path, w.mount, fstype, cmp.Or(a.parent.uniqueMount, w.mount)
+	a.path, root.MountID, root.FSType, root.ViaMountID = root.Path, w.mount, fstype, cmp.Or(a.parent.uniqueMount, w.mount)
 	if pin != unopened {
 		switch self, err := a.take(w.task, pin, fstype, root.Mounted); {
 		case err != nil:
 			return err
-		case self.id.File == w.task.View.ID.Root.File: // under another name, such as a bind of it
+		case self.id.File == w.task.Namespace.ID.Root.File: // under another name, such as a bind of it
 			return ErrSlash
 		case !root.Mounted || rules.KeepsMount:
 			a.self, a.keepsMount = self, rules.KeepsMount
-			root.Mount, root.FSType, root.File, root.NotDir = self.id.Mount, self.fstype, self.id.File, self.notDir
+			root.MountID, root.FSType, root.File, root.NotDir = self.id.MountID, self.fstype, self.id.File, self.notDir
 			return nil
 		}
 	}
@@ -126,7 +126,7 @@ func (a *anchors) take(t *worker.Task, fd int, fstype string, isMountRoot bool) 
 			return nil, err
 		}
 	}
-	taken, err = identify(t.View, fd, fstype, isMountRoot)
+	taken, err = identify(t.Namespace, fd, fstype, isMountRoot)
 	if err != nil || isMountRoot || taken.handle != "" || mounttree.IsPlainLocal(fstype) || mounttree.IsNetwork(fstype) {
 		return taken, err
 	}
@@ -167,7 +167,7 @@ func (a *anchors) release() {
 	go func() { closed <- held.Close() }()
 	select {
 	case <-closed:
-	case <-time.After(worker.Patience):
+	case <-time.After(worker.BlockedAfter):
 	}
 }
 
@@ -176,7 +176,7 @@ func (a *anchors) lookBeneath(w *walker, name string) error {
 	if !mounttree.IsPlainLocal(a.parent.fstype) {
 		return nil // its listing need not agree with stat
 	}
-	err := list(w.task, w.dir, func(entry sys.Entry) bool {
+	err := list(w.task, w.dir, func(entry sys.DirEntry) bool {
 		if entry.Name == name {
 			a.beneath = entry.Inode
 		}
@@ -189,23 +189,23 @@ func (a *anchors) lookBeneath(w *walker, name string) error {
 }
 
 // list visits the entries of a pinned directory for as long as visit wants more.
-func list(t *worker.Task, pin int, visit func(sys.Entry) (more bool)) error {
-	dir, err := sys.OpenPinnedDir(pin)
+func list(t *worker.Task, pin int, visit func(sys.DirEntry) (more bool)) error {
+	dir, err := sys.ReopenDir(pin)
 	if err != nil {
 		return err
 	}
 	defer sys.Close(dir)
-	err = sys.List(dir, make([]byte, 8<<10), func(entry sys.Entry) bool {
-		t.Beat()
-		return visit(entry) && t.Err() == nil
+	err = sys.ReadDir(dir, make([]byte, 8<<10), func(entry sys.DirEntry) bool {
+		t.NoteProgress()
+		return visit(entry) && t.Ctx.Err() == nil
 	})
-	return cmp.Or(err, t.Err())
+	return cmp.Or(err, t.Ctx.Err())
 }
 
-// Pin opens the root and the directory that it was found in, and no others that its
+// Open opens the root and the directory that it was found in, and no others that its
 // path may lead to by now. It fails with ENOENT if the path leads nowhere, and with
 // EXDEV if a mount that was not to be kept hides the root.
-func (root Root) Pin(t *worker.Task) (parent, self int, err error) {
+func (root Root) Open(t *worker.Task) (parent, self int, err error) {
 	a := root.anchors
 	switch {
 	case a == nil: // a name that only a fake knows
@@ -213,7 +213,7 @@ func (root Root) Pin(t *worker.Task) (parent, self int, err error) {
 	case a.parent == nil && !root.Missing:
 		return unopened, unopened, sys.ErrNoMountID
 	}
-	parent, name, err := sys.PinParent(a.path)
+	parent, name, err := sys.OpenPathParent(a.path)
 	switch {
 	case err == unix.ENOTDIR && root.Missing:
 		return unopened, unopened, unix.ENOENT
@@ -223,11 +223,11 @@ func (root Root) Pin(t *worker.Task) (parent, self int, err error) {
 		return unopened, unopened, err
 	}
 	if a.keepsMount || a.parent == nil {
-		self, err = sys.Pin(parent, name)
+		self, err = sys.OpenPath(parent, name)
 	} else {
-		self, err = t.View.PinInMount(parent, name)
+		self, err = t.Namespace.OpenPathInMount(parent, name)
 	}
-	if err == unix.EXDEV || a.keepsMount && sys.RootRefuses(parent, err) {
+	if err == unix.EXDEV || a.keepsMount && sys.IsUnopenableMountRoot(parent, err) {
 		err = cmp.Or(a.recognise(t, parent, unopened), error(unix.EXDEV))
 	} else if err == nil {
 		if err = a.recognise(t, parent, self); err == nil {
@@ -244,14 +244,14 @@ func (a *anchors) recognise(t *worker.Task, parent, self int) error {
 	if a.parent == nil {
 		return ErrReplaced // it was missing
 	}
-	if err := a.parent.match(t.View, parent); err != nil || self == unopened {
+	if err := a.parent.match(t.Namespace, parent); err != nil || self == unopened {
 		return err
 	}
 	a.mu.Lock()
 	known := a.self
 	a.mu.Unlock()
 	if known != nil {
-		return known.match(t.View, self)
+		return known.match(t.Namespace, self)
 	}
 	first, err := a.take(t, self, a.parent.fstype, false)
 	if err != nil {
@@ -267,10 +267,10 @@ func (a *anchors) recognise(t *worker.Task, parent, self int) error {
 	return nil
 }
 
-// Confirm fails with ErrReplaced if the root's path has come to lead to another
+// CheckUnchanged fails with ErrReplaced if the root's path has come to lead to another
 // directory. It has nothing against a path that leads nowhere.
-func (root Root) Confirm(t *worker.Task) error {
-	parent, self, err := root.Pin(t)
+func (root Root) CheckUnchanged(t *worker.Task) error {
+	parent, self, err := root.Open(t)
 	switch err {
 	case nil:
 		sys.Close(parent)

@@ -26,9 +26,9 @@ func Absolute(given string, rules Rules) (string, error) {
 
 func resolve(ctx context.Context, pool *worker.Pool, given, absolute string, rules Rules) (Root, error) {
 	if given != absolute { // a mount may have covered the working directory
-		cwd, pinCwd := path.Clean(strings.TrimSuffix(absolute, given)), pool.View.WorkingDirectory()
-		check := func(t *worker.Task) error { return leadsThere(t.View, cwd, pinCwd) }
-		if err := pool.Do(ctx, worker.Work{Name: "check " + cwd}, check); err != nil {
+		cwd, pinCwd := path.Clean(strings.TrimSuffix(absolute, given)), pool.Namespace.WorkingDirectory()
+		check := func(t *worker.Task) error { return leadsThere(t.Namespace, cwd, pinCwd) }
+		if err := pool.RunExclusive(ctx, worker.Work{Name: "check " + cwd}, check); err != nil {
 			return Root{}, err
 		}
 	}
@@ -55,15 +55,15 @@ func (root *Root) find(t *worker.Task, absolute string, rules Rules) error {
 	case err != nil:
 	case name == "":
 		root.Mounted = true
-	case w.mount == 0 && !t.MayBeFake():
+	case w.mount == 0 && !t.HasCustomMounter():
 		err = sys.ErrNoMountID
 	default:
 		err = root.inspect(&w, name, rules)
 	}
 	root.Missing = isMissing(err)
-	if root.Link && !rules.AnyLink { // a symlink that leads nowhere is just a file
+	if root.IsSymlink && !rules.ReportDanglingLink { // a symlink that leads nowhere is just a file
 		_, endErr := w.walk(root.Path, true)
-		root.Link = !isMissing(endErr) && endErr != unix.ELOOP
+		root.IsSymlink = !isMissing(endErr) && endErr != unix.ELOOP
 	}
 	return unlessMissing(err)
 }
@@ -71,8 +71,8 @@ func (root *Root) find(t *worker.Task, absolute string, rules Rules) error {
 // inspect looks at the walk's last element. From here on the root is this one entry, whatever
 // becomes of its name.
 func (root *Root) inspect(w *walker, name string, rules Rules) error {
-	pin, err := sys.Pin(w.dir, name)
-	if sys.RootRefuses(w.dir, err) {
+	pin, err := sys.OpenPath(w.dir, name)
+	if sys.IsUnopenableMountRoot(w.dir, err) {
 		root.Mounted = true
 		return root.anchor(w, name, unopened, rules)
 	}
@@ -81,20 +81,20 @@ func (root *Root) inspect(w *walker, name string, rules Rules) error {
 	}
 	defer sys.Close(pin)
 	if w.mount != 0 {
-		mount, err := w.task.View.MountID(pin)
+		mount, err := w.task.Namespace.MountID(pin)
 		if err != nil {
 			return err
 		}
 		root.Mounted = mount != w.mount
 	}
-	if !root.Mounted && !rules.LinkAlone {
+	if !root.Mounted && !rules.LinkIsFile {
 		text, err := w.readLink(name)
 		if err != nil {
 			return err
 		}
-		root.Link = text != ""
+		root.IsSymlink = text != ""
 	}
-	if root.Path, err = trueName(w.task.View, pin, root.Path); err != nil {
+	if root.Path, err = trueName(w.task.Namespace, pin, root.Path); err != nil {
 		return err
 	}
 	return root.anchor(w, name, pin, rules)

@@ -14,7 +14,7 @@ import (
 // resolve serves fake mounters only, so it need not be safe against races.
 func resolve(ctx context.Context, pool *worker.Pool, _, absolute string, rules Rules) (Root, error) {
 	var root Root
-	err := pool.Do(ctx, worker.Work{Name: "look up " + absolute}, func(*worker.Task) error {
+	err := pool.RunExclusive(ctx, worker.Work{Name: "look up " + absolute}, func(*worker.Task) error {
 		root = find(absolute, rules)
 		return nil
 	})
@@ -32,19 +32,19 @@ func find(given string, rules Rules) Root {
 	}
 	target, err := filepath.EvalSymlinks(given)
 	if rules.Follow && err == nil {
-		return Root{Path: Spell(target), Followed: true}
+		return Root{Path: CleanAbs(target), Followed: true}
 	}
-	root.Link, root.Missing = err == nil && !rules.LinkAlone, rules.Follow
+	root.IsSymlink, root.Missing = err == nil && !rules.LinkIsFile, rules.Follow
 	return root
 }
 
 func resolveParents(given string) string {
 	dir, name := filepath.Dir(given), filepath.Base(given)
 	if dir == given || name == ".." {
-		return Spell(given)
+		return CleanAbs(given)
 	}
 	if resolved, err := filepath.EvalSymlinks(dir); err == nil && filepath.IsAbs(resolved) {
-		return path.Join(Spell(resolved), name)
+		return path.Join(CleanAbs(resolved), name)
 	}
 	return path.Join(resolveParents(dir), name)
 }
@@ -57,9 +57,9 @@ func Absolute(given string, rules Rules) (string, error) {
 	return filepath.Abs(given)
 }
 
-func (*Route) trace(_ *worker.Task, _ []Root, trails []*Trail) error {
+func (*KeepSet) trace(_ *worker.Task, _ []Root, trails []*KeptPath) error {
 	for _, trail := range trails {
-		trail.Named, trail.Ends = resolveParents(trail.Absolute), []string{find(trail.Absolute, Rules{Follow: true}).Path}
+		trail.RealPath, trail.TargetPaths = resolveParents(trail.Absolute), []string{find(trail.Absolute, Rules{Follow: true}).Path}
 	}
 	return nil
 }
@@ -69,5 +69,5 @@ type anchors struct{}
 // Close does nothing.
 func (root Root) Close() { _ = root.anchors }
 
-// Confirm has nothing to compare.
-func (Root) Confirm(*worker.Task) error { return nil }
+// CheckUnchanged has nothing to compare.
+func (Root) CheckUnchanged(*worker.Task) error { return nil }

@@ -29,11 +29,11 @@ type Rules struct {
 	ReadOnly bool
 	// KeepsMount makes what is mounted on the path the root, not the directory beneath.
 	KeepsMount bool
-	// LinkAlone says that a symlink which is not followed is just a file. Link is then
+	// LinkIsFile says that a symlink which is not followed is just a file. Link is then
 	// never set, so where it leads, be that a hung mount, is never looked at.
-	LinkAlone bool
-	// AnyLink sets Link for a symlink that leads nowhere too, and so does not look either.
-	AnyLink bool
+	LinkIsFile bool
+	// ReportDanglingLink sets Link for a symlink that leads nowhere too, and so does not look either.
+	ReportDanglingLink bool
 	// Deletes says that the call works on the disk, whatever its mounter.
 	Deletes bool
 }
@@ -42,28 +42,28 @@ type Rules struct {
 type Root struct {
 	// Path is absolute and has no symlinks in its parents, as in the mount table.
 	Path string
-	// Spelled is the caller's path, made absolute but with its symlinks left in.
+	// GivenPath is the caller's path, made absolute but with its symlinks left in.
 	// A fake mounter may know it by that name.
-	Spelled string
-	Missing bool
+	GivenPath string
+	Missing   bool
 	// Mounted is set if the kernel has a mount on it.
 	Mounted bool
-	// Link is set on a symlink that leads somewhere and was not followed.
-	Link bool
+	// IsSymlink is set on a symlink that leads somewhere and was not followed.
+	IsSymlink bool
 	// Followed is set if Path is where a symlink led.
 	Followed bool
 
 	// The rest is known only for a root that exists, and not under read-only rules.
 
-	// Mount is the ID of the mount that its entries are on, and FSType the type of that.
-	// Mount is 0 where there are no mount IDs.
-	Mount  uint64
-	FSType string
+	// MountID is the ID of the mount that its entries are on, and FSType the type of that.
+	// MountID is 0 where there are no mount IDs.
+	MountID uint64
+	FSType  string
 	// File is the root itself, and NotDir its kind. Both are zero while a mount that is to go hides it.
 	File   sys.FileID
 	NotDir bool
-	// Via tells the root from a later one with its path on another mount, for worker.Work.
-	Via uint64
+	// ViaMountID tells the root from a later one with its path on another mount, for worker.Work.
+	ViaMountID uint64
 
 	anchors *anchors
 }
@@ -93,7 +93,7 @@ func Resolve(ctx context.Context, pool *worker.Pool, given string, rules Rules) 
 	if err == nil && root.Path == "/" && !rules.ReadOnly {
 		return Root{}, ErrSlash
 	}
-	root.Spelled = cmp.Or(Lexical(absolute), root.Path)
+	root.GivenPath = cmp.Or(CleanAbsUnlessDotDot(absolute), root.Path)
 	return root, err
 }
 
@@ -115,17 +115,17 @@ func Validate(given string, rules Rules) error {
 	return nil
 }
 
-// Lexical is Spell, or "" for a path with ".." in it: cleaning that could name another directory.
-func Lexical(given string) string {
+// CleanAbsUnlessDotDot is Spell, or "" for a path with ".." in it: cleaning that could name another directory.
+func CleanAbsUnlessDotDot(given string) string {
 	if slices.Contains(strings.Split(filepath.ToSlash(given), "/"), "..") {
 		return ""
 	}
-	return Spell(given)
+	return CleanAbs(given)
 }
 
-// Spell returns a path as mount tables have it: absolute, clean and with forward
+// CleanAbs returns a path as mount tables have it: absolute, clean and with forward
 // slashes, so that C:\a becomes /C:/a. It does not look at the filesystem.
-func Spell(given string) string {
+func CleanAbs(given string) string {
 	if !strings.HasPrefix(filepath.ToSlash(given), "/") {
 		if absolute, err := filepath.Abs(given); err == nil {
 			given = absolute

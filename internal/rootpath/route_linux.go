@@ -16,12 +16,12 @@ import (
 // A tracer notes what a walk meets.
 type tracer struct {
 	walker walker
-	route  *Route
+	route  *KeepSet
 	roots  map[sys.FileID][]string
 	// asked holds, for each directory in a root, the names that were found in it.
-	asked map[string]map[string]Need
+	asked map[string]map[string]KeepReason
 
-	trail *Trail
+	trail *KeptPath
 	dir   sys.FileID // the walker's
 	// here has the walker's real path, and then the same by the path of each root that it has
 	// entered, by whichever name.
@@ -29,8 +29,8 @@ type tracer struct {
 	rootMount uint64 // of the last root that it has entered
 }
 
-func (r *Route) trace(t *worker.Task, roots []Root, trails []*Trail) error {
-	tr := &tracer{route: r, roots: map[sys.FileID][]string{}, asked: map[string]map[string]Need{}}
+func (r *KeepSet) trace(t *worker.Task, roots []Root, trails []*KeptPath) error {
+	tr := &tracer{route: r, roots: map[sys.FileID][]string{}, asked: map[string]map[string]KeepReason{}}
 	tr.walker = walker{task: t, visit: tr.visit}
 	defer tr.walker.close()
 	for _, root := range roots {
@@ -50,16 +50,16 @@ func (r *Route) trace(t *worker.Task, roots []Root, trails []*Trail) error {
 	return nil
 }
 
-func (tr *tracer) follow(trail *Trail) error {
-	tr.trail, trail.Named, trail.Ends = trail, "", nil
+func (tr *tracer) follow(trail *KeptPath) error {
+	tr.trail, trail.RealPath, trail.TargetPaths = trail, "", nil
 	rest, err := tr.walker.walk(trail.Absolute, true)
 	switch {
 	case isMissing(err) && !slices.Contains(elements(rest), ".."): // it stays if it is made during the call
 		err = tr.arrive()
-		trail.Ends, trail.Files = tr.pathsOf(rest), append(trail.Files, sys.FileID{})
-		trail.Named = cmp.Or(trail.Named, trail.Ends[0])
+		trail.TargetPaths, trail.Files = tr.pathsOf(rest), append(trail.Files, sys.FileID{})
+		trail.RealPath = cmp.Or(trail.RealPath, trail.TargetPaths[0])
 	case err == nil && rest == "":
-		trail.Ends, trail.Files = []string{"/"}, nil
+		trail.TargetPaths, trail.Files = []string{"/"}, nil
 	case err == unix.ELOOP:
 		return nil
 	}
@@ -95,7 +95,7 @@ func (tr *tracer) visit(name string, isLink, isLast bool) error {
 		return err
 	}
 	if name == ".." { // the directory has to be there, but may be emptied
-		tr.route.Add(Whole, tr.pathsOf(".")...)
+		tr.route.Add(KeptWhole, tr.pathsOf(".")...)
 		return nil
 	}
 	found, file, err := tr.identify(w.dir, w.path, name)
@@ -104,21 +104,21 @@ func (tr *tracer) visit(name string, isLink, isLast bool) error {
 	}
 	paths := tr.pathsOf(found)
 	if isLast {
-		trail.Named = cmp.Or(trail.Named, paths[0])
+		trail.RealPath = cmp.Or(trail.RealPath, paths[0])
 	}
-	need := Passage
+	need := OnKeptPath
 	switch {
 	case isLink:
-		tr.route.Add(Passage, paths...)
+		tr.route.Add(OnKeptPath, paths...)
 	case isLast:
-		need, trail.Ends, trail.Files = trail.Need, slices.Concat(paths, tr.roots[file]), append(trail.Files, file)
+		need, trail.TargetPaths, trail.Files = trail.Reason, slices.Concat(paths, tr.roots[file]), append(trail.Files, file)
 	default:
 		tr.here, trail.Files = paths, append(trail.Files, file)
 	}
 	tr.route.Entries[Entry{tr.dir, name}] |= need
 	if w.mount == tr.rootMount {
 		if tr.asked[w.path] == nil {
-			tr.asked[w.path] = map[string]Need{}
+			tr.asked[w.path] = map[string]KeepReason{}
 		}
 		tr.asked[w.path][name] |= need
 	}
@@ -129,15 +129,15 @@ func (tr *tracer) visit(name string, isLink, isLast bool) error {
 // zero if the entry is missing, or is the root of a mount that may be dead.
 func (tr *tracer) identify(dir int, dirPath, name string) (found string, file sys.FileID, err error) {
 	t := tr.walker.task
-	pin, err := sys.Pin(dir, name)
-	if isMissing(err) || sys.RootRefuses(dir, err) {
+	pin, err := sys.OpenPath(dir, name)
+	if isMissing(err) || sys.IsUnopenableMountRoot(dir, err) {
 		return name, file, nil
 	}
 	if err != nil {
 		return name, file, err
 	}
 	defer sys.Close(pin)
-	mounted, err := t.View.IsMountPoint(dir, name)
+	mounted, err := t.Namespace.IsMountPoint(dir, name)
 	fstype := ""
 	if mounted {
 		fstype, err = kernel.FSType(t, pin)
@@ -145,28 +145,28 @@ func (tr *tracer) identify(dir int, dirPath, name string) (found string, file sy
 	if err != nil && err != sys.ErrNoMountID {
 		return name, file, err
 	}
-	taken, err := identify(t.View, pin, fstype, mounted)
+	taken, err := identify(t.Namespace, pin, fstype, mounted)
 	if err != nil {
 		return name, file, err
 	}
-	found, err = trueName(t.View, pin, path.Join(dirPath, name))
+	found, err = trueName(t.Namespace, pin, path.Join(dirPath, name))
 	return path.Base(found), taken.id.File, err
 }
 
 // addListedNames is for a filesystem that folds case. It finds "Data" when asked for
 // that, but lists it as "data", and the listing is what a removal goes by.
-func (tr *tracer) addListedNames(dirPath string, names map[string]Need) error {
-	dir, err := sys.PinDir(dirPath)
+func (tr *tracer) addListedNames(dirPath string, names map[string]KeepReason) error {
+	dir, err := sys.OpenPathDir(dirPath)
 	if err != nil {
 		return err
 	}
 	defer sys.Close(dir)
-	err = list(tr.walker.task, dir, func(listed sys.Entry) bool {
+	err = list(tr.walker.task, dir, func(listed sys.DirEntry) bool {
 		delete(names, listed.Name)
 		return len(names) > 0
 	})
 	dirID, idErr := sys.FileAt(dir, "")
-	failure, unlisted := cmp.Or(err, idErr), map[sys.FileID]Need{}
+	failure, unlisted := cmp.Or(err, idErr), map[sys.FileID]KeepReason{}
 	for name, need := range names {
 		_, file, err := tr.identify(dir, dirPath, name)
 		unlisted[file], failure = unlisted[file]|need, cmp.Or(failure, err)
@@ -174,7 +174,7 @@ func (tr *tracer) addListedNames(dirPath string, names map[string]Need) error {
 	if failure != nil || len(names) == 0 {
 		return failure
 	}
-	err = list(tr.walker.task, dir, func(listed sys.Entry) bool {
+	err = list(tr.walker.task, dir, func(listed sys.DirEntry) bool {
 		var file sys.FileID
 		_, file, failure = tr.identify(dir, dirPath, listed.Name)
 		tr.route.Entries[Entry{dirID, listed.Name}] |= unlisted[file]

@@ -73,11 +73,11 @@ func elements(p string) []string {
 }
 
 func (w *walker) restart(absolute string) error {
-	slash, err := sys.Pin(unix.AT_FDCWD, "/")
+	slash, err := sys.OpenPath(unix.AT_FDCWD, "/")
 	if err != nil {
 		return err
 	}
-	return w.enter(absolute, slash, "/", w.task.View.ID.Root.Mount)
+	return w.enter(absolute, slash, "/", w.task.Namespace.ID.Root.MountID)
 }
 
 // enter moves to a directory, and says which mount the walk is now asking. So a walk that repeats
@@ -88,9 +88,9 @@ func (w *walker) enter(absolute string, dir int, path string, mount uint64) erro
 	w.close()
 	w.dir, w.path, w.mount = dir, path, mount
 	if !asksAnother {
-		return w.task.Err()
+		return w.task.Ctx.Err()
 	}
-	return w.task.Claim(worker.Work{Name: "look up " + absolute, Via: mount})
+	return w.task.Claim(worker.Work{Name: "look up " + absolute, ViaMountID: mount})
 }
 
 func (w *walker) close() {
@@ -101,9 +101,9 @@ func (w *walker) close() {
 
 // step returns the text of name if that is a symlink. If not it enters name, unless that is the last.
 func (w *walker) step(absolute, name string, isLast bool) (text string, err error) {
-	w.task.Beat()
+	w.task.NoteProgress()
 	if !isLast {
-		next, mount, err := w.task.View.Descend(w.dir, w.mount, name)
+		next, mount, err := w.task.Namespace.OpenPathSubdir(w.dir, w.mount, name)
 		if err == nil {
 			return "", cmp.Or(w.note(name, false, false), w.enter(absolute, next, path.Join(w.path, name), mount))
 		}
@@ -132,7 +132,7 @@ func (w *walker) note(name string, isLink, isLast bool) error {
 // readLink returns "" for anything but a symlink.
 func (w *walker) readLink(name string) (string, error) {
 	text, err := sys.Readlink(w.dir, name)
-	if err == unix.EINVAL || sys.RootRefuses(w.dir, err) {
+	if err == unix.EINVAL || sys.IsUnopenableMountRoot(w.dir, err) {
 		return "", nil
 	}
 	return text, err
@@ -150,16 +150,16 @@ func (w *walker) checkLink(name, text string) error {
 	if !path.IsAbs(text) {
 		text = path.Join(w.path, text)
 	}
-	return leadsThere(w.task.View, text, func() (int, error) { return sys.Open(w.dir, name, unix.O_PATH) })
+	return leadsThere(w.task.Namespace, text, func() (int, error) { return sys.Open(w.dir, name, unix.O_PATH) })
 }
 
 // leadsThere checks that the path which the kernel gives for a file leads to the file's own mount.
-func leadsThere(view *sys.View, realPath string, pinFile func() (int, error)) error {
+func leadsThere(view *sys.Namespace, realPath string, pinFile func() (int, error)) error {
 	want, err := view.MountIDOf(pinFile())
 	if err != nil {
 		return err
 	}
-	got, err := view.MountIDOf(sys.PinPath(realPath))
+	got, err := view.MountIDOf(sys.OpenPathAbs(realPath))
 	switch {
 	case err != nil && !isMissing(err) && err != unix.ELOOP && err != unix.EACCES:
 		return err
@@ -171,18 +171,18 @@ func leadsThere(view *sys.View, realPath string, pinFile func() (int, error)) er
 
 // trueName returns the path of a pinned file as the mount table has it. That differs from the
 // path that led there on a filesystem that folds case.
-func trueName(view *sys.View, pin int, given string) (string, error) {
-	name, err := view.NameOf(pin)
+func trueName(view *sys.Namespace, pin int, given string) (string, error) {
+	name, err := view.RealPath(pin)
 	if err != nil || name == given || strings.Count(name, "/") != strings.Count(given, "/") { // such as "net:[1]"
 		return given, err
 	}
 	// Or it has just been renamed. Then the given path no longer leads there.
-	again, err := sys.PinPath(given)
+	again, err := sys.OpenPathAbs(given)
 	if err != nil {
 		return given, unlessMissing(err)
 	}
 	defer sys.Close(again)
-	if now, err := view.NameOf(again); err != nil || now != name {
+	if now, err := view.RealPath(again); err != nil || now != name {
 		return given, err
 	}
 	return name, nil

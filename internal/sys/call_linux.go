@@ -63,9 +63,11 @@ func absent(err error) bool {
 	return fault.IsAny(err, unix.ENOSYS, unix.EPERM, unix.EACCES, unix.ENOENT, unix.ENOTDIR, unix.EOPNOTSUPP, unix.EOVERFLOW, unix.EINVAL)
 }
 
-// Exhausted reports whether err is for want of descriptors or memory, and so says
+// IsOutOfResources reports whether err is for want of descriptors or memory, and so says
 // nothing about what was looked at.
-func Exhausted(err error) bool { return err == unix.EMFILE || err == unix.ENFILE || err == unix.ENOMEM }
+func IsOutOfResources(err error) bool {
+	return err == unix.EMFILE || err == unix.ENFILE || err == unix.ENOMEM
+}
 
 func unlessAbsent(err error) error {
 	if err == nil || absent(err) {
@@ -82,16 +84,16 @@ func Open(dir int, name string, flags int) (int, error) {
 	return RetryCount(func() (int, error) { return unix.Openat(dir, name, flags|unix.O_CLOEXEC, 0) })
 }
 
-// Pin opens name itself, be it a symlink, without reading it or asking its
+// OpenPath opens name itself, be it a symlink, without reading it or asking its
 // filesystem anything. Without O_DIRECTORY an automount is not triggered.
-func Pin(dir int, name string) (int, error) { return Open(dir, name, unix.O_PATH|unix.O_NOFOLLOW) }
+func OpenPath(dir int, name string) (int, error) { return Open(dir, name, unix.O_PATH|unix.O_NOFOLLOW) }
 
 // Dup duplicates a descriptor.
 func Dup(fd int) (int, error) { return unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0) }
 
-// Void closes what fd stands for, but keeps its number taken by something that no path
+// CloseKeepingNumber closes what fd stands for, but keeps its number taken by something that no path
 // leads through. So it is safe while another thread may still use that number.
-func Void(fd int) {
+func CloseKeepingNumber(fd int) {
 	if inert, err := unix.Eventfd(0, unix.EFD_CLOEXEC); err == nil {
 		_ = unix.Dup3(inert, fd, unix.O_CLOEXEC)
 		Close(inert)
@@ -124,8 +126,8 @@ var release = sync.OnceValues(func() (major, minor int) {
 	return major, minor
 })
 
-// An Entry is one name in a directory.
-type Entry struct {
+// An DirEntry is one name in a directory.
+type DirEntry struct {
 	Name  string
 	Inode uint64 // of the entry itself, whatever is mounted on it
 	Type  uint8  // a DT_ value; some filesystems only ever give DT_UNKNOWN
@@ -141,8 +143,8 @@ func ReadBatch(dir int, buffer []byte) (Batch, error) {
 	return buffer[:max(n, 0)], err
 }
 
-// List visits the entries of dir other than "." and "..", for as long as visit wants more.
-func List(dir int, buffer []byte, visit func(Entry) (more bool)) error {
+// ReadDir visits the entries of dir other than "." and "..", for as long as visit wants more.
+func ReadDir(dir int, buffer []byte, visit func(DirEntry) (more bool)) error {
 	for {
 		batch, err := ReadBatch(dir, buffer)
 		if len(batch) == 0 {
@@ -157,14 +159,14 @@ func List(dir int, buffer []byte, visit func(Entry) (more bool)) error {
 }
 
 // Entries yields the batch's entries, "." and ".." included.
-func (b Batch) Entries() iter.Seq[Entry] {
+func (b Batch) Entries() iter.Seq[DirEntry] {
 	// The layout of struct linux_dirent64, the same on every architecture.
 	const offsetAt, lengthAt, typeAt, nameAt = 8, 16, 18, 19
-	return func(yield func(Entry) bool) {
+	return func(yield func(DirEntry) bool) {
 		for rest := b; len(rest) > 0; {
 			record := rest[:binary.NativeEndian.Uint16(rest[lengthAt:])]
 			rest = rest[len(record):]
-			if !yield(Entry{unix.ByteSliceToString(record[nameAt:]), binary.NativeEndian.Uint64(record), record[typeAt], int64(binary.NativeEndian.Uint64(record[offsetAt:]))}) {
+			if !yield(DirEntry{unix.ByteSliceToString(record[nameAt:]), binary.NativeEndian.Uint64(record), record[typeAt], int64(binary.NativeEndian.Uint64(record[offsetAt:]))}) {
 				return
 			}
 		}
@@ -172,7 +174,7 @@ func (b Batch) Entries() iter.Seq[Entry] {
 }
 
 // IsDot reports whether the entry is "." or "..".
-func (e Entry) IsDot() bool { return e.Name == "." || e.Name == ".." }
+func (e DirEntry) IsDot() bool { return e.Name == "." || e.Name == ".." }
 
 // MayBeDir reports whether the listing allows that the entry is a directory.
-func (e Entry) MayBeDir() bool { return e.Type == unix.DT_DIR || e.Type == unix.DT_UNKNOWN }
+func (e DirEntry) MayBeDir() bool { return e.Type == unix.DT_DIR || e.Type == unix.DT_UNKNOWN }

@@ -11,8 +11,8 @@ import (
 // Unmount is umount2. It is not repeated after EINTR, since the caller has to check its context first.
 func Unmount(path string, flags int) error { return unix.Unmount(path, flags) }
 
-// MakeSlave is mount --make-rslave.
-func MakeSlave(path string) error { return unix.Mount("", path, "", unix.MS_REC|unix.MS_SLAVE, "") }
+// MakeRslave is mount --make-rslave.
+func MakeRslave(path string) error { return unix.Mount("", path, "", unix.MS_REC|unix.MS_SLAVE, "") }
 
 // Unlink removes a non-directory. On a mount point it fails with EBUSY.
 func Unlink(dir int, name string) error {
@@ -26,19 +26,19 @@ func Rmdir(dir int, name string) error {
 
 // GrantOwnerAccess gives a directory's owner all rights to it, and reports
 // whether that changed it. fd may be a pin.
-func (v *View) GrantOwnerAccess(fd int) bool {
+func (v *Namespace) GrantOwnerAccess(fd int) bool {
 	st, err := Stat(fd)
 	if err != nil || st.Mode&unix.S_IFMT != unix.S_IFDIR || st.Mode&unix.S_IRWXU == unix.S_IRWXU {
 		return false
 	}
-	path, err := v.PathOf(fd) // fchmod takes no pin, and an unreadable directory gives nothing better
+	path, err := v.ProcFDPath(fd) // fchmod takes no pin, and an unreadable directory gives nothing better
 	return err == nil && unix.Chmod(path, st.Mode&^unix.S_IFMT|unix.S_IRWXU) == nil
 }
 
 // ClearLockFlags clears the immutable and append-only flags, and reports whether
 // that changed anything. It leaves a file with other hard links alone, because
 // they share the flags. fd may be a pin.
-func (v *View) ClearLockFlags(fd int) bool {
+func (v *Namespace) ClearLockFlags(fd int) bool {
 	return v.ifLocked(fd, func(file int, flags uint32) bool {
 		st, err := Stat(file)
 		return err == nil && (st.Mode&unix.S_IFMT == unix.S_IFDIR || st.Nlink <= 1) &&

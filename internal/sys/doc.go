@@ -13,16 +13,16 @@ import (
 var ErrNoMountID = fault.New(errors.ErrUnsupported,
 	"cannot tell mounts apart: neither /proc, name_to_handle_at nor statx gives a mount ID", "mount /proc, or use a newer sandbox")
 
-// A ViewID tells apart the views in which one path can mean different things.
-type ViewID struct {
-	Namespace uint64 // 0 where /proc is not to be had
-	Root      Identity
+// A NamespaceID tells apart the views in which one path can mean different things.
+type NamespaceID struct {
+	Inode uint64 // 0 where /proc is not to be had
+	Root  Identity
 }
 
 // An Identity tells apart files, and one file seen through different mounts.
 type Identity struct {
-	Mount uint64
-	File  FileID
+	MountID uint64
+	File    FileID
 }
 
 // A FileID tells apart files, through whichever mount they are seen.

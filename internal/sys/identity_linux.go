@@ -10,7 +10,7 @@ import (
 
 // MountID returns the mountinfo ID of the mount that fd is on. It prefers the
 // ways that never reach the filesystem: 9p asks its server on every statx.
-func (v *View) MountID(fd int) (uint64, error) {
+func (v *Namespace) MountID(fd int) (uint64, error) {
 	failure := ErrNoMountID
 	for _, way := range []func(int) (uint64, error){v.mountIDByFdinfo, mountIDByHandle, mountIDByStatx} {
 		switch id, err := way(fd); {
@@ -25,7 +25,7 @@ func (v *View) MountID(fd int) (uint64, error) {
 
 // MountIDOf is MountID for the result of a call that opens a file, which it closes. It returns 0
 // where there are no mount IDs.
-func (v *View) MountIDOf(fd int, openErr error) (uint64, error) {
+func (v *Namespace) MountIDOf(fd int, openErr error) (uint64, error) {
 	if openErr != nil {
 		return 0, openErr
 	}
@@ -38,7 +38,7 @@ func (v *View) MountIDOf(fd int, openErr error) (uint64, error) {
 }
 
 // mountIDByFdinfo needs Linux 3.15, or RHEL 7.
-func (v *View) mountIDByFdinfo(fd int) (uint64, error) {
+func (v *Namespace) mountIDByFdinfo(fd int) (uint64, error) {
 	info, err := v.OpenThreadFile("fdinfo/"+strconv.Itoa(fd), unix.O_RDONLY)
 	if err != nil {
 		return 0, err
@@ -125,36 +125,36 @@ func FileAt(dir int, name string) (FileID, error) {
 	return FileID{uint64(st.Dev), st.Ino}, err //nolint:unconvert // 32 bits on MIPS
 }
 
-// QuickIdentity is Identify in a single call, which needs Linux 5.8.
-func QuickIdentity(dir int, name string) (Identity, bool) {
+// StatxIdentity is Identify in a single call, which needs Linux 5.8.
+func StatxIdentity(dir int, name string) (Identity, bool) {
 	st, err := statx(dir, name, unix.STATX_INO)
 	id := Identity{mountIn(&st, unix.STATX_MNT_ID), fileIn(&st)}
-	return id, err == nil && id.Mount != 0
+	return id, err == nil && id.MountID != 0
 }
 
-// QuickRoot is QuickIdentity for the calling thread's root.
-func QuickRoot() (Identity, bool) { return QuickIdentity(unix.AT_FDCWD, "/") }
+// StatxRootIdentity is QuickIdentity for the calling thread's root.
+func StatxRootIdentity() (Identity, bool) { return StatxIdentity(unix.AT_FDCWD, "/") }
 
 // Identify is FileAt together with the mount, which is 0 where there is no way to
 // tell mounts apart. Only a fake mounter gets further than that.
-func (v *View) Identify(dir int, name string) (id Identity, err error) {
-	if id, ok := QuickIdentity(dir, name); ok {
+func (v *Namespace) Identify(dir int, name string) (id Identity, err error) {
+	if id, ok := StatxIdentity(dir, name); ok {
 		return id, nil
 	}
 	if id.File, err = FileAt(dir, name); err != nil {
 		return id, err
 	}
 	if name == "" {
-		id.Mount, err = v.MountIDOf(Dup(dir))
+		id.MountID, err = v.MountIDOf(Dup(dir))
 	} else {
-		id.Mount, err = v.MountIDOf(Pin(dir, name))
+		id.MountID, err = v.MountIDOf(OpenPath(dir, name))
 	}
 	return id, err
 }
 
-// Incarnation returns what tells fd from a later file that gets the same Identity: its unique
+// UniqueMountIDAndBirthTime returns what tells fd from a later file that gets the same Identity: its unique
 // mount ID and its time of birth, each 0 where it is not to be had. It also gives the kind of file.
-func Incarnation(fd int) (mount uint64, born int64, notDir bool, err error) {
+func UniqueMountIDAndBirthTime(fd int) (mount uint64, born int64, notDir bool, err error) {
 	st, err := statx(fd, "", unix.STATX_MNT_ID_UNIQUE|unix.STATX_BTIME|unix.STATX_TYPE)
 	if absent(err) {
 		old, err := Stat(fd)

@@ -10,12 +10,12 @@ import (
 
 // This only reads, so it needs no throwaway host.
 func TestEachWayToAMountIDAgreesWithTheTable(t *testing.T) {
-	view, err := Capture()
+	view, err := CurrentNamespace()
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer view.Close()
-	fd, err := Pin(unix.AT_FDCWD, "/dev/null")
+	fd, err := OpenPath(unix.AT_FDCWD, "/dev/null")
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -16,9 +16,9 @@ func openat2(dir int, path string, flags int, resolve uint64) (int, error) {
 	return openat2Call.try(func() (int, error) { return unix.Openat2(dir, path, &how) })
 }
 
-// PinDir opens the directory at an absolute path of any length, through no
+// OpenPathDir opens the directory at an absolute path of any length, through no
 // symlink. Where it meets one it fails with ELOOP or ENOTDIR.
-func PinDir(path string) (int, error) {
+func OpenPathDir(path string) (int, error) {
 	dir, err := openat2(unix.AT_FDCWD, path, pinDir, unix.RESOLVE_NO_SYMLINKS)
 	if !unavailable(err) && err != unix.ENAMETOOLONG {
 		return dir, err
@@ -34,16 +34,16 @@ func PinDir(path string) (int, error) {
 	return dir, err
 }
 
-// PinParent is PinDir for the directory that holds the last element of a clean path.
-func PinParent(path string) (dir int, name string, err error) {
+// OpenPathParent is PinDir for the directory that holds the last element of a clean path.
+func OpenPathParent(path string) (dir int, name string, err error) {
 	parent, name := mounttree.Split(path)
-	dir, err = PinDir(parent)
+	dir, err = OpenPathDir(parent)
 	return dir, name, err
 }
 
-// Descend opens the directory name in dir, which is on that mount, and returns the mount that
+// OpenPathSubdir opens the directory name in dir, which is on that mount, and returns the mount that
 // it is on: 0 where there are no mount IDs. On anything else, a symlink included, it fails with ENOTDIR.
-func (v *View) Descend(dir int, mount uint64, name string) (fd int, on uint64, err error) {
+func (v *Namespace) OpenPathSubdir(dir int, mount uint64, name string) (fd int, on uint64, err error) {
 	fd, err = openat2(dir, name, pinDir|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV)
 	if err != unix.EXDEV && !unavailable(err) {
 		return fd, mount, err
@@ -57,19 +57,19 @@ func (v *View) Descend(dir int, mount uint64, name string) (fd int, on uint64, e
 	return fd, on, err
 }
 
-// PinPath is Pin for a clean absolute path that has no symlinks in its parents.
-func PinPath(path string) (int, error) {
-	dir, name, err := PinParent(path)
+// OpenPathAbs is Pin for a clean absolute path that has no symlinks in its parents.
+func OpenPathAbs(path string) (int, error) {
+	dir, name, err := OpenPathParent(path)
 	if err != nil || name == "" {
 		return dir, err
 	}
 	defer Close(dir)
-	return Pin(dir, name)
+	return OpenPath(dir, name)
 }
 
-// PinBelow opens the directory at a relative path of any length, through no symlink
+// OpenPathBelow opens the directory at a relative path of any length, through no symlink
 // and no mount. It has no fallback for kernels without openat2.
-func PinBelow(dir int, path string) (int, error) {
+func OpenPathBelow(dir int, path string) (int, error) {
 	pin, err := Dup(dir)
 	for err == nil && path != "" {
 		end := len(path)
@@ -84,9 +84,9 @@ func PinBelow(dir int, path string) (int, error) {
 	return pin, err
 }
 
-// PinInMount is Pin for a single element or "..", and is the boundary check: it
+// OpenPathInMount is Pin for a single element or "..", and is the boundary check: it
 // fails with EXDEV if name is on another mount than dir, which is never asked anything.
-func (v *View) PinInMount(dir int, name string) (int, error) {
+func (v *Namespace) OpenPathInMount(dir int, name string) (int, error) {
 	fd, err := openat2(dir, name, unix.O_PATH|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV)
 	if unavailable(err) {
 		return v.pinByMountID(dir, name)
@@ -102,7 +102,7 @@ func MayBeMountedElsewhere(dir int, name string) bool {
 	// For a file this fails with ENOTDIR only once the lookup has passed, and so saves a descriptor.
 	pin, err := openat2(dir, name, pinDir|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV|resolveCached)
 	if err == unix.EAGAIN {
-		pin, err = PinIfNeverMounted(dir, name)
+		pin, err = OpenPathIfNeverMounted(dir, name)
 	}
 	if err == nil {
 		Close(pin)
@@ -110,10 +110,10 @@ func MayBeMountedElsewhere(dir int, name string) bool {
 	return err != nil && err != unix.ENOTDIR && err != unix.EXDEV && err != unix.ENOENT
 }
 
-// PinIfNeverMounted is Pin for an entry that is no mount point by any path, in any
+// OpenPathIfNeverMounted is Pin for an entry that is no mount point by any path, in any
 // namespace. It fails with EXDEV if a mount shows there, and with EAGAIN if it cannot
 // rule out one that does not. It has no fallback for kernels before 5.12.
-func PinIfNeverMounted(dir int, name string) (int, error) {
+func OpenPathIfNeverMounted(dir int, name string) (int, error) {
 	// Under RESOLVE_NO_XDEV a lockless lookup gives up at any entry that is mounted on,
 	// through whichever mount. RESOLVE_CACHED turns that into EAGAIN, as it does a
 	// cache miss, or a mount made anywhere on the machine during the lookup.
@@ -133,26 +133,26 @@ func PinIfNeverMounted(dir int, name string) (int, error) {
 
 // OpenDirInMount is PinInMount for a directory that is to be listed. On anything
 // else, a symlink included, it fails with ENOTDIR.
-func (v *View) OpenDirInMount(dir int, name string) (int, error) {
+func (v *Namespace) OpenDirInMount(dir int, name string) (int, error) {
 	// One openat2 with O_DIRECTORY would do, but older kernels trigger an automount
 	// before RESOLVE_NO_XDEV refuses it.
-	pin, err := v.PinInMount(dir, name)
+	pin, err := v.OpenPathInMount(dir, name)
 	if err != nil {
 		return -1, err
 	}
 	defer Close(pin)
-	return OpenPinnedDir(pin)
+	return ReopenDir(pin)
 }
 
-// OpenPinnedDir opens the very directory that was pinned, whatever has been
+// ReopenDir opens the very directory that was pinned, whatever has been
 // mounted on it since.
-func OpenPinnedDir(pin int) (int, error) { return Open(pin, ".", unix.O_RDONLY|unix.O_DIRECTORY) }
+func ReopenDir(pin int) (int, error) { return Open(pin, ".", unix.O_RDONLY|unix.O_DIRECTORY) }
 
 // pinByMountID stands in for RESOLVE_NO_XDEV (Linux 5.6). Device numbers cannot:
 // a bind from the same disk keeps its number, and a btrfs subvolume changes it.
-func (v *View) pinByMountID(dir int, name string) (int, error) {
-	pin, err := Pin(dir, name)
-	if RootRefuses(dir, err) {
+func (v *Namespace) pinByMountID(dir int, name string) (int, error) {
+	pin, err := OpenPath(dir, name)
+	if IsUnopenableMountRoot(dir, err) {
 		return -1, unix.EXDEV
 	} else if err != nil {
 		return -1, err
@@ -166,13 +166,13 @@ func (v *View) pinByMountID(dir int, name string) (int, error) {
 	return -1, cmp.Or(hereErr, thereErr, error(unix.EXDEV))
 }
 
-// RootRefuses reports whether Pin failed for a name in dir the way it does on the
+// IsUnopenableMountRoot reports whether Pin failed for a name in dir the way it does on the
 // root of an NFSv3 mount whose export has been deleted or withdrawn.
-func RootRefuses(dir int, pinErr error) bool {
+func IsUnopenableMountRoot(dir int, pinErr error) bool {
 	if pinErr != unix.ESTALE && pinErr != unix.EACCES {
 		return false
 	}
-	self, err := Pin(dir, ".") // or is it dir that refuses?
+	self, err := OpenPath(dir, ".") // or is it dir that refuses?
 	if err == nil {
 		Close(self)
 	}
@@ -180,8 +180,8 @@ func RootRefuses(dir int, pinErr error) bool {
 }
 
 // IsMountPoint reports whether something is mounted on name in dir.
-func (v *View) IsMountPoint(dir int, name string) (bool, error) {
-	pin, err := v.PinInMount(dir, name)
+func (v *Namespace) IsMountPoint(dir int, name string) (bool, error) {
+	pin, err := v.OpenPathInMount(dir, name)
 	if err == unix.EXDEV {
 		return true, nil
 	}
@@ -191,10 +191,10 @@ func (v *View) IsMountPoint(dir int, name string) (bool, error) {
 	return false, err
 }
 
-// CoversNothing reports whether it is sure that the mount point name in dir is a file or an
+// HidesNoMount reports whether it is sure that the mount point name in dir is a file or an
 // empty directory, so that no mount can lie hidden there. It looks through a bind of dir
 // that has none of its mounts and is attached nowhere (Linux 5.2, CAP_SYS_ADMIN).
-func CoversNothing(dir int, name string) bool {
+func HidesNoMount(dir int, name string) bool {
 	const flags = unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_EMPTY_PATH
 	bare, err := openTreeCall.try(func() (int, error) { return unix.OpenTree(dir, "", flags) })
 	if err != nil {
@@ -207,7 +207,7 @@ func CoversNothing(dir int, name string) bool {
 	}
 	defer Close(beneath)
 	empty := true
-	err = List(beneath, make([]byte, 512), func(Entry) bool {
+	err = ReadDir(beneath, make([]byte, 512), func(DirEntry) bool {
 		empty = false
 		return false
 	})
@@ -218,17 +218,17 @@ const lockFlags = 0x10 | 0x20 // immutable, append-only
 
 // HasLockFlags reports whether a file or directory is known to be immutable or append-only.
 // fd may be a pin.
-func (v *View) HasLockFlags(fd int) bool {
+func (v *Namespace) HasLockFlags(fd int) bool {
 	return v.ifLocked(fd, func(int, uint32) bool { return true })
 }
 
 // ifLocked opens no device or FIFO, since that can have effects.
-func (v *View) ifLocked(fd int, use func(file int, flags uint32) bool) bool {
+func (v *Namespace) ifLocked(fd int, use func(file int, flags uint32) bool) bool {
 	st, err := Stat(fd)
 	if kind := st.Mode & unix.S_IFMT; err != nil || kind != unix.S_IFDIR && kind != unix.S_IFREG {
 		return false
 	}
-	path, err := v.PathOf(fd)
+	path, err := v.ProcFDPath(fd)
 	if err != nil {
 		return false
 	}

@@ -16,10 +16,10 @@ import (
 // This file has what is learnt from /proc, and from other processes.
 
 // HasProc reports whether there is a /proc that shows this process, and so a mount table.
-func (v *View) HasProc() bool { return v.proc != none }
+func (v *Namespace) HasProc() bool { return v.proc != none }
 
 // OpenProc opens a path in the view's /proc.
-func (v *View) OpenProc(path string, flags int) (int, error) {
+func (v *Namespace) OpenProc(path string, flags int) (int, error) {
 	if v.proc == none {
 		return none, errNoProc
 	}
@@ -27,7 +27,7 @@ func (v *View) OpenProc(path string, flags int) (int, error) {
 }
 
 // ReadProcLink reads a link in the view's /proc.
-func (v *View) ReadProcLink(path string) (string, error) {
+func (v *Namespace) ReadProcLink(path string) (string, error) {
 	if v.proc == none {
 		return "", errNoProc
 	}
@@ -37,7 +37,7 @@ func (v *View) ReadProcLink(path string) (string, error) {
 var errNoProc = fault.New(unix.ENOENT, "no /proc that shows this process is mounted", "mount /proc")
 
 // OpenThreadFile opens one of the calling thread's files in /proc.
-func (v *View) OpenThreadFile(name string, flags int) (int, error) {
+func (v *Namespace) OpenThreadFile(name string, flags int) (int, error) {
 	fd, err := v.OpenProc("thread-self/"+name, flags)
 	if err != unix.ENOENT {
 		return fd, err
@@ -48,9 +48,9 @@ func (v *View) OpenThreadFile(name string, flags int) (int, error) {
 	return v.OpenProc(fmt.Sprintf("self/task/%d/%s", unix.Gettid(), name), flags)
 }
 
-// PathOf returns a path that leads to fd, for calls that take no descriptor. It
+// ProcFDPath returns a path that leads to fd, for calls that take no descriptor. It
 // is valid on a goroutine that Go started.
-func (v *View) PathOf(fd int) (string, error) {
+func (v *Namespace) ProcFDPath(fd int) (string, error) {
 	switch {
 	case v.proc == none:
 		return "", errNoProc
@@ -60,9 +60,9 @@ func (v *View) PathOf(fd int) (string, error) {
 	return "self/fd/" + strconv.Itoa(fd), nil
 }
 
-// NameOf returns the path of fd as the mount table would spell it, or "" if it has
+// RealPath returns the path of fd as the mount table would spell it, or "" if it has
 // none or /proc cannot tell.
-func (v *View) NameOf(fd int) (string, error) {
+func (v *Namespace) RealPath(fd int) (string, error) {
 	if v.proc == none {
 		return "", nil
 	}
@@ -75,9 +75,9 @@ func (v *View) NameOf(fd int) (string, error) {
 
 // WorkingDirectory returns a way for any thread to pin the calling one's working
 // directory, for as long as that thread stays locked. Opening "." can block.
-func (v *View) WorkingDirectory() (pin func() (int, error)) {
+func (v *Namespace) WorkingDirectory() (pin func() (int, error)) {
 	if v.proc == none {
-		return func() (int, error) { return Pin(unix.AT_FDCWD, ".") }
+		return func() (int, error) { return OpenPath(unix.AT_FDCWD, ".") }
 	}
 	thread, err := Readlink(v.proc, "thread-self")
 	if err != nil { // before Linux 3.17
@@ -86,23 +86,23 @@ func (v *View) WorkingDirectory() (pin func() (int, error)) {
 	return func() (int, error) { return v.OpenProc(thread+"/cwd", unix.O_PATH) }
 }
 
-// Unfiltered reports whether the calling thread is known to have no seccomp filter.
+// HasNoSeccompFilter reports whether the calling thread is known to have no seccomp filter.
 // One that does not know a system call may kill the process for it, as systemd's do.
-func (v *View) Unfiltered() bool {
+func (v *Namespace) HasNoSeccompFilter() bool {
 	mode, err := v.status("Seccomp")
 	return err == nil && (mode == "" || mode == "0")
 }
 
 // Capable reports whether the calling thread is known to have a capability, in its
 // own user namespace.
-func (v *View) Capable(capability int) bool {
+func (v *Namespace) Capable(capability int) bool {
 	effective, _ := v.status("CapEff")
 	set, _ := strconv.ParseUint(effective, 16, 64)
 	return set&(1<<capability) != 0
 }
 
 // status returns one field of the calling thread's status, or "" if this kernel has none such.
-func (v *View) status(field string) (string, error) {
+func (v *Namespace) status(field string) (string, error) {
 	fd, err := v.OpenThreadFile("status", unix.O_RDONLY)
 	if err != nil {
 		return "", err
@@ -117,20 +117,20 @@ func (v *View) status(field string) (string, error) {
 
 // These calls are aimed at other processes. None may be made under a seccomp filter.
 
-// ShareFiles reports whether two threads are known to have one table of descriptors.
-func ShareFiles(tid, other int) bool { const kcmpFiles = 2; return share(tid, other, kcmpFiles) }
+// SameFDTable reports whether two threads are known to have one table of descriptors.
+func SameFDTable(tid, other int) bool { const kcmpFiles = 2; return share(tid, other, kcmpFiles) }
 
-// ShareDirectories reports whether two threads are known to have one root and working directory.
-func ShareDirectories(tid, other int) bool { const kcmpFS = 3; return share(tid, other, kcmpFS) }
+// SameRootAndCwd reports whether two threads are known to have one root and working directory.
+func SameRootAndCwd(tid, other int) bool { const kcmpFS = 3; return share(tid, other, kcmpFS) }
 
 func share(tid, other int, what uintptr) bool {
 	order, _, errno := unix.Syscall6(unix.SYS_KCMP, uintptr(tid), uintptr(other), what, 0, 0, 0)
 	return errno == 0 && order == 0
 }
 
-// PinSocketFile pins the file that a process's Unix socket is bound to, without a lookup.
+// OpenPathOfSocket pins the file that a process's Unix socket is bound to, without a lookup.
 // It needs Linux 5.6, CAP_NET_ADMIN and the right to trace the process.
-func PinSocketFile(pid, fd int) (int, error) {
+func OpenPathOfSocket(pid, fd int) (int, error) {
 	const siocUnixFile = unix.SIOCPROTOPRIVATE
 	process, err := pidfdCalls.try(func() (int, error) { return unix.PidfdOpen(pid, 0) })
 	if err != nil {

@@ -56,7 +56,7 @@ func mountCall(number uintptr, id, param uint64, reply unsafe.Pointer, size uint
 }
 
 // listmount fails with ENOSYS where that may not be called.
-func (v *View) listmount(parent, after uint64, ids []uint64) ([]uint64, error) {
+func (v *Namespace) listmount(parent, after uint64, ids []uint64) ([]uint64, error) {
 	if !v.hasStatmount() {
 		return nil, unix.ENOSYS
 	}
@@ -65,8 +65,8 @@ func (v *View) listmount(parent, after uint64, ids []uint64) ([]uint64, error) {
 }
 
 // findStatmount reports whether statmount and listmount exist and are safe to call.
-func (v *View) findStatmount() bool {
-	if !v.Unfiltered() {
+func (v *Namespace) findStatmount() bool {
+	if !v.HasNoSeccompFilter() {
 		return false
 	}
 	_, err := mountCall(unix.SYS_STATMOUNT, 0, 0, nil, 0)
@@ -76,7 +76,7 @@ func (v *View) findStatmount() bool {
 // StatMount describes the mount that fd is on without reading the mount table
 // (Linux 6.8). Source is empty before 6.13, and FSType has no subtype. The result is
 // false on any failure: the table is always there to ask.
-func (v *View) StatMount(fd int) (mounttree.Mount, bool) {
+func (v *Namespace) StatMount(fd int) (mounttree.Mount, bool) {
 	const wanted = statmountSuperblock | statmountBasics | statmountMaster | statmountFSRoot | statmountPath | statmountFSType
 	if !v.hasStatmount() { // which spares older kernels a statx on a mount that may be dead
 		return mounttree.Mount{}, false
@@ -104,10 +104,10 @@ func (v *View) StatMount(fd int) (mounttree.Mount, bool) {
 	return m, m.Path != "" // empty for the mount that a chroot lies on
 }
 
-// ListedID returns mountinfo's ID for a unique one, without touching the mount. It
+// MountinfoID returns mountinfo's ID for a unique one, without touching the mount. It
 // fails with ENOENT if that has gone, and with ENOSYS if there is no statmount, or a security
 // module hides this mount from it.
-func (v *View) ListedID(unique uint64) (uint64, error) {
+func (v *Namespace) MountinfoID(unique uint64) (uint64, error) {
 	if !v.hasStatmount() {
 		return 0, unix.ENOSYS
 	}
@@ -121,21 +121,21 @@ func (v *View) ListedID(unique uint64) (uint64, error) {
 
 // ListMounts returns the unique IDs of the next mounts after the given one, in the
 // order of mountinfo. It fails with ENOSYS if there is no listmount.
-func (v *View) ListMounts(after uint64, ids []uint64) ([]uint64, error) {
+func (v *Namespace) ListMounts(after uint64, ids []uint64) ([]uint64, error) {
 	const wholeTable = ^uint64(0) // LSMT_ROOT
 	return v.listmount(wholeTable, after, ids)
 }
 
 // HasNoMountAfter reports whether it is sure that no mount here is newer than the one that had
 // that unique ID.
-func (v *View) HasNoMountAfter(unique uint64) bool {
+func (v *Namespace) HasNoMountAfter(unique uint64) bool {
 	newer, err := v.ListMounts(unique, make([]uint64, 1))
 	return len(newer) == 0 && err == nil
 }
 
 // IsChildless reports whether it is sure that nothing is mounted in the mount with that
 // unique ID. The kernel goes through the whole namespace for this, ten times faster than for mountinfo.
-func (v *View) IsChildless(unique uint64) bool {
+func (v *Namespace) IsChildless(unique uint64) bool {
 	children, err := v.listmount(unique, 0, make([]uint64, 1))
 	return len(children) == 0 && err == nil
 }
@@ -152,7 +152,7 @@ func (w Watch) Changed() bool {
 
 // Watch begins a watch, until Unwatch. To open one costs as much as a check and a mark
 // together, so they are used again.
-func (v *View) Watch() (Watch, error) {
+func (v *Namespace) Watch() (Watch, error) {
 	select {
 	case w := <-v.watches:
 		w.Changed()
@@ -164,7 +164,7 @@ func (v *View) Watch() (Watch, error) {
 }
 
 // Unwatch ends a watch.
-func (v *View) Unwatch(w Watch) {
+func (v *Namespace) Unwatch(w Watch) {
 	select {
 	case v.watches <- w:
 	default:

@@ -13,11 +13,11 @@ import (
 
 const none = -1
 
-// A View is the mount namespace and root of a thread, kept so that other threads
+// A Namespace is the mount namespace and root of a thread, kept so that other threads
 // can work there. They must: from the wrong namespace, rmdir and unlink succeed
 // on the caller's mount points and detach them.
-type View struct {
-	ID ViewID
+type Namespace struct {
+	ID NamespaceID
 
 	proc int // a procfs that shows this process, or none
 	// Both are none when ordinary threads are in this view already.
@@ -27,9 +27,9 @@ type View struct {
 	watches      chan Watch // not in use
 }
 
-// Capture returns the view of the calling thread.
-func Capture() (*View, error) {
-	v := &View{proc: none, namespace: none, root: none, watches: make(chan Watch, 8)}
+// CurrentNamespace returns the view of the calling thread.
+func CurrentNamespace() (*Namespace, error) {
+	v := &Namespace{proc: none, namespace: none, root: none, watches: make(chan Watch, 8)}
 	v.hasStatmount = sync.OnceValue(v.findStatmount)
 	if err := v.capture(); err != nil {
 		v.Close()
@@ -38,11 +38,11 @@ func Capture() (*View, error) {
 	return v, nil
 }
 
-func (v *View) capture() (err error) {
+func (v *Namespace) capture() (err error) {
 	// A caller that has changed its view has locked its thread, so any other
 	// goroutine is at home. Its /proc comes first: the caller's may be missing, or
 	// belong to another PID namespace.
-	var home ViewID
+	var home NamespaceID
 	var procErr error
 	done := make(chan struct{})
 	go func() {
@@ -53,7 +53,7 @@ func (v *View) capture() (err error) {
 	<-done
 	if procErr == nil && v.proc == none {
 		if procErr = v.openProc(); v.proc != none {
-			home, err = ViewID{}, nil // only the caller sees a /proc, so workers have to be taken there
+			home, err = NamespaceID{}, nil // only the caller sees a /proc, so workers have to be taken there
 		}
 	}
 	if err = cmp.Or(procErr, err); err != nil {
@@ -69,7 +69,7 @@ func (v *View) capture() (err error) {
 }
 
 // openProc succeeds without one if there is no /proc that shows this process.
-func (v *View) openProc() error {
+func (v *Namespace) openProc() error {
 	proc, err := Open(unix.AT_FDCWD, "/proc", pinDir)
 	if err != nil {
 		return unlessAbsent(err)
@@ -86,7 +86,7 @@ func (v *View) openProc() error {
 	return unlessAbsent(err)
 }
 
-func (v *View) identifyThread() (id ViewID, err error) {
+func (v *Namespace) identifyThread() (id NamespaceID, err error) {
 	if id.Root, err = v.Identify(unix.AT_FDCWD, "/"); err != nil {
 		return id, err
 	}
@@ -98,7 +98,7 @@ func (v *View) identifyThread() (id ViewID, err error) {
 	}
 	defer Close(namespace)
 	st, err := Stat(namespace)
-	id.Namespace = st.Ino
+	id.Inode = st.Ino
 	return id, err
 }
 
@@ -107,14 +107,14 @@ func cannotFollow(err error) error {
 	switch {
 	case err == nil:
 		return nil
-	case Exhausted(err):
+	case IsOutOfResources(err):
 		return fault.Prefix(text, err)
 	}
 	return fault.New(err, text+": "+err.Error(), "this needs /proc, CAP_SYS_ADMIN and CAP_SYS_CHROOT")
 }
 
 // Close releases the view. No thread may be entering it or using its /proc.
-func (v *View) Close() {
+func (v *Namespace) Close() {
 	for _, fd := range []int{v.proc, v.namespace, v.root} {
 		if fd != none {
 			Close(fd)
@@ -126,7 +126,7 @@ func (v *View) Close() {
 }
 
 // Go calls f on a new goroutine in the view, or with the reason why it is not.
-func (v *View) Go(f func(error)) {
+func (v *Namespace) Go(f func(error)) {
 	if v.root == none {
 		go f(nil)
 		return
@@ -140,11 +140,11 @@ func (v *View) Go(f func(error)) {
 }
 
 // enter leaves the thread with the view's /proc as its working directory.
-func (v *View) enter() error {
+func (v *Namespace) enter() error {
 	// setns drops a chroot and needs capabilities even into the same namespace, so
 	// switch only what differs.
 	id, err := v.identifyThread()
-	if err == nil && id.Namespace != v.ID.Namespace {
+	if err == nil && id.Inode != v.ID.Inode {
 		if err = unix.Setns(v.namespace, unix.CLONE_NEWNS); err == nil {
 			id, err = v.identifyThread()
 		}
@@ -163,7 +163,7 @@ func (v *View) enter() error {
 // InSlaveCopy calls f in a new copy of the view's mount namespace, and waits for it. Every
 // mount there is a slave: an unmount in the copy spreads nowhere, while one outside still
 // reaches the copy, which so keeps no filesystem alive. The copy ends with its thread.
-func (v *View) InSlaveCopy(ctx context.Context, f func() error) error {
+func (v *Namespace) InSlaveCopy(ctx context.Context, f func() error) error {
 	result := make(chan error)
 	GoOnOwnThread(func(err error) {
 		if err == nil && v.root != none {
@@ -177,7 +177,7 @@ func (v *View) InSlaveCopy(ctx context.Context, f func() error) error {
 			return
 		}
 		if err == nil {
-			err = MakeSlave("/")
+			err = MakeRslave("/")
 		}
 		if err != nil {
 			result <- fault.Wrap(fault.New(err, "it goes only from a copy of the mount namespace, and none can be made: "+err.Error(),

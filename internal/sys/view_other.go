@@ -2,20 +2,20 @@
 
 package sys
 
-// A View is the same for all threads off Linux.
-type View struct{ ID ViewID }
+// A Namespace is the same for all threads off Linux.
+type Namespace struct{ ID NamespaceID }
 
-// Capture returns the only view there is.
-func Capture() (*View, error) { return &View{}, nil }
+// CurrentNamespace returns the only view there is.
+func CurrentNamespace() (*Namespace, error) { return &Namespace{}, nil }
 
 // Go calls f on a new goroutine.
-func (*View) Go(f func(error)) { go f(nil) }
+func (*Namespace) Go(f func(error)) { go f(nil) }
 
 // Close does nothing.
-func (*View) Close() {}
+func (*Namespace) Close() {}
 
 // HasProc is false.
-func (*View) HasProc() bool { return false }
+func (*Namespace) HasProc() bool { return false }
 
-// QuickRoot is not known.
-func QuickRoot() (Identity, bool) { return Identity{}, false }
+// StatxRootIdentity is not known.
+func StatxRootIdentity() (Identity, bool) { return Identity{}, false }

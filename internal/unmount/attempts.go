@@ -62,17 +62,17 @@ func (e *engine) start(a *attempt) {
 	if a.cut {
 		a.record = &record{target: e.targetOf(a.node)}
 	}
-	a.target, a.patience = a.record.target, worker.Patience+a.record.extraPatience
+	a.target, a.patience = a.record.target, worker.BlockedAfter+a.record.extraPatience
 	mounter, table, n := e.Mounter, e.Tree.Table, a.node
-	work := worker.Work{Name: "unmount", Simulation: mounter.Simulation().Name, Mount: n.Mount, Mode: a.mode, Site: n.SharedSite(), Root: n.Root.Path, Local: true}
+	work := worker.Work{Name: "unmount", FakeName: mounter.Fake().Name, Mount: n.Mount, Mode: a.mode, Dentry: n.PropagationDentry(), Root: n.Root.Path, LocalPath: true}
 	if a.cut {
-		work.Name = "cut"
+		work.Name = "make-rslave"
 	}
 	if mounter != nil {
 		work.Name += byMounter
 	}
-	if via := n.Via(); via != nil {
-		work.Via, work.Local = via.ID, false
+	if via := n.NearestNetworkAncestor(); via != nil {
+		work.ViaMountID, work.LocalPath = via.ID, false
 	}
 	task := a.target.Pool.Start(e.tasksCtx, func(t *worker.Task) error {
 		err := t.ClaimAfter(&work, func(others []*worker.Task) *worker.Task {
@@ -92,16 +92,16 @@ func (e *engine) start(a *attempt) {
 func (a *attempt) call(t *worker.Task, mounter *Mounter) error {
 	switch {
 	case mounter == nil && a.cut:
-		return kernel.MakeSlave(t, a.node.Mount)
+		return kernel.MakeRslave(t, a.node.Mount)
 	case mounter == nil:
 		return kernel.Unmount(t, a.node.Mount, a.mode)
 	case a.cut:
-		return mounter.Calls.MakeSlave(t.Context, a.node.Mount)
+		return mounter.Calls.MakeSlave(t.Ctx, a.node.Mount)
 	}
 	if err := t.BeginUnmount(); err != nil {
 		return err
 	}
-	return mounter.Calls.Unmount(t.Context, a.node.Mount, a.mode)
+	return mounter.Calls.Unmount(t.Ctx, a.node.Mount, a.mode)
 }
 
 // next returns the result of an attempt that has ended, or of a pending one that is blocked.
@@ -118,7 +118,7 @@ func (e *engine) next(ctx context.Context) (result, bool) {
 	}
 	ended := t.HasEnded()
 	if !ended { // if it has just woken, a time of 0 would read as a mounter's word that it has given up
-		r.err, r.blocked = t.Blocked(nil), max(t.Silence(), a.target.Pool.Patience(t))
+		r.err, r.blocked = t.InFlightError(nil), max(t.StalledFor(), a.target.Pool.BlockedThreshold(t))
 	}
 	switch other := t.WaitsFor(); {
 	case ended:
@@ -148,9 +148,9 @@ func (e *engine) patienceWith(t *worker.Task) time.Duration {
 	case a.leftBehind:
 		return math.MaxInt64
 	case t.WaitsFor() != nil:
-		return a.target.Pool.Patience(t)
+		return a.target.Pool.BlockedThreshold(t)
 	default:
-		return min(a.patience, a.target.StallTimeout)
+		return min(a.patience, a.target.Config.Policy.StallTimeout)
 	}
 }
 
@@ -158,7 +158,7 @@ func (e *engine) patienceWith(t *worker.Task) time.Duration {
 // still worth waiting for. The way to it may lead through a slow share.
 func (e *engine) isRescuing(t *worker.Task) bool {
 	a := e.attempts[t]
-	return a.overtakes && t.Err() == nil && t.Silence() < a.target.StallTimeout
+	return a.overtakes && t.Ctx.Err() == nil && t.StalledFor() < a.target.Config.Policy.StallTimeout
 }
 
 // abandonPointless ends the context of each blocked attempt that has nothing left to do.
@@ -166,8 +166,8 @@ func (e *engine) isRescuing(t *worker.Task) bool {
 // table, and is only taken to be stuck in a lookup if the share around that has gone too.
 func (e *engine) abandonPointless() {
 	for t, a := range e.attempts {
-		table, via := e.Tree.Table, a.node.Via()
-		if !table.Lists(a.node.Mount) && (e.Mounter == nil || via != nil && !table.Lists(via.Mount)) {
+		table, via := e.Tree.Table, a.node.NearestNetworkAncestor()
+		if !table.Contains(a.node.Mount) && (e.Mounter == nil || via != nil && !table.Contains(via.Mount)) {
 			t.Abandon()
 		}
 	}
@@ -179,8 +179,8 @@ func (e *engine) abandonPointless() {
 func (a *attempt) rival(work *worker.Work, table *mounttree.Table, others []*worker.Task) (rival *worker.Task) {
 	for _, t := range others {
 		other := &t.Work
-		sameSite := other.Site == work.Site || other.Mount.Is(&work.Mount) // System() knows no sites
-		if strings.TrimSuffix(work.Name, byMounter) != strings.TrimSuffix(other.Name, byMounter) || !sameSite || !table.Lists(other.Mount) {
+		sameSite := other.Dentry == work.Dentry || other.Mount.Is(&work.Mount) // System() knows no sites
+		if strings.TrimSuffix(work.Name, byMounter) != strings.TrimSuffix(other.Name, byMounter) || !sameSite || !table.Contains(other.Mount) {
 			continue
 		}
 		if other.Mode == work.Mode {
@@ -202,10 +202,10 @@ func (a *attempt) crowd(work *worker.Work, table *mounttree.Table, others []*wor
 	inShare, inRoot := map[call]*worker.Task{}, map[call]*worker.Task{}
 	for _, t := range others {
 		other := &t.Work
-		if other.Root == "" || t.Silence() < worker.Patience {
+		if other.Root == "" || t.StalledFor() < worker.BlockedAfter {
 			continue
 		}
-		if work.Via != 0 && other.Via == work.Via && table.Lists(other.Mount) {
+		if work.ViaMountID != 0 && other.ViaMountID == work.ViaMountID && table.Contains(other.Mount) {
 			inShare[call{keyOf(&other.Mount), other.Mode}] = t
 		}
 		if mounttree.Within(other.Mount.Path, work.Root) {
@@ -213,10 +213,10 @@ func (a *attempt) crowd(work *worker.Work, table *mounttree.Table, others []*wor
 		}
 	}
 	limit := blockedPerRoot
-	if (work.Via != 0 || work.Mount.IsNetwork()) && !a.overtakes && !a.cut {
+	if (work.ViaMountID != 0 || work.Mount.IsNetwork()) && !a.overtakes && !a.cut {
 		limit = blockedOnShares
 	}
-	bySilence := func(a, b *worker.Task) int { return cmp.Compare(a.Silence(), b.Silence()) }
+	bySilence := func(a, b *worker.Task) int { return cmp.Compare(a.StalledFor(), b.StalledFor()) }
 	switch {
 	case len(inShare) >= blockedPerShare:
 		return slices.MaxFunc(slices.Collect(maps.Values(inShare)), bySilence)

@@ -14,7 +14,7 @@ import (
 
 // A Config is what the options of package mount add up to. They document the fields.
 type Config struct {
-	Policy
+	Policy                       Policy
 	KeepRoot, FollowRoot, Strict bool
 	Keep                         []func(mounttree.Mount) bool
 	Listeners                    []func(kind string, m mounttree.Mount, err error)
@@ -22,8 +22,8 @@ type Config struct {
 
 	// No exported option sets the rest: packages cleanup and kubemount do.
 
-	// LayersOnly limits the tree to the mounts on the root itself, and those inside them.
-	LayersOnly bool
+	// MountPointOnly limits the tree to the mounts on the root itself, and those inside them.
+	MountPointOnly bool
 	// AsMountUtils fails, before anything is touched, if a layer has a mount inside. It also
 	// makes cleanup refuse a symlink that leads nowhere, which mount-utils leaves.
 	AsMountUtils bool
@@ -64,7 +64,7 @@ const (
 	CopyLeft       = "copy left"
 )
 
-// An Option is a mount.Option, in the form that package cleanup can apply too.
+// An OptionID is a mount.Option, in the form that package cleanup can apply too.
 type Option struct {
 	name     string // for messages
 	forTrees bool   // it means nothing to the functions that ask about one path
@@ -81,7 +81,7 @@ func (o Option) Name() string { return o.name }
 
 // NewConfig returns the defaults.
 func NewConfig() Config {
-	return Config{Policy: Policy{RetryBusy: 2 * time.Second, StallTimeout: worker.DefaultLimit}}
+	return Config{Policy: Policy{RetryBusy: 2 * time.Second, StallTimeout: worker.DefaultStallTimeout}}
 }
 
 // Apply applies an option, for a function that works on a tree or on one path.
@@ -95,11 +95,11 @@ func (c *Config) Apply(opt Option, onTree bool) error {
 	return opt.apply(c)
 }
 
-// Override lets the options from here on change what those before have set.
-func (c *Config) Override() { c.given, c.Listeners = nil, slices.Clip(c.Listeners) }
+// AllowOverrides lets the options from here on change what those before have set.
+func (c *Config) AllowOverrides() { c.given, c.Listeners = nil, slices.Clip(c.Listeners) }
 
-// Once notes that a setting is given, and fails if it was before and the values differ.
-func (c *Config) Once(name string, same bool) error {
+// CheckConflict notes that a setting is given, and fails if it was before and the values differ.
+func (c *Config) CheckConflict(name string, same bool) error {
 	if !same && slices.Contains(c.given, name) {
 		return fault.Invalid(name + " was given twice, with different values")
 	}
@@ -114,47 +114,47 @@ type Mounter struct {
 		Unmount(ctx context.Context, m mounttree.Mount, mode mounttree.Mode) error
 		MakeSlave(ctx context.Context, m mounttree.Mount) error
 	}
-	// Option stands for the value that WithMounter returned, which can always be compared.
-	Option *int
+	// OptionID stands for the value that WithMounter returned, which can always be compared.
+	OptionID *int
 
 	listed   bool // List has been called
-	declared atomic.Pointer[Simulation]
+	declared atomic.Pointer[Fake]
 }
 
-// A Simulation is what a fake says of itself. Any mounter that says nothing counts as the
+// A Fake is what a fake says of itself. Any mounter that says nothing counts as the
 // machine's, and shares the kernel's record of what is in flight.
-type Simulation struct {
+type Fake struct {
 	// Name tells one fake from another.
 	Name string
-	// Root, if set, says that its paths are not the machine's. It is given what a path came to on
+	// ResolveRoot, if set, says that its paths are not the machine's. It is given what a path came to on
 	// disk where that is not the path as spelled, and returns the root to work on.
-	Root func(ctx context.Context, pool *worker.Pool, given string, rules rootpath.Rules, onDisk rootpath.Root, err error) (rootpath.Root, error)
+	ResolveRoot func(ctx context.Context, pool *worker.Pool, given string, rules rootpath.Rules, onDisk rootpath.Root, err error) (rootpath.Root, error)
 }
 
 type listingKey struct{}
 
-// Declare is for a mounter's List to call with its context, and so passes through any wrapper.
+// DeclareFake is for a mounter's List to call with its context, and so passes through any wrapper.
 // The system's mounter declares the zero Simulation, which overrules a fake beside it.
-func Declare(ctx context.Context, s Simulation) {
+func DeclareFake(ctx context.Context, s Fake) {
 	if m, ok := ctx.Value(listingKey{}).(*Mounter); ok && !m.declared.CompareAndSwap(nil, &s) && s.Name == "" {
 		m.declared.Store(&s)
 	}
 }
 
-// Simulation returns what the mounter has declared so far.
-func (m *Mounter) Simulation() Simulation {
+// Fake returns what the mounter has declared so far.
+func (m *Mounter) Fake() Fake {
 	if m == nil || m.declared.Load() == nil {
-		return Simulation{}
+		return Fake{}
 	}
 	return *m.declared.Load()
 }
 
 // InMemory reports whether the mounter is mounttest's, or is made of that.
-func (m *Mounter) InMemory() bool { return m.Simulation().Root != nil }
+func (m *Mounter) InMemory() bool { return m.Fake().ResolveRoot != nil }
 
 // Is reports whether both stand for one mounter, as far as == can tell. That panics on a
 // struct that holds a func.
 func (m *Mounter) Is(other *Mounter) (same bool) {
 	defer func() { _ = recover() }()
-	return m == other || m != nil && other != nil && (m.Option == other.Option || m.Calls == other.Calls)
+	return m == other || m != nil && other != nil && (m.OptionID == other.OptionID || m.Calls == other.Calls)
 }

@@ -145,7 +145,7 @@ func (p Policy) whileAsking(h history, a answer) step {
 
 // whileBlocked gives a blocked mount the time that a busy one gets, since it may be a healthy flush.
 func (p Policy) whileBlocked(h history, s situation) step {
-	grace := min(max(p.RetryBusy, worker.Patience), p.StallTimeout)
+	grace := min(max(p.RetryBusy, worker.BlockedAfter), p.StallTimeout)
 	if rescue := p.rescue(h, s); rescue.attempt && h.blocked >= grace && !h.queued {
 		return rescue
 	}

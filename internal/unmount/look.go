@@ -18,19 +18,19 @@ import (
 
 // A Target is one root, with the options for its mounts.
 type Target struct {
-	Config
-	Root rootpath.Root
-	Pool *worker.Pool // with its stall timeout
-	// Inside is set if its mounts are in the tree of another target, so that only its options count.
-	Inside bool
-	// Dependents and Cleared are as in kernel.Scope.
-	Dependents bool
-	Cleared    uint64
+	Config Config
+	Root   rootpath.Root
+	Pool   *worker.Pool // with its stall timeout
+	// InOuterTree is set if its mounts are in the tree of another target, so that only its options count.
+	InOuterTree bool
+	// NeedDependents and Cleared are as in kernel.Scope.
+	NeedDependents bool
+	CheckedUpToID  uint64
 
 	// Each look sets these: the root's path as the mounter spells it, and whether that has come
 	// to lead to another directory.
-	Listed   string
-	Replaced bool
+	ListedPath string
+	Replaced   bool
 }
 
 // Resolve sets the target's root, which is to be closed, and its pool.
@@ -38,22 +38,22 @@ func (t *Target) Resolve(ctx context.Context, pool *worker.Pool, given string, r
 	if err := rootpath.Validate(given, rules); err != nil {
 		return err
 	}
-	if t.Mounter == nil && !kernel.Supported {
+	if t.Config.Mounter == nil && !kernel.Supported {
 		return errors.ErrUnsupported
 	}
-	t.Pool = pool.WithLimit(t.StallTimeout)
-	t.Pool.MayBeFake = t.Mounter != nil
+	t.Pool = pool.WithStallTimeout(t.Config.Policy.StallTimeout)
+	t.Pool.HasCustomMounter = t.Config.Mounter != nil
 	t.Root, err = rootpath.Resolve(ctx, t.Pool, given, rules)
 	// To spell a relative path takes a stat of the working directory, which may be hung.
-	if t.Mounter == nil || err == nil && !t.Root.Link && filepath.IsAbs(given) && t.Root.Path == rootpath.Spell(given) {
+	if t.Config.Mounter == nil || err == nil && !t.Root.IsSymlink && filepath.IsAbs(given) && t.Root.Path == rootpath.CleanAbs(given) {
 		return err
 	}
 	// The disk disagrees with the spelling, so it matters already whether the mounter is a fake.
-	if !t.Mounter.listed {
+	if !t.Config.Mounter.listed {
 		_, _ = NewJob(ctx, nil, &Target{Config: t.Config, Pool: t.Pool, Root: rootpath.Root{Path: cmp.Or(t.Root.Path, "/")}}).Table()
 	}
-	if t.Mounter.InMemory() {
-		t.Root, err = t.Mounter.Simulation().Root(ctx, t.Pool, given, rules, t.Root, err)
+	if t.Config.Mounter.InMemory() {
+		t.Root, err = t.Config.Mounter.Fake().ResolveRoot(ctx, t.Pool, given, rules, t.Root, err)
 	}
 	return err
 }
@@ -77,45 +77,45 @@ type Job struct {
 
 // NewJob returns a job that adds what goes wrong to failures.
 func NewJob(ctx context.Context, failures *fault.List, targets ...*Target) *Job {
-	j := &Job{Mounter: targets[0].Mounter, Targets: targets, ctx: ctx, failures: failures, first: targets[0], byPath: map[string]*Target{}}
+	j := &Job{Mounter: targets[0].Config.Mounter, Targets: targets, ctx: ctx, failures: failures, first: targets[0], byPath: map[string]*Target{}}
 	for _, t := range targets {
 		j.byPath[t.Root.Path] = t
 	}
 	return j
 }
 
-// Look finds the tree that Unmount would set out to take, and reports whether it could.
-func (j *Job) Look() bool {
+// ListTree finds the tree that Unmount would set out to take, and reports whether it could.
+func (j *Job) ListTree() bool {
 	before := j.failures.Len()
-	j.failures.Check("list mounts", j.first.Root.Path, j.look(kernel.Surroundings))
+	j.failures.Check("list mounts", j.first.Root.Path, j.look(kernel.RelatedMounts))
 	return j.failures.Len() == before
 }
 
-// Foresee adds a failure for each mount of the last look that Unmount would refuse.
-func (j *Job) Foresee() {
+// PredictRefusals adds a failure for each mount of the last look that Unmount would refuse.
+func (j *Job) PredictRefusals() {
 	refused := map[string]bool{} // the top layer speaks for its stack
-	for _, n := range j.Tree.Order {
-		if _, ok := n.CutFor(mounttree.Mode{}); !ok && !refused[n.Path] && !j.Tree.LeaveToRemoval(n) {
+	for _, n := range j.Tree.UnmountOrder {
+		if _, ok := n.RslaveTarget(mounttree.Mode{}); !ok && !refused[n.Path] && !j.Tree.DeferToRemoval(n) {
 			refused[n.Path] = true
 			j.failures.Add("unmount", n.Path, fault.Wrap(j.uncuttable(n), fault.ErrMountsRemain))
 		}
 	}
 }
 
-// Dependents returns the mounts of the last look that are not to go, and have data in the roots.
+// NeedDependents returns the mounts of the last look that are not to go, and have data in the roots.
 func (j *Job) Dependents() (dependents.Result, error) {
 	tree, listing := j.Tree, j.Listing
 	if j.dependentsOf == tree {
 		return j.dependents, nil
 	}
 	for _, t := range j.Targets {
-		if t.Inside && !t.Replaced {
-			tree.AddInnerRoot(t.Listed)
+		if t.InOuterTree && !t.Replaced {
+			tree.AddInnerRoot(t.ListedPath)
 		}
 	}
 	var found dependents.Result
-	work := worker.Work{Name: "find dependents of " + j.first.Root.Path, Via: j.first.Root.Via}
-	err := j.first.Pool.Do(j.ctx, work, func(t *worker.Task) (err error) {
+	work := worker.Work{Name: "find dependents of " + j.first.Root.Path, ViaMountID: j.first.Root.ViaMountID}
+	err := j.first.Pool.RunExclusive(j.ctx, work, func(t *worker.Task) (err error) {
 		found, err = dependents.Find(t, tree, listing)
 		return err
 	})
@@ -128,7 +128,7 @@ func (j *Job) Dependents() (dependents.Result, error) {
 
 // Table returns the whole table, and sets each target's Listed.
 func (j *Job) Table() (*mounttree.Table, error) {
-	return j.list(kernel.Everything, func(*worker.Task) error { return nil })
+	return j.list(kernel.WholeTable, func(*worker.Task) error { return nil })
 }
 
 // look finds the tree, to that depth at least. The predicates of Keep run here, on the calling goroutine.
@@ -138,8 +138,8 @@ func (j *Job) look(depth kernel.Depth) error {
 	table, err := j.list(depth, func(t *worker.Task) error {
 		// The table lists only paths. Check that ours still lead to the directories we resolved.
 		for _, target := range standing {
-			t.Beat()
-			if err := cmp.Or(t.Err(), target.Root.Confirm(t)); errors.Is(err, rootpath.ErrReplaced) {
+			t.NoteProgress()
+			if err := cmp.Or(t.Ctx.Err(), target.Root.CheckUnchanged(t)); errors.Is(err, rootpath.ErrReplaced) {
 				replaced = append(replaced, target)
 			} else if err != nil {
 				return err
@@ -154,20 +154,20 @@ func (j *Job) look(depth kernel.Depth) error {
 		target.Replaced = true
 	}
 	if len(replaced) > 0 { // only a whole table that is read afterwards tells why
-		return j.look(kernel.Everything)
+		return j.look(kernel.WholeTable)
 	}
 	for _, target := range j.Targets {
 		// If somebody has unmounted what held the root, its mounts have gone with that.
-		if target.Replaced && (table.Node(target.Root.Mount) != nil || !target.Inside && table.HasMountWithin(target.Listed)) {
+		if target.Replaced && (table.Node(target.Root.MountID) != nil || !target.InOuterTree && table.HasMountWithin(target.ListedPath)) {
 			j.failures.Add("verify", target.Root.Path, rootpath.ErrReplaced)
 		}
 	}
-	s := mounttree.Selection{Roots: j.roots(), LayersOnly: j.first.LayersOnly, Keep: func(m mounttree.Mount) bool {
-		return slices.ContainsFunc(j.first.Keep, func(keep func(mounttree.Mount) bool) bool { return keep(m) })
+	s := mounttree.Selection{Roots: j.roots(), MountPointOnly: j.first.Config.MountPointOnly, Keep: func(m mounttree.Mount) bool {
+		return slices.ContainsFunc(j.first.Config.Keep, func(keep func(mounttree.Mount) bool) bool { return keep(m) })
 	}}
 	s.Allows = func(n *mounttree.Node) mounttree.Mode { return j.targetOf(n).allows() }
 	if !j.Mounter.InMemory() { // a fake's mounts outlive the removal of their mount points
-		s.Removes = j.first.Removes
+		s.Removes = j.first.Config.Removes
 	}
 	j.Tree = table.Select(s, j.Tree)
 	return nil
@@ -176,8 +176,8 @@ func (j *Job) look(depth kernel.Depth) error {
 // roots returns those that have a tree of their own.
 func (j *Job) roots() (roots []*mounttree.Root) {
 	for _, t := range j.Targets {
-		if !t.Inside && !t.Replaced {
-			roots = append(roots, &mounttree.Root{Path: cmp.Or(t.Listed, t.Root.Path), KeepRoot: t.KeepRoot, Strict: t.Strict})
+		if !t.InOuterTree && !t.Replaced {
+			roots = append(roots, &mounttree.Root{Path: cmp.Or(t.ListedPath, t.Root.Path), KeepRoot: t.Config.KeepRoot, Strict: t.Config.Strict})
 		}
 	}
 	return roots
@@ -185,10 +185,10 @@ func (j *Job) roots() (roots []*mounttree.Root) {
 
 // list asks the mounter once for all targets, and then calls after on the same worker.
 func (j *Job) list(depth kernel.Depth, after func(*worker.Task) error) (*mounttree.Table, error) {
-	scope, around, mode := kernel.Scope{Roots: j.roots(), Depth: depth, Cleared: j.first.Cleared}, j.first.Root.Path, mounttree.Mode{}
+	scope, around, mode := kernel.Scope{Roots: j.roots(), Depth: depth, CheckedUpToID: j.first.CheckedUpToID}, j.first.Root.Path, mounttree.Mode{}
 	for _, t := range j.Targets {
-		scope.Sources = scope.Sources || len(t.Keep)+len(t.Listeners) > 0
-		scope.Dependents = scope.Dependents || t.Dependents
+		scope.NeedSources = scope.NeedSources || len(t.Config.Keep)+len(t.Config.Listeners) > 0
+		scope.NeedDependents = scope.NeedDependents || t.NeedDependents
 		mode.Detach, mode.Force = mode.Detach || t.allows().Detach, mode.Force || t.allows().Force
 		for !mounttree.Within(t.Root.Path, around) {
 			around, _ = mounttree.Split(around)
@@ -196,12 +196,12 @@ func (j *Job) list(depth kernel.Depth, after func(*worker.Task) error) (*mounttr
 	}
 	var listing kernel.Listing
 	mounter := j.Mounter
-	work := worker.Work{Name: "list " + j.first.Root.Path, Simulation: mounter.Simulation().Name, Via: j.first.Root.Via}
-	err := j.first.Pool.Do(j.ctx, work, func(t *worker.Task) (err error) {
+	work := worker.Work{Name: "list " + j.first.Root.Path, FakeName: mounter.Fake().Name, ViaMountID: j.first.Root.ViaMountID}
+	err := j.first.Pool.RunExclusive(j.ctx, work, func(t *worker.Task) (err error) {
 		if mounter == nil {
-			listing, err = kernel.Look(t, scope)
+			listing, err = kernel.List(t, scope)
 		} else {
-			listing.All, err = mounter.Calls.List(context.WithValue(t.Context, listingKey{}, mounter), around, mode)
+			listing.All, err = mounter.Calls.List(context.WithValue(t.Ctx, listingKey{}, mounter), around, mode)
 			listing.Mounts = listing.All
 		}
 		if err != nil {
@@ -223,29 +223,29 @@ func (j *Job) link(mounts []mounttree.Mount) (*mounttree.Table, error) {
 			return nil, fault.Invalid("the mounter listed a path that is not absolute and clean: " + fault.Quote(mounts[i].Path))
 		}
 	}
-	table := mounttree.Link(mounts)
-	if j.Mounter != nil && !table.Distinct() {
+	table := mounttree.NewTable(mounts)
+	if j.Mounter != nil && !table.HasDistinctIDs() {
 		return nil, fault.Invalid("the mounter listed two mounts with the same ID")
 	}
 	for _, t := range j.Targets {
-		t.Listed = j.spelling(table, t.Root)
-		j.byPath[t.Listed] = t
+		t.ListedPath = j.spelling(table, t.Root)
+		j.byPath[t.ListedPath] = t
 	}
 	return table, nil
 }
 
 // spelling is for a fake that was told of /var/folders/x where that is /private/var/folders/x.
 func (j *Job) spelling(table *mounttree.Table, root rootpath.Root) string {
-	if j.Mounter == nil || root.Spelled == "" || root.Spelled == root.Path || table.HasMountWithin(root.Path) {
+	if j.Mounter == nil || root.GivenPath == "" || root.GivenPath == root.Path || table.HasMountWithin(root.Path) {
 		return root.Path
 	}
 	holdsAlone := func(path, other string) bool {
-		holder := table.At(path)
+		holder := table.MountAt(path)
 		return holder != nil && !mounttree.Within(other, holder.Path)
 	}
 	// In the kernel's table, a mount above the spelled path alone is just where the symlink lies.
-	if table.HasMountWithin(root.Spelled) || j.Mounter.InMemory() && holdsAlone(root.Spelled, root.Path) && !holdsAlone(root.Path, root.Spelled) {
-		return root.Spelled
+	if table.HasMountWithin(root.GivenPath) || j.Mounter.InMemory() && holdsAlone(root.GivenPath, root.Path) && !holdsAlone(root.Path, root.GivenPath) {
+		return root.GivenPath
 	}
 	return root.Path
 }
@@ -260,7 +260,7 @@ func (j *Job) targetOf(n *mounttree.Node) *Target {
 
 // inFlight returns the unmounts in the targets that any call has begun.
 func (j *Job) inFlight() []*worker.Task {
-	return j.first.Pool.InFlight(j.Mounter.Simulation().Name, slices.Collect(maps.Keys(j.byPath))...)
+	return j.first.Pool.InFlight(j.Mounter.Fake().Name, slices.Collect(maps.Keys(j.byPath))...)
 }
 
 // AwaitUnmounts adds a failure for each unmount in the targets that stays in flight. Such a mount
@@ -276,15 +276,15 @@ func (j *Job) await(unmount *worker.Task) error {
 }
 
 func (t *Target) allows() mounttree.Mode {
-	return mounttree.Mode{Detach: t.Detach != Never, Force: t.Force != Never}
+	return mounttree.Mode{Detach: t.Config.Policy.Detach != Never, Force: t.Config.Policy.Force != Never}
 }
 
 func (j *Job) hasListeners() bool {
-	return slices.ContainsFunc(j.Targets, func(t *Target) bool { return len(t.Listeners) > 0 })
+	return slices.ContainsFunc(j.Targets, func(t *Target) bool { return len(t.Config.Listeners) > 0 })
 }
 
 func (t *Target) emit(kind string, m mounttree.Mount, err error) {
-	for _, listen := range t.Listeners {
+	for _, listen := range t.Config.Listeners {
 		listen(kind, m, err)
 	}
 }

@@ -54,11 +54,11 @@ func (r *record) emit(kind string, err error) { r.target.emit(kind, r.mount, err
 // before could not see them all.
 func (e *engine) update(expected bool) {
 	if e.looks == 0 {
-		e.records = make(map[key]*record, len(e.Tree.Order))
+		e.records = make(map[key]*record, len(e.Tree.UnmountOrder))
 	}
 	e.looks++
 	var newcomers []*record
-	for _, n := range e.Tree.Order {
+	for _, n := range e.Tree.UnmountOrder {
 		r := e.of(n)
 		// A successor is not to be forced or detached for its predecessor's failures.
 		if r == nil || r.gone || !r.mount.Is(&n.Mount) {
@@ -87,13 +87,13 @@ func (e *engine) pauseForArrivals() time.Duration {
 	if e.surprises <= freeSurprises {
 		return 0
 	}
-	return min(Backoff(e.surprises-freeSurprises), time.Until(e.firstBusy.Add(e.first.RetryBusy)))
+	return min(Backoff(e.surprises-freeSurprises), time.Until(e.firstBusy.Add(e.first.Config.Policy.RetryBusy)))
 }
 
 // withinBudget starts the retry budget if it has not begun. All targets draw on it at once.
 func (e *engine) withinBudget(r *record, now time.Time) bool {
 	e.firstBusy = cmp.Or(e.firstBusy, now)
-	return now.Before(e.firstBusy.Add(r.target.RetryBusy))
+	return now.Before(e.firstBusy.Add(r.target.Config.Policy.RetryBusy))
 }
 
 // forgetVanished announces the mounts that went by propagation, or by somebody else. One that
@@ -118,35 +118,35 @@ func (e *engine) decide(n *mounttree.Node, now time.Time) step {
 	r := e.of(n)
 	r.unanswered = r.unanswered || e.shares.isHung(n)
 	h, t := r.history, r.target
-	s := situation{retryUntil: e.firstBusy.Add(t.RetryBusy), mayForce: t.Force != Never && e.Tree.MayForce(n)}
+	s := situation{retryUntil: e.firstBusy.Add(t.Config.Policy.RetryBusy), mayForce: t.Config.Policy.Force != Never && e.Tree.MayForce(n)}
 	if h.err == nil {
-		return t.next(h, s, now)
+		return t.Config.Policy.next(h, s, now)
 	}
 	share, blocked := e.shareThatStops(n, r)
 	if share != nil {
 		s.share = &surrounding{share, e.Tree.MayForce(share), e.of(share).rescuer}
 	}
 	if blocked > 0 { // the time counts from when that share was asked
-		h.blocked, h.unanswered = blocked, blocked >= t.StallTimeout
+		h.blocked, h.unanswered = blocked, blocked >= t.Config.Policy.StallTimeout
 	}
-	if n.IsNetwork() && !e.Mounter.InMemory() && t.wantsAnswer(h, s) {
+	if n.IsNetwork() && !e.Mounter.InMemory() && t.Config.Policy.wantsAnswer(h, s) {
 		s.ask = func() answer { return e.shares.ask(t.Pool, n) }
 	}
-	for outer := n.Enclosure; s.enclosure == nil && outer != nil && outer.Taken(); outer = outer.Enclosure {
-		if r := e.of(outer); r.target.Detach != Never && (!r.rescuer || !errors.Is(r.err, syscall.EINVAL)) {
+	for outer := n.OuterMount; s.enclosure == nil && outer != nil && outer.ToUnmount(); outer = outer.OuterMount {
+		if r := e.of(outer); r.target.Config.Policy.Detach != Never && (!r.rescuer || !errors.Is(r.err, syscall.EINVAL)) {
 			s.enclosure = &surrounding{node: outer, rescuer: r.rescuer}
 		}
 	}
-	return t.next(h, s, now)
+	return t.Config.Policy.next(h, s, now)
 }
 
 // shareThatStops returns the share, if any, that keeps a lookup from getting to n. A fake's
 // shares cannot be asked, so there it is the outermost. The options of an inner target do not
 // reach a share around that target.
 func (e *engine) shareThatStops(n *mounttree.Node, r *record) (share *mounttree.Node, blocked time.Duration) {
-	around := n.SharesAround()
+	around := n.NetworkAncestors()
 	switch t := r.target; {
-	case len(around) == 0, !diagnose.IsUnreachable(r.err), t.Force == Never && t.Detach == Never:
+	case len(around) == 0, !diagnose.IsUnreachable(r.err), t.Config.Policy.Force == Never && t.Config.Policy.Detach == Never:
 		return nil, 0
 	case e.Mounter.InMemory():
 		share = around[0]
@@ -245,13 +245,13 @@ func (e *engine) add(r *record, mode mounttree.Mode, res result) {
 	r.mode, r.err, r.ended, r.gone = mode, res.err, time.Now(), res.err == nil
 	r.blocked, r.queued = res.blocked, res.queued
 	// Without a time, it is a mounter's own word that it has stopped waiting.
-	overdue := res.blocked >= r.target.StallTimeout || res.blocked == 0 && errors.Is(res.err, fault.ErrInFlight)
+	overdue := res.blocked >= r.target.Config.Policy.StallTimeout || res.blocked == 0 && errors.Is(res.err, fault.ErrInFlight)
 	r.unanswered = r.unanswered || overdue && !res.queued
 	r.detached = r.detached || mode.Detach
 	if mode.Force && !res.late {
 		r.forced++
 	}
-	if mode.Force && res.blocked == 0 && r.target.Force == IfBlocked {
+	if mode.Force && res.blocked == 0 && r.target.Config.Policy.Force == IfBlocked {
 		e.lastForce = r.ended
 	}
 	if errors.Is(res.err, syscall.EBUSY) {
@@ -266,7 +266,7 @@ func (e *engine) noteTwins(earlier []*mounttree.Node) {
 	if !e.hasListeners() {
 		return
 	}
-	e.Tree.Twins(earlier, func(outside mounttree.Mount, inside *mounttree.Node) {
+	e.Tree.EachOutsideTwin(earlier, func(outside mounttree.Mount, inside *mounttree.Node) {
 		key := keyOf(&outside)
 		e.twins[key] = cmp.Or(e.twins[key], twin{outside, inside.Mount, e.targetOf(inside)})
 	})
@@ -274,7 +274,7 @@ func (e *engine) noteTwins(earlier []*mounttree.Node) {
 
 func (e *engine) announceCopies(last *mounttree.Table) {
 	for _, t := range slices.SortedFunc(maps.Values(e.twins), func(a, b twin) int { return compareMounts(a.outside, b.outside) }) {
-		if last.Lists(t.outside) && !last.Lists(t.inside) {
+		if last.Contains(t.outside) && !last.Contains(t.inside) {
 			t.target.emit(CopyLeft, t.outside, nil)
 		}
 	}

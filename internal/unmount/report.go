@@ -22,9 +22,9 @@ func (e *engine) report(interruption error) {
 	case interruption != nil && (untried || len(stuck) > 0):
 		cause = fault.Wrap(interruption, fault.ErrMountsRemain)
 	case interruption != nil, left > 0 && left == len(e.Tree.Leaves()):
-	case len(e.Tree.Order) > 0 && len(stuck) == 0:
+	case len(e.Tree.UnmountOrder) > 0 && len(stuck) == 0:
 		cause = fault.ErrMountsRemain
-	case len(e.Tree.Order) == 0 && len(unfinished) == 0: // it has ended since, but no look has followed
+	case len(e.Tree.UnmountOrder) == 0 && len(unfinished) == 0: // it has ended since, but no look has followed
 		cause = fault.New(fault.ErrInFlight, "an unmount was still in flight at the last look", "try again")
 	}
 	e.failures.Check("unmount", e.first.Root.Path, cause)
@@ -32,17 +32,17 @@ func (e *engine) report(interruption error) {
 	for _, n := range stuck {
 		named[n.Path] = true
 		r := e.of(n)
-		notForced := r.target.Force != Never && n.IsNetwork() && !e.Tree.MayForce(n)
-		cause := fault.Wrap(diagnose.Unmount(n, r.err, found[n.ID], r.target.detachOffer(r.history), notForced), fault.ErrMountsRemain)
+		notForced := r.target.Config.Policy.Force != Never && n.IsNetwork() && !e.Tree.MayForce(n)
+		cause := fault.Wrap(diagnose.ExplainUnmount(n, r.err, found[n.ID], r.target.Config.Policy.detachOffer(r.history), notForced), fault.ErrMountsRemain)
 		if place, shared := diagnose.CommonCause(n, r.err); shared {
-			e.failures.AddAlike("unmount", place, n.Path, cause)
+			e.failures.AddGrouped("unmount", place, n.Path, cause)
 		} else {
 			e.failures.Add("unmount", n.Path, cause)
 		}
 	}
 	for _, unmount := range unfinished {
 		if path := unmount.Work.Mount.Path; !named[path] {
-			e.failures.Add("unmount", path, unmount.Blocked(nil))
+			e.failures.Add("unmount", path, unmount.InFlightError(nil))
 		}
 	}
 }
@@ -51,7 +51,7 @@ func (e *engine) report(interruption error) {
 // cover. It also reports whether any mount was left without a verdict.
 func (e *engine) stuck() (stuck []*mounttree.Node, untried bool) {
 	remaining := map[*mounttree.Node]bool{}
-	for _, n := range e.Tree.Order {
+	for _, n := range e.Tree.UnmountOrder {
 		r := e.of(n)
 		if r.gone {
 			continue
@@ -69,7 +69,7 @@ func (e *engine) stuck() (stuck []*mounttree.Node, untried bool) {
 
 func (e *engine) findHolders(stuck []*mounttree.Node) map[uint64]diagnose.Finding {
 	var busy []mounttree.Mount
-	for _, n := range stuck[:min(len(stuck), fault.Listed)] {
+	for _, n := range stuck[:min(len(stuck), fault.MaxListed)] {
 		// A fake made from a capture of this very machine has none of its holders.
 		if errors.Is(e.of(n).err, syscall.EBUSY) && !e.Mounter.InMemory() {
 			busy = append(busy, n.Mount)
@@ -89,11 +89,11 @@ func (p Policy) detachOffer(h history) string {
 	return "pass Detach"
 }
 
-// DetachOffer is that for a mount that is busy and answers.
-func (p Policy) DetachOffer() string { return p.detachOffer(history{}) }
+// DetachHint is that for a mount that is busy and answers.
+func (p Policy) DetachHint() string { return p.detachOffer(history{}) }
 
 func (j *Job) uncuttable(n *mounttree.Node) error {
-	return diagnose.Uncuttable(n, j.Mounter.InMemory(), j.first.Removes != nil)
+	return diagnose.PropagationError(n, j.Mounter.InMemory(), j.first.Config.Removes != nil)
 }
 
 // leaveToRemoval reports whether a mount that the loop has given up on is to go with its mount point.
@@ -103,7 +103,7 @@ func (j *Job) uncuttable(n *mounttree.Node) error {
 // copy is in use. Package cleanup then tells the two apart.
 func (e *engine) leaveToRemoval(n *mounttree.Node, found diagnose.Finding) bool {
 	heldInSight := len(found.Holders) > 0 && n.ForeignTwin() != ""
-	return (e.of(n).refused || heldInSight) && e.Tree.LeaveToRemoval(n)
+	return (e.of(n).refused || heldInSight) && e.Tree.DeferToRemoval(n)
 }
 
 // AnnounceDetached tells the listeners of the mounts that the removal of their mount points has
@@ -116,8 +116,8 @@ func (j *Job) AnnounceDetached() {
 	if err != nil {
 		return // the caller's own look reports that
 	}
-	for _, n := range j.Tree.Order {
-		if !now.Lists(n.Mount) {
+	for _, n := range j.Tree.UnmountOrder {
+		if !now.Contains(n.Mount) {
 			j.targetOf(n).emit(Detached, n.Mount, nil)
 		}
 	}

@@ -64,7 +64,7 @@ func (j *Job) Unmount(refuses func() bool) {
 		return
 	}
 	cancel()
-	e.pool.WindDown(e.tasks...)
+	e.pool.WaitBriefly(e.tasks...)
 	e.wait(0)
 	e.announceCopies(e.Tree.Table)
 	if !done {
@@ -93,8 +93,8 @@ func (e *engine) loop(refuses func() bool) (done bool, interruption error) {
 		case hope:
 			e.wait(pause)
 		case slices.ContainsFunc(e.tasks, e.isRescuing):
-			e.wait(min(longestBlockedPause, e.pool.Limit))
-		case tried, e.Listing.Partial:
+			e.wait(min(longestBlockedPause, e.pool.StallTimeout))
+		case tried, e.Listing.VisibleOnly:
 			// Look once more. A new child may be why a mount was busy, and a kept one may
 			// have children that are to go.
 		default:
@@ -102,7 +102,7 @@ func (e *engine) loop(refuses func() bool) (done bool, interruption error) {
 			// written. It may be another call's. Once it has ended, the look is stale.
 			unmounts := e.inFlight()
 			if len(unmounts) == 0 && !e.wait(0) {
-				return len(e.Tree.Order) == 0, nil
+				return len(e.Tree.UnmountOrder) == 0, nil
 			}
 			if slices.ContainsFunc(unmounts, func(t *worker.Task) bool { return e.await(t) != nil }) {
 				return false, e.ctx.Err()
@@ -115,18 +115,18 @@ func (e *engine) loop(refuses func() bool) (done bool, interruption error) {
 func (e *engine) lookAgain() error {
 	var earlier []*mounttree.Node
 	if e.looks > 0 {
-		earlier = e.Tree.Order
+		earlier = e.Tree.UnmountOrder
 	}
-	expectsMore := e.looks == 0 || e.Listing.Partial
+	expectsMore := e.looks == 0 || e.Listing.VisibleOnly
 	if err := e.look(e.depthNeeded()); err != nil {
 		return err
 	}
-	if i := slices.IndexFunc(e.Tree.Order, func(n *mounttree.Node) bool { return n.Enclosure != nil }); i >= 0 && e.first.AsMountUtils {
+	if i := slices.IndexFunc(e.Tree.UnmountOrder, func(n *mounttree.Node) bool { return n.OuterMount != nil }); i >= 0 && e.first.Config.AsMountUtils {
 		e.looks = 0 // this one error says it all
-		return diagnose.MountInside(e.Tree.Order[i])
+		return diagnose.MountInsideError(e.Tree.UnmountOrder[i])
 	}
 	for _, t := range e.Targets {
-		if base := e.Tree.Table.Node(t.Root.Mount); base != nil && base.Taken() {
+		if base := e.Tree.Table.Node(t.Root.MountID); base != nil && base.ToUnmount() {
 			t.Root.Close() // or its descriptor would keep that mount busy
 		}
 	}
@@ -139,15 +139,15 @@ func (e *engine) lookAgain() error {
 func (e *engine) depthNeeded() kernel.Depth {
 	switch t := e.first; {
 	case len(e.twins) > 0:
-		return kernel.Everything // to tell which of them are left
+		return kernel.WholeTable // to tell which of them are left
 	case e.troubled:
-		return kernel.Surroundings
-	case e.looks > 0, t.Detach == FromStart, t.Force == FromStart, len(e.Targets) > 1:
+		return kernel.RelatedMounts
+	case e.looks > 0, t.Config.Policy.Detach == FromStart, t.Config.Policy.Force == FromStart, len(e.Targets) > 1:
 		return kernel.Subtree
-	case len(t.Keep) > 0, t.Strict:
-		return kernel.Apart
+	case len(t.Config.Keep) > 0, t.Config.Strict:
+		return kernel.IndependentMounts
 	}
-	return kernel.InSight
+	return kernel.VisibleMounts
 }
 
 // pass takes down as much of the last look's tree as it can. A mount is attempted as soon
@@ -180,14 +180,14 @@ func (e *engine) pass() (tried, changed bool) {
 		}
 		r, _ := e.next(context.Background()) // each attempt ends or is left behind, whatever becomes of ctx
 		tried = true
-		changed = changed || !r.yielded && (e.Listing.Partial || !errors.Is(r.err, syscall.EBUSY))
+		changed = changed || !r.yielded && (e.Listing.VisibleOnly || !errors.Is(r.err, syscall.EBUSY))
 		switch {
 		case r.late:
 			e.noteLate(r)
 		case r.cut:
 			e.noteCut(r, order.cutEnded(r.node, r.err == nil))
 		default:
-			e.note(r, e.Listing.Partial)
+			e.note(r, e.Listing.VisibleOnly)
 			if r.err == nil {
 				offer(order.freedBy(r.node))
 			}

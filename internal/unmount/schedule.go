@@ -24,7 +24,7 @@ func newSchedule(tree *mounttree.Tree) *schedule {
 		tree: tree, childrenGone: map[*mounttree.Node]int{}, hides: map[*mounttree.Node][]*mounttree.Node{},
 		awaitingCut: map[*mounttree.Node][]*attempt{}, isCut: map[*mounttree.Node]bool{},
 	}
-	for _, n := range tree.Order {
+	for _, n := range tree.UnmountOrder {
 		if n.HiddenBy != nil {
 			s.hides[n.HiddenBy] = append(s.hides[n.HiddenBy], n)
 		}
@@ -36,7 +36,7 @@ func newSchedule(tree *mounttree.Tree) *schedule {
 // It returns those that would take a foreign mount along, with no cut to prevent that.
 func (s *schedule) add(unmounts []*attempt) (refused []*attempt) {
 	for _, a := range slices.Backward(unmounts) {
-		switch target, ok := a.node.CutFor(a.mode); {
+		switch target, ok := a.node.RslaveTarget(a.mode); {
 		case !ok:
 			refused = append(refused, a)
 		case target != nil && !s.isCut[target]:
@@ -62,8 +62,8 @@ func (s *schedule) next(pending int) *attempt {
 		return a
 	}
 	for cutDue && pending == 0 {
-		target := s.tree.Enclosures[s.nextCut]
-		if s.nextCut = (s.nextCut + 1) % len(s.tree.Enclosures); s.awaitingCut[target] != nil {
+		target := s.tree.OuterMounts[s.nextCut]
+		if s.nextCut = (s.nextCut + 1) % len(s.tree.OuterMounts); s.awaitingCut[target] != nil {
 			return &attempt{node: target, cut: true}
 		}
 	}
@@ -86,7 +86,7 @@ func (s *schedule) freedBy(gone *mounttree.Node) (leaves []*mounttree.Node) {
 	for _, hidden := range s.hides[gone] {
 		leaves = hidden.Leaves(leaves)
 	}
-	if parent := gone.Parent; parent != nil && parent.Taken() {
+	if parent := gone.Parent; parent != nil && parent.ToUnmount() {
 		if s.childrenGone[parent]++; s.childrenGone[parent] == len(parent.Children) {
 			leaves = append(leaves, parent)
 		}

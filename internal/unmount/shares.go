@@ -44,7 +44,7 @@ type answer struct {
 // so the time adds up and the threads do not.
 func (s *shares) put(about topic, pool *worker.Pool, work worker.Work, call func(*worker.Task, mounttree.Mount) error) *question {
 	if s.questions[about] == nil {
-		task := pool.Start(s.ctx, worker.Claiming(work, func(t *worker.Task) error { return call(t, work.Mount) }))
+		task := pool.Start(s.ctx, worker.WithClaim(work, func(t *worker.Task) error { return call(t, work.Mount) }))
 		s.questions[about] = &question{pool: pool, task: task}
 	}
 	return s.questions[about]
@@ -52,13 +52,13 @@ func (s *shares) put(about topic, pool *worker.Pool, work worker.Work, call func
 
 // poll does not wait for a question that is blocked.
 func (s *shares) poll(q *question) answer {
-	q.pool.Wait(s.ctx, q.pool.Patience, q.task)
+	q.pool.Wait(s.ctx, q.pool.BlockedThreshold, q.task)
 	if q.task.HasEnded() {
 		q.ended = cmp.Or(q.ended, time.Now())
 		return answer{ended: q.ended, err: q.task.Result()}
 	}
-	blocked := max(q.task.Silence(), q.pool.Patience(q.task))
-	q.overdue = q.overdue || blocked >= q.pool.Limit
+	blocked := max(q.task.StalledFor(), q.pool.BlockedThreshold(q.task))
+	q.overdue = q.overdue || blocked >= q.pool.StallTimeout
 	return answer{blocked: blocked}
 }
 
@@ -66,7 +66,7 @@ func serverOf(n *mounttree.Node) topic { return topic{server: [2]uint32{n.Major,
 
 // ask puts a question to the server of n, once for all mounts of its filesystem.
 func (s *shares) ask(pool *worker.Pool, n *mounttree.Node) answer {
-	return s.poll(s.put(serverOf(n), pool, worker.Work{Name: "ask", Mount: n.Mount}, kernel.AskServer))
+	return s.poll(s.put(serverOf(n), pool, worker.Work{Name: "ask", Mount: n.Mount}, kernel.PingServer))
 }
 
 // isHung stays true after a forced unmount has ended the question with an error.
@@ -90,7 +90,7 @@ func (s *shares) blame(pool *worker.Pool, n *mounttree.Node, around []*mounttree
 				return share, a.blocked
 			}
 		}
-		s.questions[stuckIn] = s.put(reached, pool, worker.Work{Name: "reach", Mount: inner.Mount}, kernel.Check)
+		s.questions[stuckIn] = s.put(reached, pool, worker.Work{Name: "reach", Mount: inner.Mount}, kernel.CheckPath)
 		if a := s.poll(s.questions[stuckIn]); a.err != nil || a.blocked > 0 {
 			return share, a.blocked
 		}

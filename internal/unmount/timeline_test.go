@@ -287,12 +287,12 @@ type viaSystem struct{ *timeline }
 
 func (v viaSystem) Unmount(ctx context.Context, m mount.Mount, mode mount.Mode) error {
 	work := worker.Work{Name: "unmount", Mount: mounttree.Mount(m), Mode: mounttree.Mode(mode)}
-	return worker.DoAlone(ctx, work, func(t *worker.Task) error {
+	return worker.RunWithoutPool(ctx, work, func(t *worker.Task) error {
 		if mode.Detach {
-			return v.timeline.Unmount(t, m, mode)
+			return v.timeline.Unmount(t.Ctx, m, mode)
 		}
-		<-t.Done()
-		return t.Err()
+		<-t.Ctx.Done()
+		return t.Ctx.Err()
 	})
 }
 

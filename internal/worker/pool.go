@@ -14,17 +14,17 @@ import (
 	"github.com/teardown/teardown/internal/sys"
 )
 
-// DefaultLimit is how long one blocked system call is waited for. A healthy
+// DefaultStallTimeout is how long one blocked system call is waited for. A healthy
 // overlay can flush for over a minute.
-const DefaultLimit = 2 * time.Minute
+const DefaultStallTimeout = 2 * time.Minute
 
 // A Pool is the workers of one call into the library. Only the calling goroutine waits on it.
 type Pool struct {
-	View *sys.View
-	// Limit is how long a task may go without a sign of life before it is left behind.
-	Limit time.Duration
-	// MayBeFake is set for a call with a mounter of the caller's own. See Task.Claim.
-	MayBeFake bool
+	Namespace *sys.Namespace
+	// StallTimeout is how long a task may go without a sign of life before it is left behind.
+	StallTimeout time.Duration
+	// HasCustomMounter is set for a call with a mounter of the caller's own. See Task.Claim.
+	HasCustomMounter bool
 
 	workers *workers
 	wake    chan struct{} // a task has ended, or has begun to wait for another
@@ -39,21 +39,21 @@ type workers struct {
 
 // Open starts a pool in the view of the calling thread.
 func Open(limit time.Duration) (*Pool, error) {
-	view, err := sys.Capture()
+	view, err := sys.CurrentNamespace()
 	if err != nil {
 		return nil, err
 	}
 	return newPool(view, limit, &workers{idle: make(chan func(error)), closed: make(chan struct{})}), nil
 }
 
-func newPool(view *sys.View, limit time.Duration, w *workers) *Pool {
+func newPool(view *sys.Namespace, limit time.Duration, w *workers) *Pool {
 	w.users.Add(1)
-	return &Pool{View: view, Limit: limit, workers: w, wake: make(chan struct{}, 1), calls: make(chan func())}
+	return &Pool{Namespace: view, StallTimeout: limit, workers: w, wake: make(chan struct{}, 1), calls: make(chan func())}
 }
 
-// WithLimit returns the same pool with another limit. Only p is to be closed.
-func (p Pool) WithLimit(limit time.Duration) *Pool {
-	p.Limit = limit
+// WithStallTimeout returns the same pool with another limit. Only p is to be closed.
+func (p Pool) WithStallTimeout(limit time.Duration) *Pool {
+	p.StallTimeout = limit
 	return &p
 }
 
@@ -65,7 +65,7 @@ func (p *Pool) Close() {
 
 func (p *Pool) leave() {
 	if p.workers.users.Add(-1) == 0 {
-		p.View.Close()
+		p.Namespace.Close()
 	}
 }
 
@@ -76,7 +76,7 @@ func (p *Pool) Go(f func(error)) {
 	case p.workers.idle <- f:
 	default:
 		p.workers.users.Add(1)
-		p.View.Go(func(err error) { p.work(f, err) })
+		p.Namespace.Go(func(err error) { p.work(f, err) })
 	}
 }
 
@@ -94,9 +94,9 @@ func (p *Pool) work(f func(error), err error) {
 
 // Start has a worker call run. The task has to be abandoned in the end, or ctx has to end.
 func (p *Pool) Start(ctx context.Context, run func(*Task) error) *Task {
-	t := &Task{View: p.View, pool: p, ended: make(chan struct{}), err: errGoexit, seenAt: time.Now()}
-	t.Context, t.Abandon = context.WithCancel(ctx)
-	t.Beat()
+	t := &Task{Namespace: p.Namespace, pool: p, ended: make(chan struct{}), err: errGoexit, seenAt: time.Now()}
+	t.Ctx, t.Abandon = context.WithCancel(ctx)
+	t.NoteProgress()
 	p.Go(func(err error) {
 		defer t.end()
 		if err == nil {
@@ -112,13 +112,13 @@ func (p *Pool) Start(ctx context.Context, run func(*Task) error) *Task {
 func (p *Pool) Wait(ctx context.Context, limit func(*Task) time.Duration, tasks ...*Task) *Task {
 	for {
 		for _, t := range tasks {
-			if t.HasEnded() || t.Silence() >= limit(t) {
+			if t.HasEnded() || t.StalledFor() >= limit(t) {
 				return t
 			}
 		}
 		select {
 		case <-p.wake:
-		case <-time.After(min(tick, p.Limit)):
+		case <-time.After(min(tick, p.StallTimeout)):
 		case f := <-p.calls:
 			f()
 		case <-ctx.Done():
@@ -127,16 +127,16 @@ func (p *Pool) Wait(ctx context.Context, limit func(*Task) time.Duration, tasks 
 	}
 }
 
-// Patience is the limit for Wait when other work is waiting.
-func (p *Pool) Patience(*Task) time.Duration { return min(Patience, p.Limit) }
+// BlockedThreshold is the limit for Wait when other work is waiting.
+func (p *Pool) BlockedThreshold(*Task) time.Duration { return min(BlockedAfter, p.StallTimeout) }
 
-// WindDown gives abandoned tasks a moment to end, so that they do nothing after the call has
+// WaitBriefly gives abandoned tasks a moment to end, so that they do nothing after the call has
 // returned. That is time enough to tell a blocked task from one that is about to end.
-func (p *Pool) WindDown(tasks ...*Task) {
-	ctx, cancel := context.WithTimeout(context.Background(), 2*Patience)
+func (p *Pool) WaitBriefly(tasks ...*Task) {
+	ctx, cancel := context.WithTimeout(context.Background(), 2*BlockedAfter)
 	defer cancel()
 	for _, t := range tasks {
-		p.Wait(ctx, p.Patience, t)
+		p.Wait(ctx, p.BlockedThreshold, t)
 	}
 }
 
@@ -145,20 +145,20 @@ func (p *Pool) WindDown(tasks ...*Task) {
 func (p *Pool) Run(ctx context.Context, run func(*Task) error) error {
 	t := p.Start(ctx, run)
 	defer t.Abandon()
-	if p.Wait(ctx, func(*Task) time.Duration { return p.Limit }, t) == nil {
-		p.WindDown(t)
+	if p.Wait(ctx, func(*Task) time.Duration { return p.StallTimeout }, t) == nil {
+		p.WaitBriefly(t)
 	}
 	switch {
 	case t.HasEnded():
 		return t.Result()
-	case ctx.Err() != nil && t.Silence() < Patience:
+	case ctx.Err() != nil && t.StalledFor() < BlockedAfter:
 		return ctx.Err()
 	}
-	return t.Blocked(ctx.Err())
+	return t.InFlightError(ctx.Err())
 }
 
-// Do is Run for a task that first claims w. So calling again and again on a dead server blocks
+// RunExclusive is Run for a task that first claims w. So calling again and again on a dead server blocks
 // no more threads.
-func (p *Pool) Do(ctx context.Context, w Work, run func(*Task) error) error {
-	return p.Run(ctx, Claiming(w, run))
+func (p *Pool) RunExclusive(ctx context.Context, w Work, run func(*Task) error) error {
+	return p.Run(ctx, WithClaim(w, run))
 }

@@ -17,20 +17,20 @@ import (
 type Work struct {
 	// Name says what is done, and to which path unless Mount does.
 	Name string
-	// Simulation names the fake that it is done on. It is empty for the machine.
-	Simulation string
+	// FakeName names the fake that it is done on. It is empty for the machine.
+	FakeName string
 	// Mount is the one that is acted on, in this Mode.
 	Mount mounttree.Mount
 	Mode  mounttree.Mode
-	// Via is the ID of a mount that the path runs through, or 0. The kernel does not reuse
+	// ViaMountID is the ID of a mount that the path runs through, or 0. The kernel does not reuse
 	// that ID while a lookup is blocked in it, so a new mount on the same path has another.
-	Via uint64
+	ViaMountID uint64
 
 	// The unmount engine sets the rest: where Mount sits, whose tree it is in, and that no
 	// lookup of its path asks a server.
-	Site  mounttree.Site
-	Root  string
-	Local bool
+	Dentry    mounttree.Dentry
+	Root      string
+	LocalPath bool
 }
 
 // The registry is all that calls share. It outlives them, because a blocked thread does.
@@ -40,8 +40,8 @@ var registry struct {
 	others []*Task // saves register an allocation
 }
 
-// Claiming returns a function that claims w and then calls run.
-func Claiming(w Work, run func(*Task) error) func(*Task) error {
+// WithClaim returns a function that claims w and then calls run.
+func WithClaim(w Work, run func(*Task) error) func(*Task) error {
 	return func(t *Task) error {
 		if err := t.Claim(w); err != nil {
 			return err
@@ -58,7 +58,7 @@ func (t *Task) Claim(w Work) error {
 	return t.ClaimAfter(&w, func(others []*Task) *Task {
 		for _, other := range others {
 			theirs := &other.Work
-			samePath := theirs.Via == w.Via && (!t.pool.MayBeFake || other.Err() != nil)
+			samePath := theirs.ViaMountID == w.ViaMountID && (!t.pool.HasCustomMounter || other.Ctx.Err() != nil)
 			if theirs.Name == w.Name && theirs.Mode == w.Mode && theirs.Mount.Is(&w.Mount) && (w.Mount.Path != "" || samePath) {
 				return other
 			}
@@ -70,7 +70,7 @@ func (t *Task) Claim(w Work) error {
 // ClaimAfter makes w the task's work, once pick finds no task that has to end first. pick is
 // shown the others of the same view and simulation.
 func (t *Task) ClaimAfter(w *Work, pick func(others []*Task) *Task) error {
-	for t.Err() == nil {
+	for t.Ctx.Err() == nil {
 		first := t.register(w, pick)
 		if first == nil {
 			return nil
@@ -79,20 +79,22 @@ func (t *Task) ClaimAfter(w *Work, pick func(others []*Task) *Task) error {
 			return err
 		}
 	}
-	return t.Err()
+	return t.Ctx.Err()
 }
 
 // register gives up the task's earlier claim, so that no two tasks wait for each other.
 // With a nil pick it does no more than that.
 func (t *Task) register(w *Work, pick func(others []*Task) *Task) (first *Task) {
-	t.Beat()
+	t.NoteProgress()
 	registry.Lock()
 	defer registry.Unlock()
 	registry.tasks = slices.DeleteFunc(registry.tasks, func(other *Task) bool { return other == t })
 	if pick == nil {
 		return nil
 	}
-	isForeign := func(other *Task) bool { return other.View.ID != t.View.ID || other.Work.Simulation != w.Simulation }
+	isForeign := func(other *Task) bool {
+		return other.Namespace.ID != t.Namespace.ID || other.Work.FakeName != w.FakeName
+	}
 	registry.others = slices.DeleteFunc(append(registry.others[:0], registry.tasks...), isForeign)
 	defer clear(registry.others)
 	if first = pick(registry.others); first == nil {
@@ -105,10 +107,10 @@ func (t *Task) register(w *Work, pick func(others []*Task) *Task) (first *Task) 
 // the task ends, the unmount is in flight. It fails if the task was abandoned: under the
 // lock, so that whoever abandons a task and then finds nothing in flight can rely on that.
 func (t *Task) BeginUnmount() error {
-	t.Beat()
+	t.NoteProgress()
 	registry.Lock()
 	defer registry.Unlock()
-	err := t.Err()
+	err := t.Ctx.Err()
 	t.inFlight = t.inFlight || err == nil
 	return err
 }
@@ -125,7 +127,7 @@ func (p *Pool) InFlight(simulation string, roots ...string) (unmounts []*Task) {
 			return mounttree.Overlap(w.Mount.Path, root) || byOtherName && mounttree.Overlap(w.Root, root)
 		}
 		// A mount is in one namespace only, so the root's identity will do where /proc cannot name that.
-		sameWorld := t.View.ID.Root == p.View.ID.Root && (w.Simulation == "" || w.Simulation == simulation || !p.MayBeFake)
+		sameWorld := t.Namespace.ID.Root == p.Namespace.ID.Root && (w.FakeName == "" || w.FakeName == simulation || !p.HasCustomMounter)
 		if t.inFlight && sameWorld && slices.ContainsFunc(roots, inTree) {
 			unmounts = append(unmounts, t)
 		}
@@ -139,8 +141,8 @@ func (p *Pool) Await(ctx context.Context, other *Task) error {
 	return p.Run(ctx, func(t *Task) error { return t.WaitFor(other) })
 }
 
-// DoAlone is Do for a caller that has no pool, such as the system's mounter inside a wrapper.
-func DoAlone(ctx context.Context, w Work, run func(*Task) error) (err error) {
+// RunWithoutPool is Do for a caller that has no pool, such as the system's mounter inside a wrapper.
+func RunWithoutPool(ctx context.Context, w Work, run func(*Task) error) (err error) {
 	pool, limit := borrow(&w)
 	if pool != nil {
 		defer pool.leave()
@@ -149,7 +151,7 @@ func DoAlone(ctx context.Context, w Work, run func(*Task) error) (err error) {
 	} else {
 		defer pool.Close()
 	}
-	if err := pool.Do(ctx, w, run); err != nil {
+	if err := pool.RunExclusive(ctx, w, run); err != nil {
 		return fault.Wrap(err)
 	}
 	return nil
@@ -159,17 +161,17 @@ func DoAlone(ctx context.Context, w Work, run func(*Task) error) (err error) {
 // watchdog has the caller's limit, so no other applies. If the wrapper is still in that call's root,
 // borrow returns its pool, which saves a view and a thread for each mount. It is to be left, not closed.
 func borrow(w *Work) (pool *Pool, limit time.Duration) {
-	root, known := sys.QuickRoot()
+	root, known := sys.StatxRootIdentity()
 	registry.Lock()
 	defer registry.Unlock()
-	limit = DefaultLimit
+	limit = DefaultStallTimeout
 	for _, t := range registry.tasks {
-		if !t.pool.MayBeFake || t.Work.Root == "" || t.Err() != nil || !t.Work.Mount.Is(&w.Mount) {
+		if !t.pool.HasCustomMounter || t.Work.Root == "" || t.Ctx.Err() != nil || !t.Work.Mount.Is(&w.Mount) {
 			continue
 		}
-		limit, w.Via, w.Site, w.Root, w.Local = math.MaxInt64, t.Work.Via, t.Work.Site, t.Work.Root, t.Work.Local
-		if known && t.View.ID.Root == root {
-			return newPool(t.View, limit, t.pool.workers), limit // t's own worker keeps the view open
+		limit, w.ViaMountID, w.Dentry, w.Root, w.LocalPath = math.MaxInt64, t.Work.ViaMountID, t.Work.Dentry, t.Work.Root, t.Work.LocalPath
+		if known && t.Namespace.ID.Root == root {
+			return newPool(t.Namespace, limit, t.pool.workers), limit // t's own worker keeps the view open
 		}
 	}
 	return nil, limit

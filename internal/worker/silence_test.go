@@ -11,20 +11,20 @@ import (
 func TestOnlyTimeUnderWatchShowsABlock(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		task := new(Task)
-		task.Beat()
+		task.NoteProgress()
 		want := func(after, silence time.Duration) {
 			t.Helper()
 			time.Sleep(after)
-			if got := task.Silence(); got != silence {
+			if got := task.StalledFor(); got != silence {
 				t.Errorf("after %v: got %v, want %v", after, got, silence)
 			}
 		}
 		want(0, 0)
 		want(time.Second, tick) // the whole process was stopped
-		task.Beat()
-		for ticks := range Patience/tick + 1 {
+		task.NoteProgress()
+		for ticks := range BlockedAfter/tick + 1 {
 			want(tick, ticks*tick)
 		}
-		want(time.Hour, time.Hour+Patience) // by now it is known to be blocked
+		want(time.Hour, time.Hour+BlockedAfter) // by now it is known to be blocked
 	})
 }

@@ -13,10 +13,10 @@ import (
 )
 
 const (
-	// Patience is how long a task may be silent before it counts as blocked. A healthy
+	// BlockedAfter is how long a task may be silent before it counts as blocked. A healthy
 	// unmount takes well under a millisecond.
-	Patience = 100 * time.Millisecond
-	tick     = Patience / 4
+	BlockedAfter = 100 * time.Millisecond
+	tick         = BlockedAfter / 4
 )
 
 // errGoexit is the result of work that ended its goroutine, as t.Fatal in a mock does.
@@ -25,9 +25,9 @@ var errGoexit = errors.New("the mounter ended its goroutine")
 // A Task is one function at work on a worker. Its context ends when nobody waits for it any
 // more, and from then on it starts nothing destructive.
 type Task struct {
-	context.Context
-	Abandon context.CancelFunc
-	View    *sys.View
+	Ctx       context.Context
+	Abandon   context.CancelFunc
+	Namespace *sys.Namespace
 	// Work is what it has last claimed. Like inFlight, it changes under the registry's lock.
 	Work     Work
 	inFlight bool
@@ -81,17 +81,17 @@ func (t *Task) Result() error {
 	return t.err
 }
 
-// MayBeFake reports whether the task's call has a mounter of the caller's own.
-func (t *Task) MayBeFake() bool { return t.pool.MayBeFake }
+// HasCustomMounter reports whether the task's call has a mounter of the caller's own.
+func (t *Task) HasCustomMounter() bool { return t.pool.HasCustomMounter }
 
-// Beat shows that the task is not blocked.
-func (t *Task) Beat() { t.beats.Add(1) }
+// NoteProgress shows that the task is not blocked.
+func (t *Task) NoteProgress() { t.beats.Add(1) }
 
-// Silence returns for how long the task has been seen without a beat. A task that waits for
+// StalledFor returns for how long the task has been seen without a beat. A task that waits for
 // another is as silent as that one.
-func (t *Task) Silence() time.Duration {
+func (t *Task) StalledFor() time.Duration {
 	if other := t.WaitsFor(); other != nil {
-		return other.Silence()
+		return other.StalledFor()
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -101,7 +101,7 @@ func (t *Task) Silence() time.Duration {
 		return 0
 	case beats != t.seenBeats:
 		t.silence = 0
-	case t.silence < Patience:
+	case t.silence < BlockedAfter:
 		// A watcher that comes late was stopped, throttled or in the caller's code, and
 		// the task may have had no CPU either. So only time under watch can show a block.
 		t.silence += min(gap, tick)
@@ -109,7 +109,7 @@ func (t *Task) Silence() time.Duration {
 		t.silence += gap
 	}
 	t.seenBeats, t.seenAt = beats, now
-	if t.silence >= Patience && t.unpin != nil {
+	if t.silence >= BlockedAfter && t.unpin != nil {
 		go t.unpin() // closing a descriptor can block too
 		t.unpin = nil
 	}
@@ -123,21 +123,21 @@ func (t *Task) WaitsFor() *Task { return t.waitsFor.Load() }
 func (t *Task) WaitFor(other *Task) error {
 	t.waitsFor.Store(other)
 	defer t.waitsFor.Store(nil)
-	defer t.Beat()
+	defer t.NoteProgress()
 	t.wakeCaller()
 	select {
 	case <-other.ended:
 		return nil
-	case <-t.Done():
+	case <-t.Ctx.Done():
 	}
-	if other.Silence() < Patience {
-		return t.Err()
+	if other.StalledFor() < BlockedAfter {
+		return t.Ctx.Err()
 	}
-	return other.Blocked(t.Err())
+	return other.InFlightError(t.Ctx.Err())
 }
 
-// IfBlocked makes a system call, and has unpin called if that blocks. It returns when both have.
-func (t *Task) IfBlocked(call func() error, unpin func()) error {
+// ReleaseIfBlocked makes a system call, and has unpin called if that blocks. It returns when both have.
+func (t *Task) ReleaseIfBlocked(call func() error, unpin func()) error {
 	unpinned := make(chan struct{})
 	t.swapUnpin(func() {
 		unpin()
@@ -157,22 +157,22 @@ func (t *Task) swapUnpin(unpin func()) (old func()) {
 	return old
 }
 
-// OnCaller has f called by the goroutine that waits for the task, unless that has stopped waiting.
+// RunOnCaller has f called by the goroutine that waits for the task, unless that has stopped waiting.
 // The time that f takes is no silence of the task's.
-func (t *Task) OnCaller(f func()) {
+func (t *Task) RunOnCaller(f func()) {
 	call := func() {
 		f()
-		t.Beat()
+		t.NoteProgress()
 	}
 	select {
 	case t.pool.calls <- call:
-	case <-t.Done():
+	case <-t.Ctx.Done():
 	}
 }
 
-// Blocked describes the task's system call as unfinished. ctxErr may be nil.
-func (t *Task) Blocked(ctxErr error) error {
-	text := fmt.Sprintf("a system call is still running after %v", t.Silence().Round(time.Millisecond))
+// InFlightError describes the task's system call as unfinished. ctxErr may be nil.
+func (t *Task) InFlightError(ctxErr error) error {
+	text := fmt.Sprintf("a system call is still running after %v", t.StalledFor().Round(time.Millisecond))
 	if ctxErr != nil {
 		text += ": " + ctxErr.Error()
 	}

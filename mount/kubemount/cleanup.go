@@ -38,7 +38,7 @@ import (
 func CleanupMountPoint(mountPath string, mounter mountutils.Interface, extensiveMountPointCheck bool) error {
 	j := job{
 		path: mountPath, mounter: unwrap(mounter), extensive: extensiveMountPointCheck,
-		lookupTimeout: worker.DefaultLimit, stallTimeout: worker.DefaultLimit,
+		lookupTimeout: worker.DefaultStallTimeout, stallTimeout: worker.DefaultStallTimeout,
 	}
 	return j.run()
 }
@@ -51,7 +51,7 @@ func CleanupMountWithForce(mountPath string, mounter mountutils.MounterForceUnmo
 	j := job{
 		path: mountPath, mounter: mounter, extensive: extensiveMountPointCheck, forcer: mounter, umountTimeout: umountTimeout,
 		lookupTimeout: max(umountTimeout, time.Second),
-		stallTimeout:  max(umountTimeout, umountTimeout+worker.DefaultLimit, worker.DefaultLimit), // the sum can overflow
+		stallTimeout:  max(umountTimeout, umountTimeout+worker.DefaultStallTimeout, worker.DefaultStallTimeout), // the sum can overflow
 	}
 	if isReal(mounter) {
 		j.stallTimeout, j.force = j.lookupTimeout, mount.IfBlocked
@@ -112,12 +112,12 @@ func (j *job) run() (err error) {
 var errNoMounter = fault.Invalid("the mounter is nil")
 
 func (j *job) resolve() (rootpath.Root, error) {
-	return rootpath.Resolve(context.Background(), j.pool.WithLimit(j.lookupTimeout), j.path, rootpath.Rules{Follow: true, ReadOnly: true})
+	return rootpath.Resolve(context.Background(), j.pool.WithStallTimeout(j.lookupTimeout), j.path, rootpath.Rules{Follow: true, ReadOnly: true})
 }
 
 // do runs whatever may block on a worker. Retries wait for the same work on the same path.
 func (j *job) do(name string, work func(*worker.Task) error) error {
-	return j.pool.Do(context.Background(), worker.Work{Name: name + " " + j.absolute}, work)
+	return j.pool.RunExclusive(context.Background(), worker.Work{Name: name + " " + j.absolute}, work)
 }
 
 func (j *job) failure(cause error) error {
@@ -127,7 +127,7 @@ func (j *job) failure(cause error) error {
 // options has what no exported option can say.
 func (j *job) options() []mount.Option {
 	asMountUtils := unmount.NewOption("kubemount", true, func(c *unmount.Config) error {
-		c.LayersOnly, c.AsMountUtils, c.Finally = true, true, updateUtab
+		c.MountPointOnly, c.AsMountUtils, c.Finally = true, true, updateUtab
 		// The end of a symlink stays, but other pods' layers are to be spared there too.
 		c.Removes = func(string) bool { return false }
 		return nil
@@ -174,8 +174,8 @@ func (j *job) clearLink() error {
 	err := j.requireMounterAgrees()
 	if err == nil {
 		err = j.do("unlink", func(t *worker.Task) error {
-			if t.Err() != nil {
-				return t.Err()
+			if t.Ctx.Err() != nil {
+				return t.Ctx.Err()
 			}
 			return errors.Unwrap(os.Remove(strings.TrimRight(j.absolute, "/")))
 		})

@@ -34,7 +34,7 @@ func (j *job) delegate() error {
 		if info, err := os.Lstat(j.absolute); err == nil && info.Mode().IsRegular() && info.Size() > 0 {
 			return remove.ErrHasData
 		}
-		result = j.callMountUtils(t, j.pathForWorker())
+		result = j.callMountUtils(t.Ctx, j.pathForWorker())
 		return nil
 	})
 	if err != nil {

@@ -91,5 +91,5 @@ func (a adapter) confirm(ctx context.Context, m mount.Mount) (string, error) {
 // checkPath checks that the path of a mount of the kernel's leads to it, through no symlink.
 func checkPath(ctx context.Context, m mount.Mount) error {
 	work := worker.Work{Name: "check", Mount: mounttree.Mount(m)}
-	return worker.DoAlone(ctx, work, func(t *worker.Task) error { return kernel.Check(t, work.Mount) })
+	return worker.RunWithoutPool(ctx, work, func(t *worker.Task) error { return kernel.CheckPath(t, work.Mount) })
 }

@@ -66,7 +66,7 @@ func (a adapter) table(ctx context.Context, q mount.Query) ([]mount.Mount, error
 	case !namesActual:
 		return a.simulate(ctx, points), nil
 	}
-	unmount.Declare(ctx, unmount.Simulation{})
+	unmount.DeclareFake(ctx, unmount.Fake{})
 	// A made-up mount above the root would hide the kernel's.
 	return makeUp(slices.DeleteFunc(rest, func(point mountutils.MountPoint) bool {
 		return pathOf(point) != q.Root && mounttree.Within(q.Root, pathOf(point))
@@ -77,7 +77,7 @@ func (a adapter) table(ctx context.Context, q mount.Query) ([]mount.Mount, error
 // a fake, so that its hung unmount holds up no other test. Its paths are resolved all the same.
 func (a adapter) simulate(ctx context.Context, points []mountutils.MountPoint) []mount.Mount {
 	if fake, isFake := a.inner.(*mountutils.FakeMounter); isFake {
-		unmount.Declare(ctx, unmount.Simulation{Name: fmt.Sprintf("%p", fake)})
+		unmount.DeclareFake(ctx, unmount.Fake{Name: fmt.Sprintf("%p", fake)})
 	}
 	return makeUp(points, nil)
 }
@@ -97,7 +97,7 @@ func without(points []mountutils.MountPoint, actual []mount.Mount, root string) 
 		isActual[m.Path] = true
 	}
 	for _, point := range points {
-		path := rootpath.Spell(point.Path)
+		path := rootpath.CleanAbs(point.Path)
 		if !isActual[path] {
 			path = mounttree.Unescape(path)
 		}
@@ -133,7 +133,7 @@ func pathOf(point mountutils.MountPoint) string {
 			path = decoded
 		}
 	}
-	return rootpath.Spell(path)
+	return rootpath.CleanAbs(path)
 }
 
 // madeUp marks the IDs that are not the kernel's, which have 32 bits.
@@ -148,7 +148,7 @@ func makeUp(points []mountutils.MountPoint, table []mount.Mount) []mount.Mount {
 	for i, m := range table {
 		actual[i] = mounttree.Mount(m)
 	}
-	linked, top, layers := mounttree.Link(actual), map[string]uint64{}, map[string]int{}
+	linked, top, layers := mounttree.NewTable(actual), map[string]uint64{}, map[string]int{}
 	slices.SortStableFunc(points, func(a, b mountutils.MountPoint) int { return strings.Compare(pathOf(a), pathOf(b)) })
 	for _, point := range points {
 		m := mount.Mount{Path: pathOf(point), FSType: point.Type, Source: point.Device, FSRoot: "/"}
@@ -160,7 +160,7 @@ func makeUp(points []mountutils.MountPoint, table []mount.Mount) []mount.Mount {
 			}
 		}
 		if m.ParentID == 0 {
-			if holder := linked.At(m.Path); holder != nil {
+			if holder := linked.MountAt(m.Path); holder != nil {
 				m.ParentID = holder.ID
 			}
 		}

@@ -25,7 +25,7 @@ import (
 // file that cannot be written fails no call: the mount has gone, and a retry would not help.
 func updateUtab(pool *worker.Pool, target string) {
 	utab := cmp.Or(os.Getenv("LIBMOUNT_UTAB"), "/run/mount/utab")
-	_ = pool.Do(context.Background(), worker.Work{Name: "update utab for " + target}, func(t *worker.Task) error {
+	_ = pool.RunExclusive(context.Background(), worker.Work{Name: "update utab for " + target}, func(t *worker.Task) error {
 		if _, found := utabWithout(utab, target); !found {
 			return nil
 		}
@@ -42,7 +42,7 @@ func updateUtab(pool *worker.Pool, target string) {
 		if mounted, err := isMountPoint(t, target); mounted || err != nil {
 			return err
 		}
-		if rest, found := utabWithout(utab, target); found && t.Err() == nil {
+		if rest, found := utabWithout(utab, target); found && t.Ctx.Err() == nil {
 			return replaceFile(utab, rest)
 		}
 		return nil
@@ -67,10 +67,10 @@ func utabWithout(utab, target string) (rest string, found bool) {
 
 // isMountPoint asks the mount nothing.
 func isMountPoint(t *worker.Task, path string) (mounted bool, err error) {
-	dir, name, err := sys.PinParent(path)
+	dir, name, err := sys.OpenPathParent(path)
 	if err == nil {
 		defer sys.Close(dir)
-		mounted, err = t.View.IsMountPoint(dir, name)
+		mounted, err = t.Namespace.IsMountPoint(dir, name)
 	}
 	if errors.Is(err, unix.ENOENT) {
 		return false, nil

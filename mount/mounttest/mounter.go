@@ -57,7 +57,7 @@ func New(paths ...string) *Mounter {
 
 // List returns the whole table.
 func (m *Mounter) List(ctx context.Context, _ mount.Query) ([]mount.Mount, error) {
-	unmount.Declare(ctx, unmount.Simulation{Name: fmt.Sprintf("%p", m), Root: rootInMemory})
+	unmount.DeclareFake(ctx, unmount.Fake{Name: fmt.Sprintf("%p", m), ResolveRoot: rootInMemory})
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}

@@ -140,14 +140,14 @@ func (c *capture) checkLoops() error {
 // load puts the mounts whose parents were not captured on a root of its own,
 // which is not listed, as in a chroot.
 func (w *world) load(mounts []mounttree.Mount) {
-	table, byID := mounttree.Link(mounts), make(map[uint64]*node, len(mounts))
+	table, byID := mounttree.NewTable(mounts), make(map[uint64]*node, len(mounts))
 	for _, m := range mounts {
 		byID[m.ID] = &node{Mount: mount.Mount(m)}
 		w.enter(byID[m.ID])
 		w.lastID, w.lastGroup = max(w.lastID, m.ID, m.ParentID), max(w.lastGroup, m.PeerGroup, m.Master)
 		w.lastMinor = max(w.lastMinor, m.Minor)
 	}
-	if slash := table.At("/"); slash != nil {
+	if slash := table.MountAt("/"); slash != nil {
 		w.root = byID[slash.ID]
 	} else {
 		w.root = &node{Mount: mount.Mount{ID: w.missingParent(table), Path: "/", FSRoot: "/"}}

@@ -56,5 +56,5 @@ func spell(path string) string {
 	if err := rootpath.Validate(path, rootpath.Rules{ReadOnly: true}); err != nil {
 		panic(fmt.Sprintf("mounttest: %q: %v", path, err))
 	}
-	return rootpath.Spell(path)
+	return rootpath.CleanAbs(path)
 }
