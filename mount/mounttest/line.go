@@ -18,14 +18,18 @@ var (
 	foreignEscape = regexp.MustCompile(`\\([[:punct:]]|[23][0-7][0-7]|u[[:xdigit:]]{4})`)
 
 	errColour = errors.New(`it has colour codes (terminal escapes); capture it without them, as with grep --color=never, or write an ESC in a name as \033`)
-	errFields = errors.New(`want six or more fields, " - " and three more, with single spaces between them; was it cut or wrapped?`)
+	errFields = errors.New(`want six or more fields, " - " and three more; was it cut or wrapped?`)
 )
 
 // parseLine checks far more than the reader of the kernel's table does, since a pasted line may be damaged.
 func parseLine(line string) (m mounttree.Mount, err error) {
 	head, tail, found := strings.Cut(line, " - ")
-	fields, last := strings.Split(head, " "), strings.Split(tail, " ")
-	if !found || len(fields) < 6 || len(last) < 3 || slices.Contains(fields, "") || last[0] == "" {
+	fields, last := splitAtSpaces(head), splitAtSpaces(tail)
+	// The kernel writes an empty source as two spaces between the filesystem type and its options.
+	if len(last) > 1 && isOptions(last[1]) && strings.HasPrefix(strings.TrimLeft(tail, " "), last[0]+"  ") {
+		last = slices.Insert(last, 1, "")
+	}
+	if !found || len(fields) < 6 || len(last) < 3 {
 		return m, errFields
 	}
 	m, err = mounttree.FromFields(fields, last)
@@ -37,6 +41,12 @@ func parseLine(line string) (m mounttree.Mount, err error) {
 		err = errors.New("a peer group is not a number that the kernel gives")
 	}
 	return m, err
+}
+
+// splitAtSpaces takes a run of spaces for one, as in a table whose columns were aligned. It does not
+// split at other white space, which may be part of a name.
+func splitAtSpaces(text string) []string {
+	return strings.FieldsFunc(text, func(char rune) bool { return char == ' ' })
 }
 
 // checkNames refuses what would pass for a part of a name.

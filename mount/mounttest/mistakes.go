@@ -9,7 +9,7 @@ import (
 
 var (
 	// entryStart is the two IDs and the device.
-	entryStart = regexp.MustCompile(`\d+ \d+ \d+:\d+ `)
+	entryStart = regexp.MustCompile(`\d+ +\d+ +\d+:\d+ `)
 	// colourCode is a terminal's control sequence, or grep's with its ESC lost or spelled out.
 	colourCode = regexp.MustCompile(`\x1b[\[\](]|\[[\d;]*m.{0,6}\[K`)
 )
@@ -33,8 +33,8 @@ var mistakes = []struct {
 	{regexp.MustCompile("^([A-Z:-]+ +)*TARGET\\b|^[│|\\pZ]*([├└]─|[|`]-)/|^/\\S* +\\S+ +\\S+ +r[ow](,\\S*)?$"), "it looks like the output of findmnt" + otherFormat},
 	{regexp.MustCompile(`^(\{$|(\{ *)?"filesystems":|SOURCE +FSTYPE )`), "it looks like the output of findmnt" + otherFormat},
 	{regexp.MustCompile(`^Filesystem +\S`), "it looks like the output of df" + otherFormat},
-	{regexp.MustCompile(`^-\d+ \d+ \d+:\d+ `), "the mount ID is negative, or the line is from a diff"},
-	{regexp.MustCompile(`^\d+ \d+ .* [–—−] `), `an editor has turned the "-" between its fields into a dash`},
+	{regexp.MustCompile(`^-\d+ +\d+ +\d+:\d+ `), "the mount ID is negative, or the line is from a diff"},
+	{regexp.MustCompile(`^\d+ +\d+ .* [–—−] `), `an editor has turned the "-" between its fields into a dash`},
 	{regexp.MustCompile("^(```|~~~)"), "it is a code fence; give only the lines between the fences"},
 }
 

@@ -20,8 +20,8 @@ const (
 )
 
 // Parse returns a namespace with the mounts of a captured /proc/PID/mountinfo, or
-// of some of its lines. CRLF, a byte order mark, UTF-16 with one, blank lines and
-// spaces around a line make no difference.
+// of some of its lines. CRLF, a byte order mark, UTF-16 with one, blank lines, spaces
+// around a line and doubled spaces between fields make no difference.
 //
 // Anything else is refused with its line and its cause, and never with its mount
 // options: a damaged or wrapped line, colour codes, a prompt, a prefix from grep or a

@@ -46,7 +46,7 @@ func TestCaptureReadsTheSameHoweverItWasSaved(t *testing.T) {
 
 func TestDamagedLineIsNumberedAndNotQuoted(t *testing.T) {
 	for _, damage := range [][2]string{
-		{"311 25", "x 25"}, {"311 25", "310 25"}, {"311 25", "311  25"}, {"0:62", "062"}, {"shared:151", "shared:"},
+		{"311 25", "x 25"}, {"311 25", "310 25"}, {"311 25", "311 x 25"}, {"0:62", "062"}, {"shared:151", "shared:"},
 		{"151 - cifs", "151 cifs"}, {" //files/share rw,pass=hunter2", ""}, {"/ /var/lib/kubelet/pods/p1/volumes/share", "/ share"},
 		{"hunter2\n", "hunter2 "},
 	} {

@@ -64,6 +64,9 @@ var mistakes = map[string]struct {
 	"one before the tag":      {edited(" shared:151", "\u00a0shared:151"), 5, "non-breaking"},
 	"one after the path":      {edited("/pts rw", "/pts\u00a0rw"), 3, "non-breaking"},
 	"expanded escape":         {edited(`\040`, " "), 4, "bare space"},
+	"two spaces in a path":    {edited(`\040`, "  "), 4, "bare space"},
+	"doubled spaces, and cut": {"25  1  8:1  /  /  rw  -  ext4  /dev/sda1\n", 1, "cut or wrapped"},
+	"doubled, with a prefix":  {strings.ReplaceAll(prefixed("12:"), " ", "  "), 1, "before the mount ID"},
 	"space in the source":     {edited("//files/share", "//files/my share"), 5, "bare space"},
 	"doubled backslash":       {edited(`\040`, `\\040`), 4, "backslash"},
 	"Markdown's backslash":    {edited("p1", `p\_1`), 4, "backslash"},
@@ -104,6 +107,25 @@ func TestHarmlessChangesMakeNoDifference(t *testing.T) {
 	} {
 		if got := parse(t, text); !slices.Equal(got, want) {
 			t.Errorf("%s: got %v", name, got)
+		}
+	}
+}
+
+func TestDoubledSpacesMakeNoDifference(t *testing.T) {
+	table := captured + "400 25 0:90 / /no-source rw - tmpfs  rw,size=1k\n"
+	want := parse(t, table)
+	if last := want[len(want)-1]; last.FSType != "tmpfs" || last.Source != "" {
+		t.Fatalf("got %+v, want a tmpfs with an empty source", last)
+	}
+	texts := []string{strings.ReplaceAll(table, " ", "  "), strings.ReplaceAll(table, " ", "     ")}
+	for i := range table {
+		if table[i] == ' ' {
+			texts = append(texts, table[:i]+" "+table[i:])
+		}
+	}
+	for _, text := range texts {
+		if got := parse(t, text); !slices.Equal(got, want) {
+			t.Errorf("got %v for\n%s", got, text)
 		}
 	}
 }
