@@ -20,7 +20,7 @@ const top = "../../../"
 // eachNode visits the syntax of the library's files, other than tests. report fails the test at a node.
 func eachNode(t *testing.T, visit func(node ast.Node, line func(ast.Node) int, report func(ast.Node, string))) {
 	t.Helper()
-	for _, dir := range []string{"cleanup", "mount", "mount/kubemount", "sysctl", "internal/*"} {
+	for _, dir := range []string{"cleanup", "mount", "mount/*", "sysctl", "internal/*"} {
 		paths, _ := filepath.Glob(top + dir + "/*.go")
 		if len(paths) == 0 {
 			t.Fatalf("no files in %s", dir)
