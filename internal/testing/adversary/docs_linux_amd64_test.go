@@ -15,7 +15,7 @@ import (
 func TestDocsListExactlyTheWindows(t *testing.T) {
 	page, err := os.ReadFile("../../../docs/guarantees.md")
 	h.Must(t, err)
-	_, section, _ := strings.Cut(string(page), "\n## Windows that no system call can close\n")
+	_, section, _ := strings.Cut(string(page), "\n## Races that no system call can close\n")
 	section, _, _ = strings.Cut(section, "\n## ")
 	var listed, named []string
 	for _, row := range regexp.MustCompile(`(?m)^\| \*\*(.+?)\*\* \|`).FindAllStringSubmatch(section, -1) {

@@ -1,16 +1,28 @@
-//go:build docs
+//go:build docs && linux
 
 package recipes
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
+
+func TestDocsShowTheLayoutsThatAreRun(t *testing.T) {
+	page, err := os.ReadFile("../../../docs/propagation.md")
+	h.Must(t, err)
+	for _, layout := range []string{hostDevLayout, dataDiskLayout, restagedLayout} {
+		if !strings.Contains(string(page), "```sh\n"+layout+"```") {
+			t.Errorf("propagation.md does not have:\n%s", layout)
+		}
+	}
+}
 
 func TestDocsHoldNoCodeThatIsNotRun(t *testing.T) {
 	code, err := os.ReadFile("recipes_linux_test.go")
@@ -31,4 +43,30 @@ func TestDocsHoldNoCodeThatIsNotRun(t *testing.T) {
 	if rest = strings.TrimSpace(rest); rest != "" {
 		t.Errorf("the docs do not have:\n%s", rest)
 	}
+}
+
+func TestDocsLinksLeadSomewhere(t *testing.T) {
+	pages, err := filepath.Glob("../../../docs/*.md")
+	h.Must(t, err)
+	for _, page := range append(pages, "../../../README.md", "../../../CHANGELOG.md") {
+		text, err := os.ReadFile(page)
+		h.Must(t, err)
+		for _, link := range regexp.MustCompile(`\]\(([^)#]*)#?([^)]*)\)`).FindAllStringSubmatch(string(text), -1) {
+			target := filepath.Join(filepath.Dir(page), cmp.Or(link[1], filepath.Base(page)))
+			if _, err := os.Stat(target); err != nil || link[2] != "" && !slices.Contains(anchors(t, target), link[2]) {
+				t.Errorf("%s has a dead link: %s", page, link[0])
+			}
+		}
+	}
+}
+
+// anchors returns the names by which links reach the headings of a page.
+func anchors(t *testing.T, page string) (names []string) {
+	text, err := os.ReadFile(page)
+	h.Must(t, err)
+	for _, heading := range regexp.MustCompile(`(?m)^#+ (.*)$`).FindAllStringSubmatch(string(text), -1) {
+		words := regexp.MustCompile(`[^a-z0-9 -]`).ReplaceAllString(strings.ToLower(heading[1]), "")
+		names = append(names, strings.ReplaceAll(words, " ", "-"))
+	}
+	return names
 }

@@ -44,9 +44,9 @@ func TestWholeTrees(t *testing.T) {
 			func() error { return ensureRemoveAll(ctx, kubelet+"/pods") },
 			func() error { return reset(ctx, kubelet+"/pods", mount.System()) },
 			func() error {
-				h.WantError(t, removeAll(ctx, pod), cleanup.ErrMountBoundary)
+				h.WantError(t, cleanup.SafeRemoveAll(ctx, pod), cleanup.ErrMountBoundary)
 				h.Hold(t, pod+"/v")
-				return errors.Join(recursiveUnmount(ctx, pod), removeAll(ctx, kubelet+"/pods"))
+				return errors.Join(recursiveUnmount(ctx, pod), cleanup.SafeRemoveAll(ctx, kubelet+"/pods"))
 			},
 		} {
 			h.Build(t, "file "+pod+"/etc-hosts", "bind /volume "+pod+"/v", "rbind /dev "+pod+"/dev")

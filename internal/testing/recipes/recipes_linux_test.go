@@ -28,11 +28,8 @@ import (
 )
 
 func resetKubelet(ctx context.Context) error {
-	// Empty the directory, but keep it and the disk it may be on.
+	// Empty the directory. Keep it, and any symlink or disk that provides it.
 	err := cleanup.Teardown(ctx, "/var/lib/kubelet", cleanup.FollowRoot(), cleanup.EmptyMountedRoot())
-	for _, cause := range multierr.Errors(err) {
-		log.Print(cause) // unmount "…/data": device or resource busy; held by PID 412 "postgres" (open file); …
-	}
 	if errors.Is(err, mount.ErrMountsRemain) {
 		log.Print("nothing was deleted, so this can be run again")
 	}
@@ -74,7 +71,7 @@ func stillPublished(ctx context.Context, stagingPath string) (bool, error) {
 		return false, err
 	}
 	return slices.ContainsFunc(refs, func(ref mount.Mount) bool {
-		// A bind is a peer or slave of its source. Another volume's mount of the same share is neither.
+		// A bind is a peer or slave of its source. Another volume's mount of the same export is neither.
 		isSource := func(m mount.Mount) bool {
 			return m.PeerGroup == ref.PeerGroup || m.PeerGroup != 0 && m.PeerGroup == ref.Master
 		}
@@ -134,10 +131,6 @@ func ensureRemoveAll(ctx context.Context, dir string) error {
 	return cleanup.Teardown(ctx, dir, cleanup.WithUnmount(mount.Detach(mount.AsFallback)))
 }
 
-func removeAll(ctx context.Context, path string) error {
-	return cleanup.SafeRemoveAll(ctx, path)
-}
-
 func resetHost(ctx context.Context) error {
 	return mount.InNamespace(ctx, "/proc/1/ns/mnt", func(ctx context.Context) error {
 		return cleanup.Teardown(ctx, "/var/lib/k0s") // not in a new goroutine, which would be outside
@@ -181,12 +174,12 @@ func removeLogged(ctx context.Context, logger *slog.Logger, dir string) error {
 }
 
 func reset(ctx context.Context, dir string, m mount.Mounter) error {
-	return cleanup.Teardown(ctx, dir, cleanup.WithUnmount(mount.WithMounter(m), mount.RetryBusy(50*time.Millisecond)))
+	return cleanup.Teardown(ctx, dir, cleanup.WithUnmount(mount.WithMounter(m), mount.RetryBusy(0))) // the default retries for 2 s
 }
 
 func TestBusyVolumeStopsTheReset(t *testing.T) {
 	dir := t.TempDir()
-	fake := mounttest.New(dir+"/secret", dir+"/data").Busy(dir+"/data", -1)
+	fake := mounttest.New(dir+"/secret", dir+"/data").Busy(dir+"/data", -1) // -1: always
 
 	var failure *mount.Error
 	if err := reset(t.Context(), dir, fake); !errors.As(err, &failure) || !errors.Is(err, syscall.EBUSY) {
