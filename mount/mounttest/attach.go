@@ -2,101 +2,126 @@ package mounttest
 
 import "github.com/teardown/teardown/internal/mounttree"
 
-// bind returns a detached copy of what is at source.
-func (w *world) bind(source string, recursive bool) *node {
-	original, location := w.lookup(source)
-	var inside []*node
+// newBind returns a new bind mount of the path source, not yet attached to any path. If recursive
+// is true, the bind comes with copies of the mounts below source, as with mount --rbind.
+func (ns *namespace) newBind(source string, recursive bool) *node {
+	original, dentry := ns.lookup(source)
+	var children []*node
 	if recursive {
-		inside = original.childrenWithin(location)
+		children = original.childrenWithin(dentry)
 	}
-	bound := w.clone(original, inside)
-	bound.FSRoot = location
+	bound := ns.clone(original, children)
+	bound.info.FSRoot = dentry
 	return bound
 }
 
-// clone copies n and the subtrees of those children. Each copy is a peer of
-// its original, and a slave of the same master.
-func (w *world) clone(n *node, children []*node) *node {
-	w.lastID++
-	copied := &node{Mount: n.Mount}
-	copied.ID = w.lastID
+// clone returns an unattached copy of n that carries copies of the given children of n and of all
+// their descendants. Each copy has a new mount ID, and the same peer group and master as its
+// original.
+func (ns *namespace) clone(n *node, children []*node) *node {
+	ns.lastID++
+	copied := &node{info: n.info}
+	copied.info.ID = ns.lastID
 	for _, child := range children {
-		w.clone(child, child.children()).placeOn(copied, child.site)
+		ns.clone(child, child.children()).setParent(copied, child.dentry)
 	}
 	return copied
 }
 
-// attach mounts a detached tree on path, and a copy wherever that propagates to.
-func (w *world) attach(tree *node, path string) {
-	parent, site := w.lookup(path)
-	placements := []placement{{tree, parent}}
-	if parent.PeerGroup != 0 {
-		for _, n := range tree.subtree() {
-			w.setPropagation(n, Shared)
+// attach mounts top, an unattached mount with its descendants, on path. If the mount that contains
+// path is shared, the new mounts become shared too, and attach also mounts a copy of them under
+// each peer and slave of the containing mount. See "SHARED SUBTREES" in mount_namespaces(7).
+func (ns *namespace) attach(top *node, path string) {
+	parent, dentry := ns.lookup(path)
+	pending := []pendingMount{{top, parent}}
+	if parent.info.PeerGroup != 0 {
+		for _, n := range top.subtree() {
+			ns.setPropagation(n, Shared)
 		}
-		spread := spreading{w: w, site: site, origin: parent, visited: map[uint64]bool{}}
-		spread.toGroup(parent.PeerGroup, tree, false)
-		placements = append(placements, spread.placements...)
+		propagate := propagator{ns: ns, dentry: dentry, origin: parent, visited: map[uint64]bool{}}
+		propagate.copyToGroup(parent.info.PeerGroup, top, false)
+		pending = append(pending, propagate.copies...)
 	}
-	for _, p := range placements {
-		w.place(p.tree, p.parent, site)
-	}
-}
-
-type placement struct{ tree, parent *node }
-
-// place tucks the tree beneath a mount that is at the site already.
-func (w *world) place(tree, parent *node, site string) {
-	earlier := parent.childAt(site)
-	tree.placeOn(parent, site)
-	for _, n := range tree.subtree() {
-		n.Path = mounttree.Rebase(n.site, n.parent.FSRoot, n.parent.Path)
-		w.enter(n)
-	}
-	if earlier != nil {
-		top := tree.topOfStack()
-		earlier.placeOn(top, top.FSRoot)
+	// Nothing is added to the mount table until all copies have been made. Otherwise a new mount
+	// that is a peer of its own parent, as after mount --bind /a /a, would receive a copy of
+	// itself.
+	for _, p := range pending {
+		ns.attachOne(p.top, p.parent, dentry)
 	}
 }
 
-// spreading makes the copies of one new mount. They relate to each other as the
-// mounts that receive them do.
-type spreading struct {
-	w          *world
-	site       string
-	origin     *node
-	visited    map[uint64]bool
-	placements []placement
+// A pendingMount is a new mount, top, that is waiting to be attached to the mount parent.
+type pendingMount struct{ top, parent *node }
+
+// attachOne attaches top to parent on dentry, a path within parent's filesystem, and adds top and
+// its descendants to the mount table. It does not propagate the new mounts.
+//
+// A propagated copy can arrive on a dentry that already has a mount. As in the kernel, the copy is
+// then inserted underneath the existing mount, which stays visible.
+func (ns *namespace) attachOne(top, parent *node, dentry string) {
+	existing := parent.childAt(dentry)
+	top.setParent(parent, dentry)
+	for _, n := range top.subtree() {
+		n.info.Path = mounttree.Rebase(n.dentry, n.parent.info.FSRoot, n.parent.info.Path)
+		ns.addToTable(n)
+	}
+	if existing != nil {
+		newParent := top.topOfStack()
+		existing.setParent(newParent, newParent.info.FSRoot)
+	}
 }
 
-func (s *spreading) toGroup(group uint64, source *node, asSlave bool) {
-	s.visited[group] = true
-	for _, peer := range s.w.group(group).peers.showing(s.site) {
-		if peer != s.origin {
-			source, asSlave = s.copyTo(peer, source, asSlave), false
+// A propagator makes the propagated copies of one new mount, like propagate_mnt in the kernel's
+// fs/pnode.c. Copies made under mounts that are peers become peers of each other. A copy made under
+// a slave becomes a slave of the copy that was made under the slave's master.
+type propagator struct {
+	ns      *namespace
+	dentry  string          // the new mount's mount point, as a path within origin's filesystem
+	origin  *node           // the parent of the new mount, which needs no copy
+	visited map[uint64]bool // the IDs of the peer groups that copyToGroup has been called for
+	copies  []pendingMount  // the copies made so far, which the caller has to attach
+}
+
+// copyToGroup makes a copy of source for each member of the given peer group that contains
+// p.dentry, and then does the same for the group's slaves, recursively. asSlave is true if the
+// group was reached as a slave of another group, in which case the copies become slaves of source
+// instead of its peers.
+func (p *propagator) copyToGroup(groupID uint64, source *node, asSlave bool) {
+	p.visited[groupID] = true
+	for _, peer := range p.ns.group(groupID).peers.containing(p.dentry) {
+		if peer != p.origin {
+			// Each further copy is cloned from the previous copy, so that all the copies for this
+			// group end up in one peer group.
+			source = p.copyTo(peer, source, asSlave)
+			asSlave = false
 		}
 	}
-	for _, slave := range s.w.group(group).slavesFor(s.site) {
+	for _, slave := range p.ns.group(groupID).slavesFor(p.dentry) {
 		switch {
-		case s.visited[slave.PeerGroup]:
-		case slave.PeerGroup != 0:
-			s.toGroup(slave.PeerGroup, source, true)
+		case p.visited[slave.info.PeerGroup]:
+			// The slave was handled together with the rest of its own peer group.
+		case slave.info.PeerGroup != 0:
+			p.copyToGroup(slave.info.PeerGroup, source, true)
 		default:
-			s.copyTo(slave, source, true)
+			p.copyTo(slave, source, true)
 		}
 	}
 }
 
-func (s *spreading) copyTo(receiver, source *node, asSlave bool) *node {
-	copied := s.w.clone(source, source.children())
+// copyTo clones source with its descendants, records that the copy is to be attached to receiver,
+// and returns the copy. Each copied mount is a slave of its original if asSlave is true, and a peer
+// of its original otherwise. If receiver is shared, the copied mounts are made shared too.
+func (p *propagator) copyTo(receiver, source *node, asSlave bool) *node {
+	copied := p.ns.clone(source, source.children())
 	for _, n := range copied.subtree() {
 		if asSlave {
-			n.Master, n.PeerGroup = n.PeerGroup, 0
+			n.info.Master = n.info.PeerGroup
+			n.info.PeerGroup = 0
 		}
-		if receiver.PeerGroup != 0 {
-			s.w.setPropagation(n, Shared)
+		if receiver.info.PeerGroup != 0 {
+			p.ns.setPropagation(n, Shared)
 		}
 	}
-	s.placements = append(s.placements, placement{copied, receiver})
+	p.copies = append(p.copies, pendingMount{copied, receiver})
 	return copied
 }

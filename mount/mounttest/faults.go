@@ -2,53 +2,66 @@ package mounttest
 
 import "sync"
 
-// Busy makes the next n unmounts of path fail with EBUSY, or all of them if n is
-// negative. A lazy detach succeeds all the same, as it does on a mount in use.
-// Calling Busy again for the path replaces the count, so 0 releases it.
+// Busy makes the next n unmounts of path fail with EBUSY, or all of them if n is negative, and
+// returns m. Calling Busy again for the same path replaces the count, so a count of 0 makes the
+// mount idle.
+//
+// As with a real mount that is in use, a lazy unmount (MNT_DETACH) still succeeds, and a plain
+// unmount of another mount fails too if it would propagate to the busy mount.
+//
+// [mount.UnmountTree] retries a busy mount for 2 seconds by default. Pass [mount.RetryBusy] with 0
+// to get the error at once.
 func (m *Mounter) Busy(path string, n int) *Mounter {
-	return m.setUp(func(w *world) {
-		if w.busy == nil {
-			w.busy = map[string]int{}
+	return m.setUp(func(ns *namespace) {
+		if ns.busy == nil {
+			ns.busy = map[string]int{}
 		}
-		w.busy[spell(path)] = n
+		ns.busy[mustCleanAbs(path)] = n
 	})
 }
 
-// Fail makes every unmount of path fail with err, such as [syscall.EPERM], and
-// leave the mount in place. A nil err ends that.
+// Fail makes every unmount of path, even a lazy or forced one, return err and leave the mount in
+// place. It returns m. The error is typically an errno such as [syscall.EPERM]. Calling Fail with a
+// nil err lets unmounts of path work again.
 func (m *Mounter) Fail(path string, err error) *Mounter {
-	return m.setUp(func(*world) { m.orders(path).failure = err })
+	return m.setUp(func(*namespace) { m.faultsFor(path).failure = err })
 }
 
-// Hang makes unmounts of path block until release is called. Like a system call on
-// a dead server, they ignore their context.
+// Hang makes every unmount of path block until the returned function is called. Like a system call
+// on a mount whose server is dead, a blocked unmount does not return when its context ends. Give
+// the code under test [mount.StallTimeout] or a context with a deadline, so that it stops waiting.
+//
+// Calling release lets the blocked unmounts finish. It is safe to call release more than once.
 func (m *Mounter) Hang(path string) (release func()) {
 	released := make(chan struct{})
-	m.setUp(func(*world) {
-		orders := m.orders(path)
-		orders.hangs = append(orders.hangs, released)
+	m.setUp(func(*namespace) {
+		injected := m.faultsFor(path)
+		injected.hangs = append(injected.hangs, released)
 	})
 	return sync.OnceFunc(func() { close(released) })
 }
 
-// BeforeUnmount calls f once, when path is next about to be unmounted. f may use
-// the Mounter, for instance to make a mount arrive in the middle of a teardown.
+// BeforeUnmount arranges for f to be called once, at the start of the next unmount of path, and
+// returns m. The function f may call methods of m, for instance to add a mount in the middle of a
+// teardown.
 func (m *Mounter) BeforeUnmount(path string, f func()) *Mounter {
-	return m.setUp(func(*world) {
-		orders := m.orders(path)
-		orders.hooks = append(orders.hooks, f)
+	return m.setUp(func(*namespace) {
+		injected := m.faultsFor(path)
+		injected.hooks = append(injected.hooks, f)
 	})
 }
 
-// faults are what has been ordered for one path.
+// A faults value holds what a test has asked to happen when one path is unmounted.
 type faults struct {
-	hooks   []func()
-	hangs   []chan struct{}
-	failure error
+	hooks   []func()        // the functions given to BeforeUnmount that have not been called yet
+	hangs   []chan struct{} // one channel for each call of Hang, which its release function closes
+	failure error           // the error given to Fail, or nil
 }
 
-func (m *Mounter) orders(path string) *faults {
-	path = spell(path)
+// faultsFor returns the faults for path, creating an empty record if there is none. The caller must
+// hold m.mu.
+func (m *Mounter) faultsFor(path string) *faults {
+	path = mustCleanAbs(path)
 	if m.faults == nil {
 		m.faults = map[string]*faults{}
 	}
@@ -58,12 +71,16 @@ func (m *Mounter) orders(path string) *faults {
 	return m.faults[path]
 }
 
-// inject runs the hooks and hangs outside the lock, so that other calls go on.
-func (m *Mounter) inject(path string) error {
+// injectFaults applies the faults for one unmount of path. It calls the BeforeUnmount functions,
+// waits until every Hang has been released, and returns the error given to Fail, if any. It does
+// not hold m.mu while it calls the functions or waits, so that the Mounter stays usable in the
+// meantime.
+func (m *Mounter) injectFaults(path string) error {
 	m.mu.Lock()
 	var due faults
-	if orders := m.faults[path]; orders != nil {
-		due, orders.hooks = *orders, nil
+	if injected := m.faults[path]; injected != nil {
+		due = *injected
+		injected.hooks = nil
 	}
 	m.mu.Unlock()
 	for _, hook := range due.hooks {

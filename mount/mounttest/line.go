@@ -12,65 +12,92 @@ import (
 )
 
 var (
-	// optionalField is any tag[:value], since a later kernel may have more of them.
+	// optionalField matches an optional field of a mountinfo line, such as "shared:1" or
+	// "unbindable". It accepts any tag or tag:value, because a later kernel may add new tags.
 	optionalField = regexp.MustCompile(`^[a-z][a-z0-9_]*(:[!-~]*)?$`)
-	// foreignEscape is what JSON, Markdown or a shell adds. The kernel escapes ASCII alone, in octal.
-	foreignEscape = regexp.MustCompile(`\\([[:punct:]]|[23][0-7][0-7]|u[[:xdigit:]]{4})`)
+	// nonKernelEscape matches a backslash escape that JSON, Markdown or a shell has added to a
+	// path, such as \_, \303 or \u00e9. The kernel escapes only ASCII characters, and always in
+	// octal, as in \040.
+	nonKernelEscape = regexp.MustCompile(`\\([[:punct:]]|[23][0-7][0-7]|u[[:xdigit:]]{4})`)
 
-	errColour = errors.New(`it has colour codes (terminal escapes); capture it without them, as with grep --color=never, or write an ESC in a name as \033`)
+	errColour = errors.New(`it has colour codes (terminal escapes); capture it without them, ` +
+		`as with grep --color=never, or write an ESC in a name as \033`)
 	errFields = errors.New(`want six or more fields, " - " and three more; was it cut or wrapped?`)
 )
 
-// parseLine checks far more than the reader of the kernel's table does, since a pasted line may be damaged.
+// parseLine parses one line of mountinfo. It checks much more than the library does when it reads
+// mountinfo from the kernel, because a pasted line may be damaged. A line looks like this:
+//
+//	90 25 0:61 / /mnt rw shared:9 - nfs4 server:/export rw,vers=4.2
+//
+// The fields before " - " are the mount ID, the parent ID, the device, the mount's root directory
+// within its filesystem, the mount point, the mount options and any number of optional fields. The
+// fields after " - " are the filesystem type, the source and the filesystem's options.
 func parseLine(line string) (m mounttree.Mount, err error) {
-	head, tail, found := strings.Cut(line, " - ")
-	fields, last := splitAtSpaces(head), splitAtSpaces(tail)
-	// The kernel writes an empty source as two spaces between the filesystem type and its options.
-	if len(last) > 1 && isOptions(last[1]) && strings.HasPrefix(strings.TrimLeft(tail, " "), last[0]+"  ") {
-		last = slices.Insert(last, 1, "")
+	headText, tailText, found := strings.Cut(line, " - ")
+	head := splitAtSpaces(headText)
+	tail := splitAtSpaces(tailText)
+	// The kernel writes an empty source as two spaces between the filesystem type and the options,
+	// as in "tmpfs  rw". splitAtSpaces has dropped that empty field, so put it back.
+	if len(tail) > 1 && isOptions(tail[1]) && strings.HasPrefix(strings.TrimLeft(tailText, " "), tail[0]+"  ") {
+		tail = slices.Insert(tail, 1, "")
 	}
-	if !found || len(fields) < 6 || len(last) < 3 {
+	if !found || len(head) < 6 || len(tail) < 3 {
 		return m, errFields
 	}
-	m, err = mounttree.FromFields(fields, last)
-	switch err = cmp.Or(err, checkNames(fields[3], fields[4], last[0], last[1]), checkPlaces(fields, last)); {
+	m, err = mounttree.FromFields(head, tail)
+	err = cmp.Or(err, checkNames(head[3], head[4], tail[0], tail[1]), checkFieldPositions(head, tail))
+	switch {
 	case err != nil:
 	case !mounttree.IsClean(m.Path):
 		err = errors.New("the mount point is not an absolute, clean path")
-	case !m.SetPropagation(strings.Join(fields[6:], " ")) || max(m.PeerGroup, m.Master) >= 1<<63:
+	case !m.SetPropagation(strings.Join(head[6:], " ")) || max(m.PeerGroup, m.Master) >= 1<<63:
+		// The limit leaves room for the IDs of the peer groups that the fake creates later.
 		err = errors.New("a peer group is not a number that the kernel gives")
 	}
 	return m, err
 }
 
-// splitAtSpaces takes a run of spaces for one, as in a table whose columns were aligned. It does not
-// split at other white space, which may be part of a name.
+// splitAtSpaces splits text into fields at each run of spaces, so that a table with aligned columns
+// can be read. Unlike strings.Fields, it does not split at other white space, which can be part of
+// a path.
 func splitAtSpaces(text string) []string {
 	return strings.FieldsFunc(text, func(char rune) bool { return char == ' ' })
 }
 
-// checkNames refuses what would pass for a part of a name.
-func checkNames(fsRoot, point, fstype, source string) error {
-	switch names := fsRoot + " " + point + " " + fstype + " " + source; {
-	case slices.ContainsFunc([]string{fsRoot, point, fstype, source}, hasColour):
+// checkNames returns an error if a field contains a colour code or a NUL byte, or if one of the two
+// paths contains an escape that the kernel does not write. Without this check, the damage would
+// silently become part of the name.
+func checkNames(fsRoot, mountPoint, fstype, source string) error {
+	switch names := fsRoot + " " + mountPoint + " " + fstype + " " + source; {
+	case slices.ContainsFunc([]string{fsRoot, mountPoint, fstype, source}, hasColour):
 		return errColour
 	case strings.Contains(names, "\x00"), strings.Contains(names, `\000`):
 		return errors.New("a name holds a NUL byte")
-	case hasForeignEscape(fsRoot), hasForeignEscape(point):
+	case hasNonKernelEscape(fsRoot), hasNonKernelEscape(mountPoint):
 		return errors.New(`a path has a backslash that the kernel did not write, as from JSON or Markdown; a real one is \134`)
 	}
 	return nil
 }
 
-// checkPlaces looks at the two fields of options, which are not kept, only as far as they
-// show the other fields to be in their places.
-func checkPlaces(fields, last []string) error {
-	switch options, optional, afterSource := fields[5], fields[6:], last[2:]; {
-	case len(optional)+len(afterSource) > 3 && entryStart.MatchString(strings.Join(slices.Concat(fields[3:], last), " ")):
+// checkFieldPositions returns an error if the fields of a line have shifted, for example because
+// two lines were joined or a path contains an unescaped space. head and tail are the fields before
+// and after " - ". The two lists of options are not validated, because the fake does not keep them.
+// They are used only to tell whether the other fields are in the right positions.
+func checkFieldPositions(head, tail []string) error {
+	options := head[5]
+	optional := head[6:]
+	afterSource := tail[2:]
+	hasManyFields := len(optional)+len(afterSource) > 3
+	switch {
+	case hasManyFields && entryStart.MatchString(strings.Join(slices.Concat(head[3:], tail), " ")):
 		return errors.New("it holds two entries; were two lines joined?")
 	case slices.ContainsFunc(optional, isOptions), !isOptions(afterSource[0]) && slices.ContainsFunc(afterSource, isOptions):
-		return errors.New(`a path or the source has a bare space, where the kernel writes \040; in Go, paste it between backquotes`)
-	case strings.Contains(options, ":"), strings.ContainsFunc(last[0], unicode.IsSpace):
+		// A list of options comes later in the line than it should, so an earlier field was split
+		// in two.
+		return errors.New(`a path or the source has a bare space, where the kernel writes \040; ` +
+			`in Go, paste it between backquotes`)
+	case strings.Contains(options, ":"), strings.ContainsFunc(tail[0], unicode.IsSpace):
 		return errors.New("a field is missing, or has run into the next")
 	case slices.ContainsFunc(optional, func(field string) bool { return !optionalField.MatchString(field) }):
 		return errors.New(`a field before " - " is not of the form shared:1`)
@@ -78,12 +105,13 @@ func checkPlaces(fields, last []string) error {
 	return nil
 }
 
-// isOptions goes by the first option, which is always one of two.
+// isOptions reports whether field looks like a list of mount options. In mountinfo, such a list
+// always starts with "rw" or "ro".
 func isOptions(field string) bool {
 	first, _, _ := strings.Cut(field, ",")
 	return first == "rw" || first == "ro"
 }
 
-func hasForeignEscape(field string) bool {
-	return strings.Contains(field, `\`) && foreignEscape.MatchString(field)
+func hasNonKernelEscape(field string) bool {
+	return strings.Contains(field, `\`) && nonKernelEscape.MatchString(field)
 }

@@ -1,20 +1,3 @@
-// Package mounttest has an in-memory [mount.Mounter] that behaves as the kernel
-// does, for unit tests that need neither root nor Linux.
-//
-// It models stacks, hidden mounts, EBUSY from children, and propagation between
-// peers and slaves. It has no files: paths need not exist, and deletion is not
-// faked, so give cleanup.Teardown a temporary directory.
-//
-// Nor has it symlinks, so a test gives the same result on every machine: /var/run/x
-// is not /run/x. A path exists if a mount is at or below it, or if it is on disk. Otherwise
-// the disk counts only where the files are the test's own: below the temporary directory,
-// at a symlink given with FollowRoot, and at a root that package cleanup finds to delete. Such a path is resolved as for the kernel, and
-// the fake may know it by either spelling. A wrapper keeps all this if it passes the
-// context of List on to the fake, and not to mount.System too. The fake's unmounts are then
-// in flight only for calls on the same fake, so parallel tests may use the same paths.
-//
-// Its setup methods return the Mounter, so that they chain, and panic on a mistake.
-// All methods are safe to call concurrently.
 package mounttest
 
 import (
@@ -28,82 +11,109 @@ import (
 	"github.com/teardown/teardown/mount"
 )
 
-// A Mounter is one mount namespace. Make it with [New] or [Parse].
+// A Mounter is a fake [mount.Mounter] that holds one mount namespace in memory. Create it with
+// [New] or [Parse]. All its methods are safe to call concurrently.
+//
+// The setup methods, such as [Mounter.Mount] and [Mounter.Busy], return the Mounter so that calls
+// can be chained. They interpret a relative path as starting in the working directory, and panic if
+// a path is empty or contains a NUL byte.
 type Mounter struct {
-	mu     sync.Mutex
-	world  world
-	faults map[string]*faults
+	mu     sync.Mutex // guards all the other fields
+	ns     namespace
+	faults map[string]*faults // what Fail, Hang and BeforeUnmount have set up, keyed by mount point
 	calls  []Call
 }
 
-// A Call is one recorded call of Unmount or MakeSlave.
+// A Call records one call of [Mounter.Unmount] or [Mounter.MakeSlave].
 type Call struct {
-	Method string // "Unmount" or "MakeSlave"
-	Path   string
-	Mode   mount.Mode
+	Method string     // "Unmount" or "MakeSlave"
+	Path   string     // the mount point of the mount that was passed to the method
+	Mode   mount.Mode // the mode that was passed to Unmount; the zero Mode for MakeSlave
 }
 
-// New returns a namespace whose / is shared, as systemd leaves it, with a tmpfs
-// mounted on each path in turn. A path given twice is a stack, and one given after
-// a path below it hides that.
+// New returns a fake with a tmpfs mounted on each of the paths, in the order given. The fake's "/"
+// is a shared mount, as it is on a host that runs systemd.
+//
+// Giving a path twice stacks two mounts on it. Giving a directory after a path below it, as in
+// New("/a/b", "/a"), hides the earlier mount.
 func New(paths ...string) *Mounter {
 	m := new(Mounter)
-	m.world.addRoot()
+	m.ns.addRoot()
 	for _, path := range paths {
 		m.Mount(path, "tmpfs")
 	}
 	return m
 }
 
-// List returns the whole table.
+// List returns the fake's whole mount table, oldest mount first, whatever the query asks for.
+//
+// When the kernel propagates a new mount to several places, the order of the copies in the table
+// differs between kernel versions. The fake has its own order, so a test should not depend on it.
 func (m *Mounter) List(ctx context.Context, _ mount.Query) ([]mount.Mount, error) {
-	unmount.DeclareFake(ctx, unmount.Fake{Name: fmt.Sprintf("%p", m), ResolveRoot: rootInMemory})
+	// Tell the library that this mounter is a fake, and which fake. The library then resolves paths
+	// with resolveRoot, and keeps this fake's blocked unmounts apart from those of other fakes. The
+	// declaration is made through ctx so that it also works when a test wraps the fake.
+	unmount.DeclareFake(ctx, unmount.Fake{Name: fmt.Sprintf("%p", m), ResolveRoot: resolveRoot})
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.world.table(), nil
+	return m.ns.table(), nil
 }
 
-// Unmount fails with EINVAL unless target's path leads to it, and with EBUSY if it
-// has children or is held. A lazy one cuts first, as the system's does.
+// Unmount unmounts target in the fake, and propagates the unmount as the kernel would. It first
+// applies whatever [Mounter.BeforeUnmount], [Mounter.Hang] and [Mounter.Fail] have set up for
+// target.Path.
+//
+// Unmount fails with EINVAL if target is not the visible mount on target.Path, or is the fake's
+// "/". It fails with EBUSY if target has child mounts or was made busy with [Mounter.Busy].
+//
+// A lazy unmount (mode.Detach) never finds target busy, and unmounts the mounts below target too.
+// Like [mount.System], it first makes target a recursive slave, so that unmounting the mounts below
+// target does not propagate. The flag mode.Force is recorded and has no other effect.
 func (m *Mounter) Unmount(ctx context.Context, target mount.Mount, mode mount.Mode) error {
 	if err := m.record(ctx, Call{"Unmount", target.Path, mode}); err != nil {
 		return err
 	}
-	if err := m.inject(target.Path); err != nil {
+	if err := m.injectFaults(target.Path); err != nil {
 		return err
 	}
-	return m.on(target, func(n *node) error {
+	return m.withVisibleMount(target, func(n *node) error {
 		if mode.Detach {
-			m.world.cut(n)
+			m.ns.makeRslave(n)
 		}
-		return m.world.unmount(n, mode.Detach)
+		return m.ns.unmount(n, mode.Detach)
 	})
 }
 
-// MakeSlave fails with EINVAL unless target's path leads to it.
+// MakeSlave makes target and every mount below it a slave, as mount --make-rslave does. It fails
+// with EINVAL if target is not the visible mount on target.Path, or is the fake's "/".
 func (m *Mounter) MakeSlave(ctx context.Context, target mount.Mount) error {
 	if err := m.record(ctx, Call{Method: "MakeSlave", Path: target.Path}); err != nil {
 		return err
 	}
-	return m.on(target, func(n *node) error {
-		m.world.cut(n)
+	return m.withVisibleMount(target, func(n *node) error {
+		m.ns.makeRslave(n)
 		return nil
 	})
 }
 
-func (m *Mounter) on(target mount.Mount, act func(*node) error) error {
+// withVisibleMount calls act on the node for target, with m.mu held, and returns act's error. It
+// returns EINVAL instead if target has been unmounted, is hidden by another mount, or is the
+// namespace's "/".
+func (m *Mounter) withVisibleMount(target mount.Mount, act func(*node) error) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	n := m.world.top(target.Path)
-	if n == nil || n.ID != target.ID || n.parent == nil {
+	n := m.ns.visibleMountOn(target.Path)
+	if n == nil || n.info.ID != target.ID || n.parent == nil {
 		return syscall.EINVAL
 	}
 	return act(n)
 }
 
+// record appends call to m.calls. If ctx has already ended, it records nothing and returns
+// ctx.Err().
 func (m *Mounter) record(ctx context.Context, call Call) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -113,21 +123,23 @@ func (m *Mounter) record(ctx context.Context, call Call) error {
 	return ctx.Err()
 }
 
-// Calls returns the calls of Unmount and MakeSlave so far, failed ones too, in order.
+// Calls returns the calls of [Mounter.Unmount] and [Mounter.MakeSlave] made so far, in order. Calls
+// that failed are included, unless their context had already ended when they were made.
 func (m *Mounter) Calls() []Call {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return slices.Clone(m.calls)
 }
 
-// Paths returns every mount point but /, sorted, once for each layer.
+// Paths returns the sorted mount points of all the fake's mounts, including hidden mounts but
+// leaving out "/". A path with several mounts stacked on it appears once for each mount.
 func (m *Mounter) Paths() []string {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	var paths []string
-	for _, n := range m.world.nodes {
-		if n.listed && n.Path != "/" {
-			paths = append(paths, n.Path)
+	for _, n := range m.ns.nodes {
+		if n.inTable && n.info.Path != "/" {
+			paths = append(paths, n.info.Path)
 		}
 	}
 	slices.Sort(paths)

@@ -9,59 +9,73 @@ import (
 	"unicode"
 
 	"github.com/teardown/teardown/internal/mounttree"
-	"github.com/teardown/teardown/mount"
 )
 
 const (
-	// maxLines is ten times the mounts that the kernel allows a namespace by default.
+	// maxLines is the most lines that Parse reads. It is ten times the number of mounts that the
+	// kernel allows in a namespace by default (the sysctl fs.mount-max).
 	maxLines = 1_000_000
-	// maxLineLength is twice an overlay's 500 layers, each with the longest path.
+	// maxLineLength is the size in bytes at which Parse refuses a line. It is about twice what an
+	// overlay mount needs for the kernel's maximum of 500 layers, each with a path of 4096 bytes.
 	maxLineLength = 4 << 20
 )
 
-// Parse returns a namespace with the mounts of a captured /proc/PID/mountinfo, or
-// of some of its lines. CRLF, a byte order mark, UTF-16 with one, blank lines, spaces
-// around a line and doubled spaces between fields make no difference.
+// Parse returns a fake that has the mounts listed in a copy of /proc/PID/mountinfo. The input may
+// be a whole mount table or only some of its lines. Parse reads one line at a time, and does not
+// keep the mount options.
 //
-// Anything else is refused with its line and its cause, and never with its mount
-// options: a damaged or wrapped line, colour codes, a prompt, a prefix from grep or a
-// log, two captures in one, and /proc/mounts or the output of mount or findmnt, which
-// have no mount IDs. So is a capture of more than 1,000,000 lines, blank ones included,
-// or with a line of 4 MiB or more. Only the mounts are kept in memory.
+// Parse accepts the harmless changes that come from saving or pasting a table: CRLF or CR line
+// endings, a byte order mark, UTF-16 with a byte order mark, blank lines, white space around a
+// line, and extra spaces between fields.
+//
+// Parse refuses:
+//
+//   - /proc/mounts and the output of mount or findmnt, because they have no mount IDs;
+//   - a line that is damaged, wrapped or joined to another line;
+//   - colour codes, a shell prompt, or a prefix that grep or a log has put before a line;
+//   - two mount tables in one input, or an input with no mounts;
+//   - more than 1,000,000 lines, counting blank lines, or a line of 4 MiB or more.
+//
+// The error gives the number of the line at fault and the cause. It never quotes mount options,
+// which can contain passwords.
 func Parse(mountinfo io.Reader) (*Mounter, error) {
-	c := capture{index: map[uint64]int{}}
-	if err := c.read(mountinfo); err != nil {
+	t := parsedTable{indexByID: map[uint64]int{}}
+	if err := t.read(mountinfo); err != nil {
 		return nil, err
 	}
-	if len(c.mounts) == 0 {
+	if len(t.mounts) == 0 {
 		return nil, errors.New("mountinfo has no lines")
 	}
-	if err := c.checkRoots(); err != nil {
+	if err := t.checkOneNamespace(); err != nil {
 		return nil, err
 	}
-	if err := c.checkLoops(); err != nil {
+	if err := t.checkNoParentLoop(); err != nil {
 		return nil, err
 	}
 	m := &Mounter{}
-	m.world.load(c.mounts)
+	m.ns.load(t.mounts)
 	return m, nil
 }
 
-// A capture is the mounts that have been read, and where they stood.
-type capture struct {
-	mounts []mounttree.Mount
-	lines  []int
-	index  map[uint64]int // by mount ID
+// A parsedTable holds the mounts that Parse has read so far, with their line numbers for error
+// messages.
+type parsedTable struct {
+	mounts      []mounttree.Mount
+	lineNumbers []int          // lineNumbers[i] is the input line, counted from 1, that mounts[i] came from
+	indexByID   map[uint64]int // maps a mount ID to the index of that mount in mounts
 }
 
 func lineError(line int, cause error) error { return fmt.Errorf("mountinfo line %d: %w", line, cause) }
 
-func (c *capture) read(mountinfo io.Reader) error {
-	lines, number := scanLines(mountinfo), 1
+// read parses every line of mountinfo and adds its mount to the table. It stops at the first error.
+func (t *parsedTable) read(mountinfo io.Reader) error {
+	lines := newLineScanner(mountinfo)
+	number := 1
 	for ; lines.Scan(); number++ {
-		if err := c.add(number, bytes.TrimFunc(lines.Bytes(), isPadding)); err != nil {
+		if err := t.addLine(number, bytes.TrimFunc(lines.Bytes(), isPadding)); err != nil {
 			if lines.Err() != nil {
-				break // which is why the line is cut short
+				// The line is incomplete because reading failed, so report the read error instead.
+				break
 			}
 			return lineError(number, err)
 		}
@@ -75,9 +89,13 @@ func (c *capture) read(mountinfo io.Reader) error {
 	return nil
 }
 
+// isPadding reports whether char is white space or a byte order mark, which are ignored around a
+// line.
 func isPadding(char rune) bool { return unicode.IsSpace(char) || char == '\ufeff' }
 
-func (c *capture) add(number int, line []byte) error {
+// addLine parses the input line with the given number and adds its mount to the table. It skips a
+// blank line, and refuses a mount ID that an earlier line has used.
+func (t *parsedTable) addLine(number int, line []byte) error {
 	if number > maxLines {
 		return fmt.Errorf("the limit is %d lines, blank ones included", maxLines)
 	}
@@ -86,36 +104,47 @@ func (c *capture) add(number int, line []byte) error {
 	}
 	m, err := parseLine(string(line))
 	if err != nil {
-		return explain(string(line), err)
+		return explainRefusal(string(line), err)
 	}
-	if earlier, taken := c.index[m.ID]; taken {
-		return fmt.Errorf("mount ID %d is on line %d too; give one capture at a time", m.ID, c.lines[earlier])
+	if earlier, taken := t.indexByID[m.ID]; taken {
+		return fmt.Errorf("mount ID %d is on line %d too; give one capture at a time", m.ID, t.lineNumbers[earlier])
 	}
-	c.index[m.ID] = len(c.mounts)
-	c.mounts, c.lines = append(c.mounts, m), append(c.lines, number)
+	t.indexByID[m.ID] = len(t.mounts)
+	t.mounts = append(t.mounts, m)
+	t.lineNumbers = append(t.lineNumbers, number)
 	return nil
 }
 
-// parent returns the index of a mount's parent, or -1. The top of a tree may name itself.
-func (c *capture) parent(i int) int {
-	if parent, listed := c.index[c.mounts[i].ParentID]; listed && parent != i {
+// parentIndex returns the index of the parent of t.mounts[i], or -1 if the input does not list the
+// parent. It also returns -1 for a mount that gives its own ID as its parent ID, which the topmost
+// mount of a namespace does.
+func (t *parsedTable) parentIndex(i int) int {
+	if parent, listed := t.indexByID[t.mounts[i].ParentID]; listed && parent != i {
 		return parent
 	}
 	return -1
 }
 
-// checkRoots refuses what cannot be one namespace. Two of those have no ID in common.
-func (c *capture) checkRoots() error {
-	var rootLine, orphanLine int
-	for i, m := range c.mounts {
-		switch line := c.lines[i]; {
+// checkOneNamespace returns an error if the mounts cannot all come from one mount namespace. Tables
+// of two namespaces have no mount ID in common, so the check for repeated IDs does not notice when
+// they are pasted together. Such an input has two mounts on "/" whose parents are not listed.
+//
+// It also refuses a mount on "/" with ID 0, which is the first mount that the kernel makes, if it
+// comes after a mount on another path whose parent is not listed.
+func (t *parsedTable) checkOneNamespace() error {
+	var rootLine int   // the line of the mount on "/" whose parent is not listed, or 0
+	var orphanLine int // the latest line with a mount on another path whose parent is not listed, or 0
+	for i, m := range t.mounts {
+		switch line := t.lineNumbers[i]; {
 		case m.ID == 0 && m.Path == "/" && orphanLine != 0:
-			return lineError(line, fmt.Errorf("mount ID 0 on / is the kernel's first mount, yet it follows line %d, whose parent is missing", orphanLine))
-		case c.parent(i) >= 0:
+			return lineError(line, fmt.Errorf(
+				"mount ID 0 on / is the kernel's first mount, yet it follows line %d, whose parent is missing", orphanLine))
+		case t.parentIndex(i) >= 0:
 		case m.Path != "/":
 			orphanLine = line
 		case rootLine != 0:
-			return lineError(line, fmt.Errorf("it begins a second tree at /, after that of line %d; give one capture at a time", rootLine))
+			return lineError(line, fmt.Errorf(
+				"it begins a second tree at /, after that of line %d; give one capture at a time", rootLine))
 		default:
 			rootLine = line
 		}
@@ -123,55 +152,22 @@ func (c *capture) checkRoots() error {
 	return nil
 }
 
-func (c *capture) checkLoops() error {
-	climbedFrom := make([]int, len(c.mounts))
-	for start, line := range c.lines {
+// checkNoParentLoop returns an error if following the parent IDs from some mount leads back to that
+// mount.
+func (t *parsedTable) checkNoParentLoop() error {
+	// Climb from each mount towards "/", and mark each mount on the way with the line number at
+	// which the climb started. A climb stops at a marked mount. If the mark is from this climb,
+	// there is a loop.
+	climbedFrom := make([]int, len(t.mounts))
+	for start, line := range t.lineNumbers {
 		i := start
 		for i >= 0 && climbedFrom[i] == 0 {
-			climbedFrom[i], i = line, c.parent(i)
+			climbedFrom[i] = line
+			i = t.parentIndex(i)
 		}
 		if i >= 0 && climbedFrom[i] == line {
-			return lineError(c.lines[i], fmt.Errorf("the parents of mount %d lead back to it, in a loop", c.mounts[i].ID))
+			return lineError(t.lineNumbers[i], fmt.Errorf("the parents of mount %d lead back to it, in a loop", t.mounts[i].ID))
 		}
 	}
 	return nil
-}
-
-// load puts the mounts whose parents were not captured on a root of its own,
-// which is not listed, as in a chroot.
-func (w *world) load(mounts []mounttree.Mount) {
-	table, byID := mounttree.NewTable(mounts), make(map[uint64]*node, len(mounts))
-	for _, m := range mounts {
-		byID[m.ID] = &node{Mount: mount.Mount(m)}
-		w.enter(byID[m.ID])
-		w.lastID, w.lastGroup = max(w.lastID, m.ID, m.ParentID), max(w.lastGroup, m.PeerGroup, m.Master)
-		w.lastMinor = max(w.lastMinor, m.Minor)
-	}
-	if slash := table.MountAt("/"); slash != nil {
-		w.root = byID[slash.ID]
-	} else {
-		w.root = &node{Mount: mount.Mount{ID: w.missingParent(table), Path: "/", FSRoot: "/"}}
-	}
-	for _, n := range w.nodes {
-		parent := w.root
-		if listed := table.Node(n.ID).Parent; listed != nil {
-			parent = byID[listed.ID]
-		}
-		if n != w.root {
-			captured := n.ParentID
-			n.placeOn(parent, mounttree.Rebase(n.Path, parent.Path, parent.FSRoot))
-			n.ParentID = captured
-		}
-	}
-}
-
-// missingParent returns an ID for the root that is not listed, which no listed mount has.
-func (w *world) missingParent(table *mounttree.Table) uint64 {
-	for _, n := range w.nodes {
-		if table.Node(n.ParentID) == nil {
-			return n.ParentID
-		}
-	}
-	w.lastID++
-	return w.lastID
 }

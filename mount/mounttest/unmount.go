@@ -1,85 +1,105 @@
 package mounttest
 
+// This file models umount2(2). A "twin" of a mount is another mount that the kernel unmounts
+// together with it, because the twin is on the same mount point under a peer or slave of the
+// mount's parent. For example, if /a is shared, then after mount --rbind /a /b the mounts /a/x and
+// /b/x are twins.
+
 import (
 	"maps"
 	"slices"
 	"syscall"
 )
 
-func (w *world) cut(n *node) {
-	for _, each := range n.subtree() {
-		w.setPropagation(each, Slave)
-	}
-}
-
-func (w *world) unmount(n *node, lazy bool) error {
-	if !lazy && (n.hasChildren() || w.held(n)) {
+// unmount unmounts n and propagates the unmount to the peers and slaves of n's parent. A plain
+// unmount fails with EBUSY if n has child mounts or was made busy with Mounter.Busy. A lazy unmount
+// (MNT_DETACH) never fails, and also unmounts n's descendants and propagates those unmounts.
+func (ns *namespace) unmount(n *node, lazy bool) error {
+	if !lazy && (n.hasChildren() || ns.consumeBusy(n)) {
 		return syscall.EBUSY
 	}
-	doomed := map[*node]bool{}
-	type origin struct {
-		group uint64
-		site  string
+	// Mounts on the same dentry whose parents are peers have the same twins, so search only once
+	// for each such pair of peer group and dentry. Repeating mount --bind /v /v under a shared
+	// mount doubles the stack on /v each time, and searching for each of those mounts would take
+	// quadratic time.
+	type search struct {
+		parentGroup uint64
+		dentry      string
 	}
-	asked := map[origin]bool{} // the layers of a doubled stack are all twins of each other
+	searched := map[search]bool{}
+	toUnmount := map[*node]bool{}
 	var twins []*node
 	for _, each := range n.subtree() {
-		doomed[each] = true
-		if from := (origin{each.parent.PeerGroup, each.site}); !asked[from] {
-			asked[from], twins = true, append(twins, w.twins(each)...)
+		toUnmount[each] = true
+		key := search{each.parent.info.PeerGroup, each.dentry}
+		if !searched[key] {
+			searched[key] = true
+			twins = append(twins, ns.twins(each)...)
 		}
 	}
-	spare(doomed, twins)
-	w.remove(doomed)
+	addUnmountableTwins(toUnmount, twins)
+	ns.removeMounts(toUnmount)
 	return nil
 }
 
-// held counts one unmount against the orders of Busy. A copy that would have to go
-// along holds the mount too.
-func (w *world) held(n *node) bool {
-	for _, each := range append(w.twins(n), n) {
-		if left := w.busy[each.Path]; left != 0 && !each.hasChildren() {
-			w.busy[each.Path] = max(left-1, -1)
+// consumeBusy reports whether a plain unmount of n has to fail because of Mounter.Busy, and if so
+// uses up one of the failures that Busy asked for.
+//
+// The unmount also fails if the busy mount is a twin of n, that is, a mount that the unmount would
+// propagate to. A busy twin that has child mounts is ignored. Compare propagate_mount_busy in the
+// kernel's fs/pnode.c.
+func (ns *namespace) consumeBusy(n *node) bool {
+	for _, each := range append(ns.twins(n), n) {
+		if remaining := ns.busy[each.info.Path]; remaining != 0 && !each.hasChildren() {
+			ns.busy[each.info.Path] = max(remaining-1, -1) // A negative count means "always" and stays negative.
 			return true
 		}
 	}
 	return false
 }
 
-// twins returns the mounts at n's site on everything that its parent sends to.
-func (w *world) twins(n *node) (twins []*node) {
-	if n.parent.PeerGroup == 0 {
+// twins returns the mounts that an unmount of n propagates to, oldest first and without n. They are
+// the mounts on n's dentry under the peers and slaves of n's parent, including the slaves of
+// slaves.
+func (ns *namespace) twins(n *node) (twins []*node) {
+	parentGroup := n.parent.info.PeerGroup
+	if parentGroup == 0 {
 		return nil
 	}
-	reached := map[uint64]bool{n.parent.PeerGroup: true}
-	for queue := []uint64{n.parent.PeerGroup}; len(queue) > 0; queue = queue[1:] {
-		g := w.group(queue[0])
-		for _, receiver := range slices.Concat(g.peers.showing(n.site), g.slaves.showing(n.site)) {
-			twins = append(twins, receiver.bySite[n.site]...)
+	reached := map[uint64]bool{parentGroup: true}
+	for queue := []uint64{parentGroup}; len(queue) > 0; queue = queue[1:] {
+		g := ns.group(queue[0])
+		for _, receiver := range slices.Concat(g.peers.containing(n.dentry), g.slaves.containing(n.dentry)) {
+			twins = append(twins, receiver.childrenByDentry[n.dentry]...)
 		}
-		for relay := range g.relays {
-			if !reached[relay.PeerGroup] {
-				reached[relay.PeerGroup], queue = true, append(queue, relay.PeerGroup)
+		for slave := range g.sharedSlaves {
+			if !reached[slave.info.PeerGroup] {
+				reached[slave.info.PeerGroup] = true
+				queue = append(queue, slave.info.PeerGroup)
 			}
 		}
 	}
 	return oldestFirst(slices.DeleteFunc(twins, func(twin *node) bool { return twin == n }))
 }
 
-// spare dooms the twins, except those with a surviving mount inside them. A cover
-// is not inside: it drops into its parent's place.
-func spare(doomed map[*node]bool, twins []*node) {
-	twins = slices.DeleteFunc(twins, func(twin *node) bool { return doomed[twin] })
+// addUnmountableTwins adds twins, the mounts that an unmount propagates to, to the set toUnmount.
+// It leaves out each twin that contains a mount that stays, because the kernel does not unmount
+// such a twin. A mount stacked directly on top of a twin does not protect the twin: the twin is
+// unmounted, and removeMounts moves the stacked mount down into the twin's place.
+func addUnmountableTwins(toUnmount map[*node]bool, twins []*node) {
+	twins = slices.DeleteFunc(twins, func(twin *node) bool { return toUnmount[twin] })
 	for _, twin := range twins {
-		doomed[twin] = true
+		toUnmount[twin] = true
 	}
-	survives := func(n *node) bool { return !doomed[n] }
+	stays := func(n *node) bool { return !toUnmount[n] }
+	// A twin that turns out to stay can be inside another twin, which then has to stay too. So
+	// repeat until nothing changes.
 	for changed := true; changed; {
 		changed = false
 		for _, twin := range twins {
 			for _, child := range twin.children() {
-				if doomed[twin] && child != twin.cover() && slices.ContainsFunc(child.subtree(), survives) {
-					delete(doomed, twin)
+				if toUnmount[twin] && child != twin.overmount() && slices.ContainsFunc(child.subtree(), stays) {
+					delete(toUnmount, twin)
 					changed = true
 				}
 			}
@@ -87,24 +107,32 @@ func spare(doomed map[*node]bool, twins []*node) {
 	}
 }
 
-func (w *world) remove(doomed map[*node]bool) {
-	var covers []*node
-	for _, n := range oldestFirst(slices.Collect(maps.Keys(doomed))) {
-		covers = append(covers, slices.DeleteFunc(n.children(), func(child *node) bool { return doomed[child] })...)
-		w.setPropagation(n, Private)
-		n.lift()
-		w.strike(n)
+// removeMounts removes the mounts in toUnmount from their peer groups, their parents and the mount
+// table. If a mount that stays is stacked on a removed mount, removeMounts reattaches the staying
+// mount where the removed mount was attached, so that its path does not change.
+func (ns *namespace) removeMounts(toUnmount map[*node]bool) {
+	var overmounts []*node
+	for _, n := range oldestFirst(slices.Collect(maps.Keys(toUnmount))) {
+		staying := slices.DeleteFunc(n.children(), func(child *node) bool { return toUnmount[child] })
+		overmounts = append(overmounts, staying...)
+		ns.setPropagation(n, Private)
+		n.removeFromParent()
+		ns.removeFromTable(n)
 	}
-	for _, n := range oldestFirst(covers) {
+	for _, n := range oldestFirst(overmounts) {
+		// Several mounts underneath n may have been removed. n takes the place of the lowest of
+		// them.
 		bottom := n.parent
-		for doomed[bottom.parent] {
+		for toUnmount[bottom.parent] {
 			bottom = bottom.parent
 		}
-		if bottom.parent.childAt(bottom.site) != nil { // which n is about to hide
-			for under := bottom.parent; under != nil; under = under.parent {
-				under.lastTop = nil
+		if bottom.parent.childAt(bottom.dentry) != nil {
+			// Another mount is attached to the same dentry, and n is about to hide that mount. The
+			// cachedTop of an ancestor may point to the hidden mount, so clear those caches.
+			for ancestor := bottom.parent; ancestor != nil; ancestor = ancestor.parent {
+				ancestor.cachedTop = nil
 			}
 		}
-		n.placeOn(bottom.parent, bottom.site)
+		n.setParent(bottom.parent, bottom.dentry)
 	}
 }
