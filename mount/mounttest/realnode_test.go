@@ -14,15 +14,17 @@ import (
 	"github.com/teardown/teardown/mount/mounttest"
 )
 
-// realNode is the mount table of a node with four pods, whose kubelet directory is bound
-// from /mnt/disk/kubelet. "internal/testing/node/run TestPrintMountTable" prints one.
+// realNode is the mount table of a node with four pods, on which /mnt/disk/kubelet is bound on
+// /var/lib/kubelet. To print such a table, run "internal/testing/node/run TestPrintMountTable".
 //
 //go:embed testdata/realnode.mountinfo
 var realNode string
 
-// A table captured on a node becomes a unit test that needs neither root nor the node.
+// This example tests a teardown against the mounts of a real Kubernetes node. The test needs only a
+// copy of the node's mount table, and no root privileges.
 func ExampleParse_realNode() {
-	fake, err := mounttest.Parse(strings.NewReader(realNode)) // cat /proc/self/mountinfo
+	// realNode holds the output of "cat /proc/self/mountinfo" on the node.
+	fake, err := mounttest.Parse(strings.NewReader(realNode))
 	if err != nil {
 		panic(err)
 	}
@@ -30,11 +32,12 @@ func ExampleParse_realNode() {
 
 	err = mount.UnmountTree(context.Background(), "/var/lib/kubelet", mount.KeepRoot(), mount.WithMounter(fake))
 
-	fmt.Println(before-len(fake.Paths()), "mounts went:", err)
-	// A pod had bound /dev recursively, so a plain unmount would have taken this too.
+	fmt.Println(before-len(fake.Paths()), "mounts unmounted:", err)
+	// One pod has a recursive bind of the host's /dev. A plain umount of that pod's copy of
+	// /dev/pts would propagate, and unmount the host's /dev/pts too. UnmountTree prevents that.
 	fmt.Println("/dev/pts stays:", slices.Contains(fake.Paths(), "/dev/pts"))
 	// Output:
-	// 26 mounts went: <nil>
+	// 26 mounts unmounted: <nil>
 	// /dev/pts stays: true
 }
 
