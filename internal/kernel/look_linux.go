@@ -15,8 +15,8 @@ import (
 // number of roots.
 func List(t *worker.Task, s Scope) (Listing, error) {
 	if s.Depth < WholeTable && len(s.Roots) == 1 && (!s.NeedDependents || t.Namespace.HasNoMountAfter(s.CheckedUpToID)) {
-		mounts, sure := probeRoot(t, s.Roots[0].Path, s.Roots[0].KeepRoot)
-		if sure && (len(mounts) == 0 || suffice(t, s, mounts[:len(mounts)-1])) {
+		mounts, sure := walkRoot(t, s.Roots[0].Path, s.Roots[0].KeepRoot)
+		if sure && (len(mounts) == 0 || walkSatisfiesScope(t, s, mounts[:len(mounts)-1])) {
 			return Listing{Mounts: mounts, VisibleOnly: len(mounts) > 0 && s.Depth < Subtree}, nil
 		}
 	}
@@ -25,7 +25,7 @@ func List(t *worker.Task, s Scope) (Listing, error) {
 		roots[root.Path] = true
 	}
 	listing := Listing{Overlays: map[uint64]string{}}
-	if err := listing.read(t, roots); err != nil {
+	if err := listing.readWithUniqueIDs(t, roots); err != nil {
 		return Listing{}, err
 	}
 	listing.Mounts = listing.All
@@ -35,8 +35,8 @@ func List(t *worker.Task, s Scope) (Listing, error) {
 	return listing, nil
 }
 
-// suffice reports whether the mounts that a probe met are all that the scope asks for.
-func suffice(t *worker.Task, s Scope, inSight []mounttree.Mount) bool {
+// walkSatisfiesScope reports whether the mounts that a probe met are all that the scope asks for.
+func walkSatisfiesScope(t *worker.Task, s Scope, inSight []mounttree.Mount) bool {
 	// Other names, and the peers of a mount that has children, are in the table alone: to ask
 	// statmount about every mount takes as long as to read that.
 	return s.Depth < RelatedMounts && !slices.ContainsFunc(inSight, func(m mounttree.Mount) bool {
@@ -44,7 +44,7 @@ func suffice(t *worker.Task, s Scope, inSight []mounttree.Mount) bool {
 		// A mount's own children stop its unmount, but those of another could be its twins.
 		childrenMatter := s.Depth == Subtree || s.Depth == IndependentMounts && len(inSight) > 1
 		return s.NeedSources && m.Source == "" ||
-			s.Depth > VisibleMounts && !coversNothing(m) ||
+			s.Depth > VisibleMounts && !hidesNoMount(m) ||
 			childrenMatter && !t.Namespace.IsChildless(m.UniqueID)
 	})
 }
@@ -52,18 +52,18 @@ func suffice(t *worker.Task, s Scope, inSight []mounttree.Mount) bool {
 // A file costs about as much as one line of the table, and a directory or a mount
 // five, so a probe that gives up has cost no more than a table of 300 mounts.
 const (
-	probeEntries = 128
-	probeDirs    = 24
-	probeMounts  = 8
+	maxWalkEntries = 128
+	maxWalkDirs    = 24
+	maxWalkMounts  = 8
 )
 
-// probeRoot finds the mounts under a small root by walking it, at a cost that does not grow
+// walkRoot finds the mounts under a small root by walking it, at a cost that does not grow
 // with the host's table. The result is false if it cannot be sure.
 //
 // An empty result proves that nothing is mounted there, by this path or any other.
 // Otherwise it is those that are in sight and are not stacked, and last the mount that
 // holds root. They may have children, and may hide others.
-func probeRoot(t *worker.Task, root string, keepRoot bool) ([]mounttree.Mount, bool) {
+func walkRoot(t *worker.Task, root string, keepRoot bool) ([]mounttree.Mount, bool) {
 	parent, name := mounttree.Split(root)
 	if keepRoot {
 		parent, name = root, "."
@@ -82,21 +82,21 @@ func probeRoot(t *worker.Task, root string, keepRoot bool) ([]mounttree.Mount, b
 	}
 	var start unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_REALTIME_COARSE, &start)
-	p := probe{view: t.Namespace}
+	p := rootWalk{namespace: t.Namespace}
 	defer p.close()
 	switch {
 	case !p.visit(dir, name, true):
 		return nil, false
 	case len(p.mounts) == 0:
 		// A directory that is renamed during a walk can carry a mount past it.
-		return nil, !slices.ContainsFunc(p.dirs, func(d listedDir) bool { return d.mayHaveChanged(start) })
+		return nil, !slices.ContainsFunc(p.dirs, func(d walkedDir) bool { return d.mayHaveChanged(start) })
 	}
 	stacked := slices.ContainsFunc(p.mounts, func(m mounttree.Mount) bool { return m.ParentID != base.ID })
 	return append(p.mounts, base), described && !stacked
 }
 
-// coversNothing reports whether it is sure that m hides no other mount.
-func coversNothing(m mounttree.Mount) bool {
+// hidesNoMount reports whether it is sure that m hides no other mount.
+func hidesNoMount(m mounttree.Mount) bool {
 	dir, name, err := sys.OpenPathParent(m.Path)
 	if err != nil {
 		return false
@@ -105,43 +105,43 @@ func coversNothing(m mounttree.Mount) bool {
 	return sys.HidesNoMount(dir, name)
 }
 
-// A listedDir is an open directory, and the time of its last change before it was listed.
-type listedDir struct {
-	fd      int
-	changed unix.Timespec
+// A walkedDir is an open directory, and the time of its last change before it was listed.
+type walkedDir struct {
+	fd    int
+	ctime unix.Timespec
 }
 
 // mayHaveChanged speaks of the time since the probe's start.
-func (d listedDir) mayHaveChanged(start unix.Timespec) bool {
+func (d walkedDir) mayHaveChanged(start unix.Timespec) bool {
 	switch st, err := sys.Stat(d.fd); {
-	case err != nil || st.Ctim != d.changed:
+	case err != nil || st.Ctim != d.ctime:
 		return true
-	case d.changed.Nsec == 0: // ext4 with small inodes keeps whole seconds
-		return d.changed.Sec >= start.Sec
+	case d.ctime.Nsec == 0: // ext4 with small inodes keeps whole seconds
+		return d.ctime.Sec >= start.Sec
 	}
 	// Before Linux 6.13 changes within one clock tick share their time.
-	return d.changed.Nano() >= start.Nano() && !sys.KernelAtLeast(6, 13)
+	return d.ctime.Nano() >= start.Nano() && !sys.KernelAtLeast(6, 13)
 }
 
-type probe struct {
-	view    *sys.Namespace
-	entries int
-	mounts  []mounttree.Mount
-	dirs    []listedDir
-	buffer  [1024]byte
+type rootWalk struct {
+	namespace *sys.Namespace
+	entries   int
+	mounts    []mounttree.Mount
+	dirs      []walkedDir
+	buffer    [1024]byte
 }
 
-func (p *probe) close() {
+func (p *rootWalk) close() {
 	for _, d := range p.dirs {
 		sys.Close(d.fd)
 	}
 }
 
-func (p *probe) visit(dir int, name string, mayBeDir bool) bool {
+func (p *rootWalk) visit(dir int, name string, mayBeDir bool) bool {
 	pin, err := sys.OpenPathIfNeverMounted(dir, name)
 	switch {
 	case err == unix.EXDEV:
-		return len(p.mounts) < probeMounts && p.addMount(dir, name)
+		return len(p.mounts) < maxWalkMounts && p.addMount(dir, name)
 	case err != nil:
 		return err == unix.ENOENT && p.entries == 0 // the root itself
 	}
@@ -154,29 +154,29 @@ func (p *probe) visit(dir int, name string, mayBeDir bool) bool {
 		return err == unix.ENOTDIR
 	}
 	st, err := sys.Stat(listing)
-	p.dirs = append(p.dirs, listedDir{listing, st.Ctim})
-	return err == nil && len(p.dirs) <= probeDirs && p.list(listing)
+	p.dirs = append(p.dirs, walkedDir{listing, st.Ctim})
+	return err == nil && len(p.dirs) <= maxWalkDirs && p.visitEntries(listing)
 }
 
-func (p *probe) addMount(dir int, name string) bool {
+func (p *rootWalk) addMount(dir int, name string) bool {
 	pin, err := sys.OpenPath(dir, name)
 	if err != nil {
 		return false
 	}
 	defer sys.Close(pin)
-	m, ok := p.view.StatMount(pin)
+	m, ok := p.namespace.StatMount(pin)
 	p.mounts = append(p.mounts, m)
 	return ok && !m.IsNetwork() // which may block, and is rescued by the table
 }
 
-// list reads all entries before any visit, so that a wide directory ends the probe at once.
-func (p *probe) list(dir int) bool {
+// visitEntries reads all entries before any visit, so that a wide directory ends the probe at once.
+func (p *rootWalk) visitEntries(dir int) bool {
 	var entries []sys.DirEntry
 	err := sys.ReadDir(dir, p.buffer[:], func(entry sys.DirEntry) bool {
 		entries = append(entries, entry)
 		p.entries++
-		return p.entries <= probeEntries
+		return p.entries <= maxWalkEntries
 	})
 	fails := func(e sys.DirEntry) bool { return !p.visit(dir, e.Name, e.MayBeDir()) }
-	return err == nil && p.entries <= probeEntries && !slices.ContainsFunc(entries, fails)
+	return err == nil && p.entries <= maxWalkEntries && !slices.ContainsFunc(entries, fails)
 }

@@ -16,14 +16,14 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// errDamaged does not quote the line, because mount options may hold passwords.
-var errDamaged = errors.New("the mount table has a line that cannot be parsed")
+// errUnparsableLine does not quote the line, because mount options may hold passwords.
+var errUnparsableLine = errors.New("the mount table has a line that cannot be parsed")
 
 // A parser reads one mountinfo file.
 type parser struct {
-	lines    int               // how many to expect
-	stopAt   uint64            // if set, the ID of the last mount that is wanted
-	overlays map[uint64]string // if set, gets the options of each overlay
+	expectedLines int               // how many to expect
+	stopAtID      uint64            // if set, the ID of the last mount that is wanted
+	overlays      map[uint64]string // if set, gets the options of each overlay
 
 	mounts []mounttree.Mount
 	done   bool
@@ -32,13 +32,13 @@ type parser struct {
 
 // The kernel takes three times as long to write a table as we take to parse it. So once a table has
 // turned out to be long, each chunk is parsed while the next is read.
-const firstChunk, lastChunk = 2 << 10, 64 << 10
+const minChunk, maxChunk = 2 << 10, 64 << 10
 
 func (p *parser) parse(t *worker.Task, fd int) ([]mounttree.Mount, error) {
 	var parsing sync.WaitGroup
 	var buffer []byte
-	p.mounts = make([]mounttree.Mount, 0, p.lines)
-	for size, atEnd := firstChunk, false; !atEnd; size = min(2*size, lastChunk) {
+	p.mounts = make([]mounttree.Mount, 0, p.expectedLines)
+	for size, atEnd := minChunk, false; !atEnd; size = min(2*size, maxChunk) {
 		var err error
 		buffer, atEnd, err = readMore(t, fd, buffer, size)
 		parsing.Wait()
@@ -52,13 +52,13 @@ func (p *parser) parse(t *worker.Task, fd int) ([]mounttree.Mount, error) {
 		}
 		chunk := string(buffer[:end])
 		buffer = append(buffer[:0], buffer[end:]...)
-		if size == lastChunk && !atEnd {
+		if size == maxChunk && !atEnd {
 			parsing.Add(1)
 			go func() {
 				defer parsing.Done()
-				p.add(chunk)
+				p.parseChunk(chunk)
 			}()
-		} else if p.add(chunk); p.done {
+		} else if p.parseChunk(chunk); p.done {
 			break
 		}
 	}
@@ -78,11 +78,11 @@ func readMore(t *worker.Task, fd int, buffer []byte, size int) (_ []byte, atEnd 
 	return buffer, atEnd, err
 }
 
-func (p *parser) add(chunk string) {
+func (p *parser) parseChunk(chunk string) {
 	for line := range strings.Lines(chunk) {
 		m, options, ok := parseLine(line)
 		if !ok {
-			p.done, p.err = true, errDamaged
+			p.done, p.err = true, errUnparsableLine
 			return
 		}
 		if len(p.mounts) == cap(p.mounts) {
@@ -92,7 +92,7 @@ func (p *parser) add(chunk string) {
 		if m.FSType == "overlay" && p.overlays != nil {
 			p.overlays[m.ID] = options
 		}
-		if p.stopAt != 0 && m.ID == p.stopAt {
+		if p.stopAtID != 0 && m.ID == p.stopAtID {
 			p.done = true
 			return
 		}

@@ -21,7 +21,7 @@ func Table(t *worker.Task, roots map[string]bool) ([]mounttree.Mount, error) {
 }
 
 func readTable(t *worker.Task, roots map[string]bool, p parser) ([]mounttree.Mount, error) {
-	read := func() ([]mounttree.Mount, bool, error) { return readOwn(t, p) }
+	read := func() ([]mounttree.Mount, bool, error) { return readTableOnce(t, p) }
 	if sys.KernelAtLeast(5, 8) {
 		mounts, _, err := read()
 		return mounts, err
@@ -29,7 +29,7 @@ func readTable(t *worker.Task, roots map[string]bool, p parser) ([]mounttree.Mou
 	return readUntilAgreed(read, roots)
 }
 
-var errUnsettled = errors.New("the mount table keeps changing while it is read")
+var errTableKeepsChanging = errors.New("the mount table keeps changing while it is read")
 
 // readUntilAgreed is for kernels before 5.8, which skip lines when mounts go
 // during a read. A busy host never stands still, so only the roots' entries must agree.
@@ -43,7 +43,7 @@ func readUntilAgreed(read func() ([]mounttree.Mount, bool, error), roots map[str
 		case err != nil, !changed, n > 1 && slices.Equal(under, previous):
 			return mounts, err
 		case n == reads && len(under) == 0:
-			return nil, errUnsettled
+			return nil, errTableKeepsChanging
 		case n == reads:
 			return mounts, nil // it shows work to do, so it cannot pass for success
 		}
@@ -51,7 +51,7 @@ func readUntilAgreed(read func() ([]mounttree.Mount, bool, error), roots map[str
 	}
 }
 
-func readOwn(t *worker.Task, p parser) (mounts []mounttree.Mount, changed bool, err error) {
+func readTableOnce(t *worker.Task, p parser) (mounts []mounttree.Mount, changed bool, err error) {
 	fd, err := t.Namespace.OpenThreadFile("mountinfo", unix.O_RDONLY)
 	if err != nil {
 		return nil, false, err
@@ -99,7 +99,7 @@ func FSType(t *worker.Task, fd int) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	mounts, _, err := readOwn(t, parser{stopAt: id})
+	mounts, _, err := readTableOnce(t, parser{stopAtID: id})
 	if last := len(mounts) - 1; err == nil && last >= 0 && mounts[last].ID == id {
 		return mounts[last].FSType, nil
 	}

@@ -20,7 +20,7 @@ func TestReadsMustAgreeAboutTheRootAlone(t *testing.T) {
 		"churn elsewhere":      {func(int) bool { return false }, 2, nil},
 		"a skipped line":       {func(read int) bool { return read == 1 }, 3, nil},
 		"never, and it shows":  {func(read int) bool { return read%2 == 1 }, 10, nil},
-		"never, and it misses": {func(read int) bool { return read%2 == 0 }, 10, errUnsettled},
+		"never, and it misses": {func(read int) bool { return read%2 == 0 }, 10, errTableKeepsChanging},
 	} {
 		reads := 0
 		mounts, err := readUntilAgreed(func() ([]mounttree.Mount, bool, error) {

@@ -11,27 +11,27 @@ import (
 )
 
 const (
-	// inFlux is the unique ID of a line whose mount came or went during a look. No
+	// staleUniqueID is the unique ID of a line whose mount came or went during a look. No
 	// mount has it, so nothing is unmounted on that line's word.
-	inFlux = math.MaxUint64
-	// listBatch keeps each listmount short: it holds a lock that every mount on the
+	staleUniqueID = math.MaxUint64
+	// listmountBatch keeps each listmount short: it holds a lock that every mount on the
 	// machine needs, for a time that grows with the depth of a stack.
-	listBatch = 256
+	listmountBatch = 256
 )
 
-// read reads the table, with unique IDs, as far as they can be had.
+// readWithUniqueIDs reads the table, with unique IDs, as far as they can be had.
 //
 // mountinfo does not show them, and its own IDs are reused at once. So a unique ID
 // is paired with a line only if nothing changed in between, or if it was learnt before
 // the line was read. If that mount is still there later, it had the line's ID all along.
-func (l *Listing) read(t *worker.Task, roots map[string]bool) error {
+func (l *Listing) readWithUniqueIDs(t *worker.Task, roots map[string]bool) error {
 	w, err := t.Namespace.Watch()
 	if err != nil {
 		return err
 	}
 	defer t.Namespace.Unwatch(w)
-	unique, listErr := listAll(t)
-	l.All, err = readTable(t, roots, parser{lines: len(unique), overlays: l.Overlays})
+	unique, listErr := listUniqueIDs(t)
+	l.All, err = readTable(t, roots, parser{expectedLines: len(unique), overlays: l.Overlays})
 	switch {
 	case err != nil:
 		return err
@@ -49,11 +49,11 @@ func (l *Listing) read(t *worker.Task, roots map[string]bool) error {
 	return nil
 }
 
-func listAll(t *worker.Task) (unique []uint64, err error) {
-	buffer := make([]uint64, listBatch)
+func listUniqueIDs(t *worker.Task) (unique []uint64, err error) {
+	buffer := make([]uint64, listmountBatch)
 	for last := uint64(0); t.Ctx.Err() == nil; last = unique[len(unique)-1] {
 		batch, err := t.Namespace.ListMounts(last, buffer)
-		if unique = append(unique, batch...); len(batch) < listBatch {
+		if unique = append(unique, batch...); len(batch) < listmountBatch {
 			return unique, err
 		}
 		t.NoteProgress()
@@ -63,7 +63,7 @@ func listAll(t *worker.Task) (unique []uint64, err error) {
 
 func identifyByStatmount(t *worker.Task, unique []uint64, mounts []mounttree.Mount) error {
 	byID := make(map[uint64]uint64, len(unique))
-	unpaired := uint64(inFlux)
+	unpaired := uint64(staleUniqueID)
 	for _, u := range unique {
 		t.NoteProgress()
 		switch id, err := t.Namespace.MountinfoID(u); {
@@ -77,11 +77,11 @@ func identifyByStatmount(t *worker.Task, unique []uint64, mounts []mounttree.Mou
 			return err
 		}
 	}
-	pair(mounts, byID, unpaired)
+	assignUniqueIDs(mounts, byID, unpaired)
 	return nil
 }
 
-func pair(mounts []mounttree.Mount, byID map[uint64]uint64, unpaired uint64) {
+func assignUniqueIDs(mounts []mounttree.Mount, byID map[uint64]uint64, unpaired uint64) {
 	for i := range mounts {
 		unique, known := byID[mounts[i].ID]
 		if !known {
@@ -117,9 +117,9 @@ func (l *Listing) identifyByPath(t *worker.Task, w sys.Watch, roots map[string]b
 	}
 	var err error
 	if w.Changed() {
-		l.All, err = readTable(t, roots, parser{lines: len(l.All), overlays: l.Overlays})
+		l.All, err = readTable(t, roots, parser{expectedLines: len(l.All), overlays: l.Overlays})
 	}
-	pair(l.All, byID, inFlux)
+	assignUniqueIDs(l.All, byID, staleUniqueID)
 	return err
 }
 

@@ -14,11 +14,11 @@ import (
 )
 
 const (
-	// quickChecks is how often a check is repeated before the table is read instead. Most
+	// maxChecksByName is how often a check is repeated before the table is read instead. Most
 	// changes that spoil one are our own unmounts, and it costs as much as two lines.
-	quickChecks = 32
-	// busyTries tells a mount that is held from one that a statfs or a lookup is passing through.
-	busyTries = 4
+	maxChecksByName = 32
+	// minBusyTries tells a mount that is held from one that a statfs or a lookup is passing through.
+	minBusyTries = 4
 	// spinTime is how long an idle mount is tried while somebody keeps clearing its mark.
 	spinTime = 50 * time.Millisecond
 )
@@ -26,15 +26,15 @@ const (
 // MakeRslave makes m and all below it slaves, so that no unmount there spreads.
 func MakeRslave(t *worker.Task, m mounttree.Mount) error {
 	g := target{t, m}
-	pin, err := g.pin()
+	pin, err := g.openMountRoot()
 	if err != nil {
 		return err
 	}
 	defer sys.Close(pin)
-	return explainDenial(t, g.cut(pin), false)
+	return explainDenial(t, g.makeRslave(pin), false)
 }
 
-func (g target) cut(pin int) error {
+func (g target) makeRslave(pin int) error {
 	path, err := g.task.Namespace.ProcFDPath(pin)
 	if err = cmp.Or(err, g.task.Ctx.Err()); err != nil {
 		return err
@@ -50,7 +50,7 @@ func Unmount(t *worker.Task, m mounttree.Mount, mode mounttree.Mode) error {
 	}
 	if mode.Detach {
 		u.flags |= unix.MNT_DETACH
-		if err := u.byPin(); !errors.Is(err, errRootRefuses) {
+		if err := u.detachByFD(); !errors.Is(err, errUnopenableMountRoot) {
 			return explainDenial(t, err, mode.Force)
 		}
 	}
@@ -62,24 +62,24 @@ type unmount struct {
 	flags int
 }
 
-// byPin is for a lazy unmount, which does not mind a descriptor and needs no lookup
+// detachByFD is for a lazy unmount, which does not mind a descriptor and needs no lookup
 // with one. It takes every descendant with its twins, also one that has just arrived,
 // or that mountinfo omits since it was renamed out of a bind. So it always cuts first.
-func (u unmount) byPin() error {
-	pin, err := u.pin()
+func (u unmount) detachByFD() error {
+	pin, err := u.openMountRoot()
 	if err != nil {
 		return err
 	}
 	defer sys.Close(pin)
 	// A sandbox may forbid mount(2) alone. A mount that is not shared can do without it.
-	if err := u.cut(pin); err != nil && (u.mount.PeerGroup != 0 || err != unix.EPERM && err != unix.EACCES && err != unix.ENOSYS) {
+	if err := u.makeRslave(pin); err != nil && (u.mount.PeerGroup != 0 || err != unix.EPERM && err != unix.EACCES && err != unix.ENOSYS) {
 		return err
 	}
 	path, err := u.task.Namespace.ProcFDPath(pin)
 	if err != nil {
 		return err
 	}
-	return u.call(path, 0)
+	return u.umount2(path, 0)
 }
 
 // byName repeats the whole sequence while the mount is only brushed by others. Any use of it
@@ -89,22 +89,22 @@ func (u unmount) byPin() error {
 func (u unmount) byName() error {
 	var spinUntil time.Time
 	for tries := 1; ; tries++ {
-		err := u.once()
+		err := u.tryByName()
 		if err != unix.EAGAIN && (err != unix.EBUSY || u.flags != 0) {
-			return orElsewhere(err)
+			return wrongMountIfPathGone(err)
 		}
 		if err == unix.EAGAIN && spinUntil.IsZero() {
 			spinUntil = time.Now().Add(spinTime)
 		}
-		if tries >= busyTries && time.Now().After(spinUntil) {
+		if tries >= minBusyTries && time.Now().After(spinUntil) {
 			return unix.EBUSY
 		}
 	}
 }
 
-// once fails with EAGAIN if the mount was idle, but was used or replaced in the meantime.
-func (u unmount) once() error {
-	dir, name, err := u.pinParent()
+// tryByName fails with EAGAIN if the mount was idle, but was used or replaced in the meantime.
+func (u unmount) tryByName() error {
+	dir, name, err := u.openParent()
 	if err != nil {
 		return err
 	}
@@ -120,7 +120,7 @@ func (u unmount) once() error {
 	}
 	// An unmount can block for minutes after its mount has gone, and dir would keep the
 	// parent busy all that time.
-	err = u.task.ReleaseIfBlocked(func() error { return u.call(path, flags) }, func() { sys.CloseKeepingNumber(dir) })
+	err = u.task.ReleaseIfBlocked(func() error { return u.umount2(path, flags) }, func() { sys.CloseKeepingNumber(dir) })
 	if err == unix.ENOTDIR {
 		return unix.EAGAIN // the thread did not get to run before that
 	}
@@ -138,32 +138,32 @@ func (u unmount) checkAndMark(dir int, name, path string) (flags int, gone bool,
 	defer u.task.Namespace.Unwatch(w)
 	for tries := 1; ; tries++ {
 		u.task.NoteProgress()
-		if err := cmp.Or(u.task.Ctx.Err(), u.check(dir, name)); err != nil {
+		if err := cmp.Or(u.task.Ctx.Err(), u.checkName(dir, name)); err != nil {
 			return 0, false, err
 		}
-		if flags, gone, err = u.mark(path); gone || err != nil || !w.Changed() {
+		if flags, gone, err = u.markExpired(path); gone || err != nil || !w.Changed() {
 			return flags, gone, err
 		}
 		// Any change in the namespace gets here, so a lookup that may ask a server is not repeated.
-		if tries == quickChecks || !u.task.Work.LocalPath {
+		if tries == maxChecksByName || !u.task.Work.LocalPath {
 			return flags, false, u.checkByTable(dir)
 		}
 	}
 }
 
-// mark returns the flags for the call that takes the mount, unless somebody else
+// markExpired returns the flags for the call that takes the mount, unless somebody else
 // had marked it and it is gone already.
 //
 // A plain umount2 can take what nobody has checked. It looks the name up again, and
 // in a hung parent that can wake much later to find a newer mount. It also takes
 // automounted children and binds of them, with their twins. MNT_EXPIRE prevents both:
 // the first call only marks a mount, and the second takes only a marked, childless one.
-func (u unmount) mark(path string) (flags int, gone bool, err error) {
+func (u unmount) markExpired(path string) (flags int, gone bool, err error) {
 	const plain, expiring = unix.UMOUNT_NOFOLLOW, unix.UMOUNT_NOFOLLOW | unix.MNT_EXPIRE
 	if u.flags != 0 {
 		return plain, false, nil
 	}
-	switch err := u.call(path, expiring); err {
+	switch err := u.umount2(path, expiring); err {
 	case unix.EAGAIN:
 		return expiring, false, nil
 	case unix.EINVAL, unix.ENOSYS: // gVisor has no MNT_EXPIRE
@@ -173,7 +173,7 @@ func (u unmount) mark(path string) (flags int, gone bool, err error) {
 	}
 }
 
-func (u unmount) call(path string, flags int) error {
+func (u unmount) umount2(path string, flags int) error {
 	return sys.Retry(func() error {
 		if err := u.task.BeginUnmount(); err != nil {
 			return err

@@ -26,12 +26,12 @@ type Pool struct {
 	// HasCustomMounter is set for a call with a mounter of the caller's own. See Task.Claim.
 	HasCustomMounter bool
 
-	workers *workers
-	wake    chan struct{} // a task has ended, or has begun to wait for another
-	calls   chan func()   // see Task.OnCaller
+	workers     *workerSet
+	wake        chan struct{} // a task has ended, or has begun to wait for another
+	callerFuncs chan func()   // see Task.OnCaller
 }
 
-type workers struct {
+type workerSet struct {
 	idle   chan func(error)
 	closed chan struct{}
 	users  atomic.Int32 // of the view: the caller, and every worker
@@ -43,12 +43,12 @@ func Open(limit time.Duration) (*Pool, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newPool(view, limit, &workers{idle: make(chan func(error)), closed: make(chan struct{})}), nil
+	return newPool(view, limit, &workerSet{idle: make(chan func(error)), closed: make(chan struct{})}), nil
 }
 
-func newPool(view *sys.Namespace, limit time.Duration, w *workers) *Pool {
+func newPool(view *sys.Namespace, limit time.Duration, w *workerSet) *Pool {
 	w.users.Add(1)
-	return &Pool{Namespace: view, StallTimeout: limit, workers: w, wake: make(chan struct{}, 1), calls: make(chan func())}
+	return &Pool{Namespace: view, StallTimeout: limit, workers: w, wake: make(chan struct{}, 1), callerFuncs: make(chan func())}
 }
 
 // WithStallTimeout returns the same pool with another limit. Only p is to be closed.
@@ -60,10 +60,10 @@ func (p Pool) WithStallTimeout(limit time.Duration) *Pool {
 // Close ends the workers; a blocked one ends when it wakes.
 func (p *Pool) Close() {
 	close(p.workers.closed)
-	p.leave()
+	p.release()
 }
 
-func (p *Pool) leave() {
+func (p *Pool) release() {
 	if p.workers.users.Add(-1) == 0 {
 		p.Namespace.Close()
 	}
@@ -76,12 +76,12 @@ func (p *Pool) Go(f func(error)) {
 	case p.workers.idle <- f:
 	default:
 		p.workers.users.Add(1)
-		p.Namespace.Go(func(err error) { p.work(f, err) })
+		p.Namespace.Go(func(err error) { p.runWorker(f, err) })
 	}
 }
 
-func (p *Pool) work(f func(error), err error) {
-	defer p.leave()
+func (p *Pool) runWorker(f func(error), err error) {
+	defer p.release()
 	for {
 		f(err)
 		select {
@@ -118,8 +118,8 @@ func (p *Pool) Wait(ctx context.Context, limit func(*Task) time.Duration, tasks 
 		}
 		select {
 		case <-p.wake:
-		case <-time.After(min(tick, p.StallTimeout)):
-		case f := <-p.calls:
+		case <-time.After(min(pollInterval, p.StallTimeout)):
+		case f := <-p.callerFuncs:
 			f()
 		case <-ctx.Done():
 			return nil

@@ -143,9 +143,9 @@ func (p *Pool) Await(ctx context.Context, other *Task) error {
 
 // RunWithoutPool is Do for a caller that has no pool, such as the system's mounter inside a wrapper.
 func RunWithoutPool(ctx context.Context, w Work, run func(*Task) error) (err error) {
-	pool, limit := borrow(&w)
+	pool, limit := borrowPool(&w)
 	if pool != nil {
-		defer pool.leave()
+		defer pool.release()
 	} else if pool, err = Open(limit); err != nil {
 		return fault.Wrap(err)
 	} else {
@@ -157,10 +157,10 @@ func RunWithoutPool(ctx context.Context, w Work, run func(*Task) error) (err err
 	return nil
 }
 
-// borrow finds the engine, if any, that has asked a wrapper to act on w's mount. That engine's
+// borrowPool finds the engine, if any, that has asked a wrapper to act on w's mount. That engine's
 // watchdog has the caller's limit, so no other applies. If the wrapper is still in that call's root,
-// borrow returns its pool, which saves a view and a thread for each mount. It is to be left, not closed.
-func borrow(w *Work) (pool *Pool, limit time.Duration) {
+// borrowPool returns its pool, which saves a view and a thread for each mount. It is to be left, not closed.
+func borrowPool(w *Work) (pool *Pool, limit time.Duration) {
 	root, known := sys.StatxRootIdentity()
 	registry.Lock()
 	defer registry.Unlock()

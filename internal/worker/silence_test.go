@@ -20,10 +20,10 @@ func TestOnlyTimeUnderWatchShowsABlock(t *testing.T) {
 			}
 		}
 		want(0, 0)
-		want(time.Second, tick) // the whole process was stopped
+		want(time.Second, pollInterval) // the whole process was stopped
 		task.NoteProgress()
-		for ticks := range BlockedAfter/tick + 1 {
-			want(tick, ticks*tick)
+		for ticks := range BlockedAfter/pollInterval + 1 {
+			want(pollInterval, ticks*pollInterval)
 		}
 		want(time.Hour, time.Hour+BlockedAfter) // by now it is known to be blocked
 	})

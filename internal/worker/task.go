@@ -16,7 +16,7 @@ const (
 	// BlockedAfter is how long a task may be silent before it counts as blocked. A healthy
 	// unmount takes well under a millisecond.
 	BlockedAfter = 100 * time.Millisecond
-	tick         = BlockedAfter / 4
+	pollInterval = BlockedAfter / 4
 )
 
 // errGoexit is the result of work that ended its goroutine, as t.Fatal in a mock does.
@@ -35,21 +35,21 @@ type Task struct {
 	pool     *Pool
 	ended    chan struct{}
 	err      error
-	rethrow  func()
+	repanic  func()
 	waitsFor atomic.Pointer[Task]
-	beats    atomic.Uint64
+	progress atomic.Uint64
 
-	mu        sync.Mutex
-	seenBeats uint64
-	seenAt    time.Time
-	silence   time.Duration
-	unpin     func()
+	mu           sync.Mutex
+	seenProgress uint64
+	seenAt       time.Time
+	stalled      time.Duration
+	onBlocked    func()
 }
 
 // end is deferred, so that it also sees a panic and runtime.Goexit.
 func (t *Task) end() {
 	if value := recover(); value != nil {
-		t.rethrow = func() { panic(value) }
+		t.repanic = func() { panic(value) }
 	}
 	t.register(nil, nil)
 	close(t.ended)
@@ -75,8 +75,8 @@ func (t *Task) HasEnded() bool {
 
 // Result returns what the function of an ended task returned, or panics as that did.
 func (t *Task) Result() error {
-	if t.rethrow != nil {
-		t.rethrow()
+	if t.repanic != nil {
+		t.repanic()
 	}
 	return t.err
 }
@@ -85,7 +85,7 @@ func (t *Task) Result() error {
 func (t *Task) HasCustomMounter() bool { return t.pool.HasCustomMounter }
 
 // NoteProgress shows that the task is not blocked.
-func (t *Task) NoteProgress() { t.beats.Add(1) }
+func (t *Task) NoteProgress() { t.progress.Add(1) }
 
 // StalledFor returns for how long the task has been seen without a beat. A task that waits for
 // another is as silent as that one.
@@ -95,25 +95,25 @@ func (t *Task) StalledFor() time.Duration {
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	now, beats := time.Now(), t.beats.Load()
+	now, beats := time.Now(), t.progress.Load()
 	switch gap := now.Sub(t.seenAt); {
-	case beats != t.seenBeats && gap < tick: // the count starts at a tick, however often it is asked
+	case beats != t.seenProgress && gap < pollInterval: // the count starts at a tick, however often it is asked
 		return 0
-	case beats != t.seenBeats:
-		t.silence = 0
-	case t.silence < BlockedAfter:
+	case beats != t.seenProgress:
+		t.stalled = 0
+	case t.stalled < BlockedAfter:
 		// A watcher that comes late was stopped, throttled or in the caller's code, and
 		// the task may have had no CPU either. So only time under watch can show a block.
-		t.silence += min(gap, tick)
+		t.stalled += min(gap, pollInterval)
 	default:
-		t.silence += gap
+		t.stalled += gap
 	}
-	t.seenBeats, t.seenAt = beats, now
-	if t.silence >= BlockedAfter && t.unpin != nil {
-		go t.unpin() // closing a descriptor can block too
-		t.unpin = nil
+	t.seenProgress, t.seenAt = beats, now
+	if t.stalled >= BlockedAfter && t.onBlocked != nil {
+		go t.onBlocked() // closing a descriptor can block too
+		t.onBlocked = nil
 	}
-	return t.silence
+	return t.stalled
 }
 
 // WaitsFor returns the task that this one is waiting for, or nil.
@@ -139,21 +139,21 @@ func (t *Task) WaitFor(other *Task) error {
 // ReleaseIfBlocked makes a system call, and has unpin called if that blocks. It returns when both have.
 func (t *Task) ReleaseIfBlocked(call func() error, unpin func()) error {
 	unpinned := make(chan struct{})
-	t.swapUnpin(func() {
+	t.swapOnBlocked(func() {
 		unpin()
 		close(unpinned)
 	})
 	err := call()
-	if t.swapUnpin(nil) == nil { // Silence has taken it
+	if t.swapOnBlocked(nil) == nil { // Silence has taken it
 		<-unpinned
 	}
 	return err
 }
 
-func (t *Task) swapUnpin(unpin func()) (old func()) {
+func (t *Task) swapOnBlocked(unpin func()) (old func()) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	old, t.unpin = t.unpin, unpin
+	old, t.onBlocked = t.onBlocked, unpin
 	return old
 }
 
@@ -165,7 +165,7 @@ func (t *Task) RunOnCaller(f func()) {
 		t.NoteProgress()
 	}
 	select {
-	case t.pool.calls <- call:
+	case t.pool.callerFuncs <- call:
 	case <-t.Ctx.Done():
 	}
 }
