@@ -10,26 +10,30 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// TryClaim returns the kernel's name for the block device at path, or "" if /sys does not have it.
-// It fails with EBUSY while the device is in use.
+// TryClaim tests whether the block device at path is in use, and fails with EBUSY if it is. name is
+// the kernel's name for the device, such as "sdb1", or "" if /sys does not show the device.
 //
-// Every filesystem holds an exclusive claim on its device until it has shut down, in whichever
-// namespace it was mounted, and so do swap, device-mapper and md. An open with O_EXCL asks for
-// that claim: see open(2). No mount of the device can succeed meanwhile, so it is closed at once.
+// A filesystem holds an exclusive claim on its device until the filesystem has shut down, in
+// whichever mount namespace it was mounted. So do swap, device-mapper and md. Opening the device
+// with O_EXCL asks for the same claim; see open(2). Nobody can mount the device while TryClaim holds
+// the claim, so TryClaim closes the device at once.
 func TryClaim(t *worker.Task, path string) (name string, err error) {
-	// To open a file of another kind can have effects, as on a tape or a watchdog.
-	pin, err := sys.Open(unix.AT_FDCWD, path, unix.O_PATH)
+	// Check the file's type through an O_PATH descriptor first. Really opening another kind of
+	// device, such as a tape or a watchdog, can have side effects.
+	pathFD, err := sys.Open(unix.AT_FDCWD, path, unix.O_PATH)
 	if err != nil {
 		return "", err
 	}
-	defer sys.Close(pin)
-	st, err := sys.Stat(pin)
+	defer sys.Close(pathFD)
+	st, err := sys.Stat(pathFD)
 	if err != nil || st.Mode&unix.S_IFMT != unix.S_IFBLK {
 		return "", cmp.Or(err, fault.Invalid("it is not a block device"))
 	}
-	name = sys.BlockName(uint64(st.Rdev)) //nolint:unconvert // 32 bits on MIPS
-	if pinned, err := t.Namespace.ProcFDPath(pin); err == nil {
-		path = pinned // udev may point a symlink at another disk at any time
+	name = sys.BlockName(uint64(st.Rdev)) //nolint:unconvert // Rdev has 32 bits on MIPS.
+	// Open the very file that was checked. path may be a symlink, such as one in /dev/disk/by-id,
+	// that udev can point at another disk at any time.
+	if procPath, err := t.Namespace.ProcFDPath(pathFD); err == nil {
+		path = procPath
 	}
 	t.NoteProgress()
 	device, err := sys.Open(unix.AT_FDCWD, path, unix.O_RDONLY|unix.O_EXCL|unix.O_NONBLOCK)
@@ -37,9 +41,12 @@ func TryClaim(t *worker.Task, path string) (name string, err error) {
 		return name, err
 	}
 	sys.Close(device)
+	// A loop device does not claim the block device that backs it, so the open above succeeds even
+	// while a filesystem on the loop device is writing to this device. Look for loop devices on
+	// this device, on its partitions, and on the devices that are built on those.
 	stack, stackErr := sys.StackOn(name)
 	loops, loopsErr := sys.LoopsOn(stack)
-	if len(loops) > 0 { // a filesystem on one of those writes to the device too
+	if len(loops) > 0 {
 		return name, unix.EBUSY
 	}
 	return name, cmp.Or(stackErr, loopsErr)

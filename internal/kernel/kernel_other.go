@@ -9,23 +9,23 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// Supported reports whether this system has real mounts to work on.
+// Supported reports whether this package can work on real mounts, which it can only on Linux.
 const Supported = false
 
-// List is not supported.
+// List returns errors.ErrUnsupported on systems other than Linux.
 func List(*worker.Task, Scope) (Listing, error) { return Listing{}, errors.ErrUnsupported }
 
-// CheckPath is not supported.
+// CheckPath returns errors.ErrUnsupported on systems other than Linux.
 func CheckPath(*worker.Task, mounttree.Mount) error { return errors.ErrUnsupported }
 
-// PingServer is not supported.
+// PingServer returns errors.ErrUnsupported on systems other than Linux.
 func PingServer(*worker.Task, mounttree.Mount) error { return errors.ErrUnsupported }
 
-// Unmount is not supported.
+// Unmount returns errors.ErrUnsupported on systems other than Linux.
 func Unmount(*worker.Task, mounttree.Mount, mounttree.Mode) error { return errors.ErrUnsupported }
 
-// MakeRslave is not supported.
+// MakeRslave returns errors.ErrUnsupported on systems other than Linux.
 func MakeRslave(*worker.Task, mounttree.Mount) error { return errors.ErrUnsupported }
 
-// TryClaim is not supported.
+// TryClaim returns errors.ErrUnsupported on systems other than Linux.
 func TryClaim(*worker.Task, string) (string, error) { return "", errors.ErrUnsupported }

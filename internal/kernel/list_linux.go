@@ -1,24 +1,34 @@
 package kernel
 
 import (
-	"slices"
-
-	"golang.org/x/sys/unix"
-
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// List returns at least what the scope asks for, by the cheapest way that is sure to show it.
-// Only the table's cost grows much with the rest of the host, and one read of it serves any
-// number of roots.
+// List returns at least the mounts that s asks for.
+//
+// Reading the mount table takes longer the more mounts the host has, while walking a small root
+// directory does not. So List finds the mounts by a walk if all of these conditions hold:
+//
+//   - s has a single root. One read of the table serves any number of roots.
+//   - s asks for Subtree or less. If s.NeedDependents is set, no mount is newer than
+//     s.CheckedUpToID.
+//   - The root is on ext4, XFS, btrfs or tmpfs.
+//   - The walk meets at most 128 entries, 24 directories and 8 mounts.
+//   - No mount that the walk meets is stacked on another mount or is a network or FUSE mount, and no
+//     entry is a mount point only by another path or in another mount namespace.
+//   - The mounts have no children and hide no mounts, as far as s.Depth requires that.
+//   - The kernel is Linux 6.8 or later, for statmount(2), or 6.13 or later if s.NeedSources is set.
+//     The thread has no seccomp filter, which might kill the process for calling statmount.
+//
+// A walk that meets no mount does not need statmount. Such a walk proves that nothing is mounted
+// under the root from Linux 5.12 on, also under a seccomp filter, and also for RelatedMounts.
+//
+// In every other case List reads the mount table.
 func List(t *worker.Task, s Scope) (Listing, error) {
-	if s.Depth < WholeTable && len(s.Roots) == 1 && (!s.NeedDependents || t.Namespace.HasNoMountAfter(s.CheckedUpToID)) {
-		mounts, sure := walkRoot(t, s.Roots[0].Path, s.Roots[0].KeepRoot)
-		if sure && (len(mounts) == 0 || walkSatisfiesScope(t, s, mounts[:len(mounts)-1])) {
-			return Listing{Mounts: mounts, VisibleOnly: len(mounts) > 0 && s.Depth < Subtree}, nil
-		}
+	if listing, ok := listByWalk(t, s); ok {
+		return listing, nil
 	}
 	roots := map[string]bool{}
 	for _, root := range s.Roots {
@@ -35,67 +45,55 @@ func List(t *worker.Task, s Scope) (Listing, error) {
 	return listing, nil
 }
 
-// walkSatisfiesScope reports whether the mounts that a probe met are all that the scope asks for.
-func walkSatisfiesScope(t *worker.Task, s Scope, inSight []mounttree.Mount) bool {
-	// Other names, and the peers of a mount that has children, are in the table alone: to ask
-	// statmount about every mount takes as long as to read that.
-	return s.Depth < RelatedMounts && !slices.ContainsFunc(inSight, func(m mounttree.Mount) bool {
+// listByWalk tries to list the mounts by walking the root directory. ok is false if the mount table
+// has to be read instead.
+func listByWalk(t *worker.Task, s Scope) (listing Listing, ok bool) {
+	if s.Depth >= WholeTable || len(s.Roots) != 1 {
+		return Listing{}, false
+	}
+	// A mount that stores its data in the root can be mounted anywhere, so a walk would miss it.
+	if s.NeedDependents && !t.Namespace.HasNoMountAfter(s.CheckedUpToID) {
+		return Listing{}, false
+	}
+	mounts, ok := walkRoot(t, s.Roots[0].Path, s.Roots[0].KeepRoot)
+	if !ok {
+		return Listing{}, false
+	}
+	// The last element of mounts is the mount that contains the root, and is not to be unmounted.
+	if len(mounts) > 0 && !walkSatisfiesScope(t, s, mounts[:len(mounts)-1]) {
+		return Listing{}, false
+	}
+	return Listing{Mounts: mounts, VisibleOnly: len(mounts) > 0 && s.Depth < Subtree}, true
+}
+
+// walkSatisfiesScope reports whether visible, the mounts that a walk of the root has met, are known
+// to be everything that s asks for.
+func walkSatisfiesScope(t *worker.Task, s Scope, visible []mounttree.Mount) bool {
+	// Only the mount table shows a mount's peers and the other paths to the root. Calling statmount
+	// for every mount on the host would take about as long as reading the table.
+	if s.Depth >= RelatedMounts {
+		return false
+	}
+	// Subtree must include every child mount. For IndependentMounts, a mount's own children are
+	// harmless, because they make its plain unmount fail. But the unmount could propagate to a child
+	// of another visible mount: if root/a is a shared bind of root, root/b has a copy at root/a/b.
+	mustBeChildless := s.Depth == Subtree || s.Depth == IndependentMounts && len(visible) > 1
+	for _, m := range visible {
 		t.NoteProgress()
-		// A mount's own children stop its unmount, but those of another could be its twins.
-		childrenMatter := s.Depth == Subtree || s.Depth == IndependentMounts && len(inSight) > 1
-		return s.NeedSources && m.Source == "" ||
-			s.Depth > VisibleMounts && !hidesNoMount(m) ||
-			childrenMatter && !t.Namespace.IsChildless(m.UniqueID)
-	})
+		switch {
+		case s.NeedSources && m.Source == "": // statmount gives no source before Linux 6.13.
+			return false
+		case s.Depth > VisibleMounts && !hidesNoMount(m):
+			return false
+		case mustBeChildless && !t.Namespace.IsChildless(m.UniqueID):
+			return false
+		}
+	}
+	return true
 }
 
-// A file costs about as much as one line of the table, and a directory or a mount
-// five, so a probe that gives up has cost no more than a table of 300 mounts.
-const (
-	maxWalkEntries = 128
-	maxWalkDirs    = 24
-	maxWalkMounts  = 8
-)
-
-// walkRoot finds the mounts under a small root by walking it, at a cost that does not grow
-// with the host's table. The result is false if it cannot be sure.
-//
-// An empty result proves that nothing is mounted there, by this path or any other.
-// Otherwise it is those that are in sight and are not stacked, and last the mount that
-// holds root. They may have children, and may hide others.
-func walkRoot(t *worker.Task, root string, keepRoot bool) ([]mounttree.Mount, bool) {
-	parent, name := mounttree.Split(root)
-	if keepRoot {
-		parent, name = root, "."
-	}
-	dir, err := sys.OpenPathAbs(parent)
-	if err != nil {
-		return nil, false
-	}
-	defer sys.Close(dir)
-	base, described := t.Namespace.StatMount(dir)
-	if !described {
-		base.FSType, err = FSType(t, dir)
-	}
-	if err != nil || !mounttree.IsPlainLocal(base.FSType) {
-		return nil, false
-	}
-	var start unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_REALTIME_COARSE, &start)
-	p := rootWalk{namespace: t.Namespace}
-	defer p.close()
-	switch {
-	case !p.visit(dir, name, true):
-		return nil, false
-	case len(p.mounts) == 0:
-		// A directory that is renamed during a walk can carry a mount past it.
-		return nil, !slices.ContainsFunc(p.dirs, func(d walkedDir) bool { return d.mayHaveChanged(start) })
-	}
-	stacked := slices.ContainsFunc(p.mounts, func(m mounttree.Mount) bool { return m.ParentID != base.ID })
-	return append(p.mounts, base), described && !stacked
-}
-
-// hidesNoMount reports whether it is sure that m hides no other mount.
+// hidesNoMount reports whether m is known to hide no other mount, because the mount point under m
+// is a file or an empty directory. It returns false if that cannot be determined.
 func hidesNoMount(m mounttree.Mount) bool {
 	dir, name, err := sys.OpenPathParent(m.Path)
 	if err != nil {
@@ -103,80 +101,4 @@ func hidesNoMount(m mounttree.Mount) bool {
 	}
 	defer sys.Close(dir)
 	return sys.HidesNoMount(dir, name)
-}
-
-// A walkedDir is an open directory, and the time of its last change before it was listed.
-type walkedDir struct {
-	fd    int
-	ctime unix.Timespec
-}
-
-// mayHaveChanged speaks of the time since the probe's start.
-func (d walkedDir) mayHaveChanged(start unix.Timespec) bool {
-	switch st, err := sys.Stat(d.fd); {
-	case err != nil || st.Ctim != d.ctime:
-		return true
-	case d.ctime.Nsec == 0: // ext4 with small inodes keeps whole seconds
-		return d.ctime.Sec >= start.Sec
-	}
-	// Before Linux 6.13 changes within one clock tick share their time.
-	return d.ctime.Nano() >= start.Nano() && !sys.KernelAtLeast(6, 13)
-}
-
-type rootWalk struct {
-	namespace *sys.Namespace
-	entries   int
-	mounts    []mounttree.Mount
-	dirs      []walkedDir
-	buffer    [1024]byte
-}
-
-func (p *rootWalk) close() {
-	for _, d := range p.dirs {
-		sys.Close(d.fd)
-	}
-}
-
-func (p *rootWalk) visit(dir int, name string, mayBeDir bool) bool {
-	pin, err := sys.OpenPathIfNeverMounted(dir, name)
-	switch {
-	case err == unix.EXDEV:
-		return len(p.mounts) < maxWalkMounts && p.addMount(dir, name)
-	case err != nil:
-		return err == unix.ENOENT && p.entries == 0 // the root itself
-	}
-	defer sys.Close(pin)
-	if !mayBeDir {
-		return true
-	}
-	listing, err := sys.ReopenDir(pin)
-	if err != nil {
-		return err == unix.ENOTDIR
-	}
-	st, err := sys.Stat(listing)
-	p.dirs = append(p.dirs, walkedDir{listing, st.Ctim})
-	return err == nil && len(p.dirs) <= maxWalkDirs && p.visitEntries(listing)
-}
-
-func (p *rootWalk) addMount(dir int, name string) bool {
-	pin, err := sys.OpenPath(dir, name)
-	if err != nil {
-		return false
-	}
-	defer sys.Close(pin)
-	m, ok := p.namespace.StatMount(pin)
-	p.mounts = append(p.mounts, m)
-	return ok && !m.IsNetwork() // which may block, and is rescued by the table
-}
-
-// visitEntries reads all entries before any visit, so that a wide directory ends the probe at once.
-func (p *rootWalk) visitEntries(dir int) bool {
-	var entries []sys.DirEntry
-	err := sys.ReadDir(dir, p.buffer[:], func(entry sys.DirEntry) bool {
-		entries = append(entries, entry)
-		p.entries++
-		return p.entries <= maxWalkEntries
-	})
-	fails := func(e sys.DirEntry) bool { return !p.visit(dir, e.Name, e.MayBeDir()) }
-	return err == nil && p.entries <= maxWalkEntries && !slices.ContainsFunc(entries, fails)
 }

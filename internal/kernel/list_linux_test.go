@@ -19,13 +19,14 @@ import (
 
 func TestMain(m *testing.M) { h.Main(m) }
 
-// look returns the tree by both ways. The probed one is nil if the table was read for it.
-func look(t *testing.T, s mounttree.Root) (probed, listed *mounttree.Tree) {
+// listBothWays returns the tree from a walk of the root and from the whole mount table. walked is
+// nil if the walk gave up and the table was read instead.
+func listBothWays(t *testing.T, s mounttree.Root) (walked, listed *mounttree.Tree) {
 	t.Helper()
-	return lookAt(t, s, kernel.VisibleMounts), lookAt(t, s, kernel.WholeTable)
+	return listAt(t, s, kernel.VisibleMounts), listAt(t, s, kernel.WholeTable)
 }
 
-func lookAt(t *testing.T, s mounttree.Root, depth kernel.Depth) (tree *mounttree.Tree) {
+func listAt(t *testing.T, s mounttree.Root, depth kernel.Depth) (tree *mounttree.Tree) {
 	t.Helper()
 	h.Must(t, worker.RunWithoutPool(t.Context(), worker.Work{Name: "look"}, func(task *worker.Task) error {
 		roots := []*mounttree.Root{&s}
@@ -38,7 +39,7 @@ func lookAt(t *testing.T, s mounttree.Root, depth kernel.Depth) (tree *mounttree
 	return tree
 }
 
-// verdicts gives all that the engine takes from a tree.
+// verdicts returns everything that the unmount loop uses from a tree.
 func verdicts(tree *mounttree.Tree) (all []string) {
 	for _, n := range tree.UnmountOrder {
 		cut, ok := n.RslaveTarget(mounttree.Mode{})
@@ -54,7 +55,7 @@ func TestMountsAroundTheRootGiveTheSameTreeAsTheWholeTable(t *testing.T) {
 			for _, step := range []func(uint64) []layouts.Step{layouts.Random, layouts.Tangled}[seed/2%2](seed) {
 				arena.Apply(step)
 				s := mounttree.Root{Path: layouts.Root, KeepRoot: seed%2 == 0}
-				around, whole := lookAt(t, s, kernel.RelatedMounts), lookAt(t, s, kernel.WholeTable)
+				around, whole := listAt(t, s, kernel.RelatedMounts), listAt(t, s, kernel.WholeTable)
 				if got, want := verdicts(around), verdicts(whole); !slices.Equal(got, want) {
 					t.Fatalf("seed %d, after %q: got %q, want %q", seed, step, got, want)
 				}
@@ -83,7 +84,7 @@ func TestSubtreeShowsEveryMountUnderThePath(t *testing.T) {
 			for _, step := range layouts.Tangled(seed) {
 				arena.Apply(step)
 				s := mounttree.Root{Path: layouts.Root, KeepRoot: seed%2 == 0}
-				subtree, listed := lookAt(t, s, kernel.Subtree), lookAt(t, s, kernel.WholeTable)
+				subtree, listed := listAt(t, s, kernel.Subtree), listAt(t, s, kernel.WholeTable)
 				if subtree != nil && (!agree(subtree, listed) || !slices.Equal(under(subtree), under(listed))) {
 					t.Fatalf("seed %d, after %q: got %v, listed %v", seed, step, subtree.UnmountOrder, listed.UnmountOrder)
 				} else if subtree != nil && len(subtree.UnmountOrder) > 0 {
@@ -104,9 +105,9 @@ func TestProbeAgreesWithTheTable(t *testing.T) {
 			arena := layouts.NewReal(t)
 			for _, step := range layouts.Tangled(seed) {
 				arena.Apply(step)
-				probed, listed := look(t, mounttree.Root{Path: layouts.Root, KeepRoot: seed%2 == 0})
-				if probed != nil && !agree(probed, listed) {
-					t.Fatalf("seed %d, after %q: probed %v, listed %v", seed, step, probed.UnmountOrder, listed.UnmountOrder)
+				walked, listed := listBothWays(t, mounttree.Root{Path: layouts.Root, KeepRoot: seed%2 == 0})
+				if walked != nil && !agree(walked, listed) {
+					t.Fatalf("seed %d, after %q: walked %v, listed %v", seed, step, walked.UnmountOrder, listed.UnmountOrder)
 				}
 			}
 			arena.Close()
@@ -114,9 +115,10 @@ func TestProbeAgreesWithTheTable(t *testing.T) {
 	})
 }
 
-// agree reports whether the table confirms that each probed mount may be tried unseen.
-func agree(probed, listed *mounttree.Tree) bool {
-	for _, n := range probed.UnmountOrder {
+// agree reports whether the table confirms that each mount from a walk may be unmounted without
+// reading the table.
+func agree(walked, listed *mounttree.Tree) bool {
+	for _, n := range walked.UnmountOrder {
 		same := listed.Table.Node(n.ID)
 		if !sys.KernelAtLeast(6, 13) {
 			n.Source = same.Source
@@ -125,7 +127,7 @@ func agree(probed, listed *mounttree.Tree) bool {
 			return false
 		}
 	}
-	return (len(probed.UnmountOrder) == 0) == (len(listed.UnmountOrder) == 0)
+	return (len(walked.UnmountOrder) == 0) == (len(listed.UnmountOrder) == 0)
 }
 
 func TestProbeAnswersForASmallTreeOnly(t *testing.T) {
@@ -137,7 +139,7 @@ func TestProbeAnswersForASmallTreeOnly(t *testing.T) {
 		}
 		time.Sleep(20 * time.Millisecond) // a clock tick, for kernels with coarse timestamps
 		for root, want := range map[string]bool{"/empty": true, "/missing": true, "/bundle": sys.KernelAtLeast(6, 8), "/stack": false, "/wide": false, "/aliased": false} {
-			if probed, _ := look(t, mounttree.Root{Path: root}); (probed != nil) != want {
+			if walked, _ := listBothWays(t, mounttree.Root{Path: root}); (walked != nil) != want {
 				t.Errorf("%s: the probe is sure: %v", root, !want)
 			}
 		}
@@ -156,7 +158,7 @@ func TestRenameCannotCarryAMountPastTheProbe(t *testing.T) {
 			}
 		}()
 		for range layouts.Count(3000) {
-			if probed, _ := look(t, mounttree.Root{Path: "/r"}); probed != nil && len(probed.UnmountOrder) == 0 {
+			if walked, _ := listBothWays(t, mounttree.Root{Path: "/r"}); walked != nil && len(walked.UnmountOrder) == 0 {
 				t.Error("the probe is sure that nothing is mounted")
 				break
 			}

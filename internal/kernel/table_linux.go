@@ -1,5 +1,7 @@
 package kernel
 
+// This file reads the mount table, which other processes may be changing during the read.
+
 import (
 	"errors"
 	"slices"
@@ -11,15 +13,18 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// Supported reports whether this system has real mounts to work on.
+// Supported reports whether this package can work on real mounts, which it can only on Linux.
 const Supported = true
 
-// Table returns the whole mount table. No mount under the roots that was there
-// throughout the read is missing from it.
+// Table returns the whole mount table of the task's mount namespace, without unique IDs.
+//
+// roots is the set of directories that the caller cares about. Kernels before 5.8 can skip lines
+// while mounts change, and Table guards against that only for the mounts at or below roots.
 func Table(t *worker.Task, roots map[string]bool) ([]mounttree.Mount, error) {
 	return readTable(t, roots, parser{})
 }
 
+// readTable is Table with the settings in p. Each read of the file starts from a fresh copy of p.
 func readTable(t *worker.Task, roots map[string]bool, p parser) ([]mounttree.Mount, error) {
 	read := func() ([]mounttree.Mount, bool, error) { return readTableOnce(t, p) }
 	if sys.KernelAtLeast(5, 8) {
@@ -31,26 +36,35 @@ func readTable(t *worker.Task, roots map[string]bool, p parser) ([]mounttree.Mou
 
 var errTableKeepsChanging = errors.New("the mount table keeps changing while it is read")
 
-// readUntilAgreed is for kernels before 5.8, which skip lines when mounts go
-// during a read. A busy host never stands still, so only the roots' entries must agree.
+// readUntilAgreed calls read until the table did not change during a read, or until two reads in a
+// row agree about the mounts at and below roots. read's bool result says that the table changed.
+//
+// Kernels before 5.8 can skip lines of mountinfo if mounts are unmounted during the read. On a busy
+// host the whole table may never be the same twice, so mounts outside roots are not compared.
 func readUntilAgreed(read func() ([]mounttree.Mount, bool, error), roots map[string]bool) ([]mounttree.Mount, error) {
-	const reads = 10
+	const maxReads = 10
+	isOutsideRoots := func(m mounttree.Mount) bool { return !mounttree.Nearest(roots, m.Path) }
 	var previous []mounttree.Mount
 	for n := 1; ; n++ {
 		mounts, changed, err := read()
-		under := slices.DeleteFunc(slices.Clone(mounts), func(m mounttree.Mount) bool { return !mounttree.Nearest(roots, m.Path) })
+		underRoots := slices.DeleteFunc(slices.Clone(mounts), isOutsideRoots)
 		switch {
-		case err != nil, !changed, n > 1 && slices.Equal(under, previous):
+		case err != nil, !changed, n > 1 && slices.Equal(underRoots, previous):
 			return mounts, err
-		case n == reads && len(under) == 0:
+		case n == maxReads && len(underRoots) == 0:
+			// A skipped line could make the caller conclude that nothing is mounted under the roots.
 			return nil, errTableKeepsChanging
-		case n == reads:
-			return mounts, nil // it shows work to do, so it cannot pass for success
+		case n == maxReads:
+			// This table may lack a line, but it shows mounts under the roots. So the caller cannot
+			// mistake it for proof that everything has been unmounted.
+			return mounts, nil
 		}
-		previous = under
+		previous = underRoots
 	}
 }
 
+// readTableOnce reads the calling thread's mountinfo file once. changed reports whether any mount in
+// the namespace was mounted, unmounted or moved during the read.
 func readTableOnce(t *worker.Task, p parser) (mounts []mounttree.Mount, changed bool, err error) {
 	fd, err := t.Namespace.OpenThreadFile("mountinfo", unix.O_RDONLY)
 	if err != nil {
@@ -60,13 +74,14 @@ func readTableOnce(t *worker.Task, p parser) (mounts []mounttree.Mount, changed 
 	if mounts, err = p.parse(t, fd); err != nil {
 		return nil, false, err
 	}
-	if changed = sys.Watch(fd).Changed(); changed {
+	changed = sys.Watch(fd).Changed()
+	if changed {
 		mounts = dropReusedIDs(mounts)
 	}
 	return mounts, changed, nil
 }
 
-// TableOf returns the mount table of another process.
+// TableOf returns the mount table of the process pid, from a single read of /proc/<pid>/mountinfo.
 func TableOf(t *worker.Task, pid string) ([]mounttree.Mount, error) {
 	fd, err := t.Namespace.OpenProc(pid+"/mountinfo", unix.O_RDONLY)
 	if err != nil {
@@ -76,8 +91,8 @@ func TableOf(t *worker.Task, pid string) ([]mounttree.Mount, error) {
 	return new(parser).parse(t, fd)
 }
 
-// dropReusedIDs drops the mounts that went during the read and whose IDs newer
-// ones took.
+// dropReusedIDs keeps only the last line for each mountinfo ID. An ID appears twice if a mount was
+// unmounted after its line had been read, and a new mount got the same ID before the read ended.
 func dropReusedIDs(mounts []mounttree.Mount) []mounttree.Mount {
 	later := make(map[uint64]int, len(mounts))
 	for _, m := range mounts {
@@ -89,8 +104,11 @@ func dropReusedIDs(mounts []mounttree.Mount) []mounttree.Mount {
 	})
 }
 
-// FSType names the filesystem that fd is on, or returns "" for a local one that
-// it cannot name. It asks the filesystem itself only when nothing else will tell.
+// FSType returns the type of the filesystem that fd is on, such as "ext4" or "nfs". It may return ""
+// for a local filesystem that is not in the mount table.
+//
+// FSType tries statmount, then the mount table, and statfs only as a last resort, because statfs
+// blocks on a network mount whose server is hung.
 func FSType(t *worker.Task, fd int) (string, error) {
 	if m, ok := t.Namespace.StatMount(fd); ok {
 		return m.FSType, nil
@@ -109,7 +127,12 @@ func FSType(t *worker.Task, fd int) (string, error) {
 	return typeByMagic(fd)
 }
 
-// typeByMagic is for a chroot's own mount, and for hosts without /proc. devtmpfs has the magic of tmpfs.
+// typeByMagic returns the filesystem type for the magic number that statfs gives for fd. It is the
+// fallback for a host without /proc, and for the mount that contains a chroot, which the chroot's
+// mount table omits.
+//
+// typeByMagic knows network and cluster filesystems, kernel interfaces such as proc, and btrfs. For
+// any other filesystem it returns "". That includes devtmpfs, which has the same number as tmpfs.
 func typeByMagic(fd int) (string, error) {
 	var fs unix.Statfs_t
 	if err := sys.Retry(func() error { return unix.Fstatfs(fd, &fs) }); err != nil {
@@ -123,8 +146,9 @@ func typeByMagic(fd int) (string, error) {
 		0x0bd00bd0: "lustre", 0x01161970: "gfs2", 0x47504653: "gpfs", 0x19830326: "beegfs",
 		0x20030528: "orangefs", 0xaad7aaea: "panfs", 0x786f4256: "vboxsf", 0xbacbacbc: "vmhgfs",
 		0x7c7c6673: "prl_fs", 0x18031977: "wekafs", 0xbeefdead: "cvfs",
-		unix.PROC_SUPER_MAGIC: "proc", unix.SYSFS_MAGIC: "sysfs", unix.CGROUP_SUPER_MAGIC: "cgroup", unix.CGROUP2_SUPER_MAGIC: "cgroup2",
-		unix.DEVPTS_SUPER_MAGIC: "devpts", unix.BPF_FS_MAGIC: "bpf", unix.EFIVARFS_MAGIC: "efivarfs", unix.PSTOREFS_MAGIC: "pstore",
+		unix.PROC_SUPER_MAGIC: "proc", unix.SYSFS_MAGIC: "sysfs", unix.CGROUP_SUPER_MAGIC: "cgroup",
+		unix.CGROUP2_SUPER_MAGIC: "cgroup2", unix.DEVPTS_SUPER_MAGIC: "devpts", unix.BPF_FS_MAGIC: "bpf",
+		unix.EFIVARFS_MAGIC: "efivarfs", unix.PSTOREFS_MAGIC: "pstore",
 		unix.TRACEFS_MAGIC: "tracefs", 0x62656570: "configfs", 0x19800202: "mqueue", unix.BTRFS_SUPER_MAGIC: "btrfs",
 		0x61636673: "acfs", 0xa501fcf5: "vxfs", 0x013111a8: "ibrix", 0x6a656a63: "fakeowner",
 	}[uint32(fs.Type)], nil

@@ -1,5 +1,67 @@
 package kernel
 
+// This file unmounts one listed mount.
+//
+// # Why a mount that has just replaced the listed mount is not unmounted
+//
+// umount2 takes a path, and Linux has no call that means "unmount this path only if it is still
+// mount 42". Between the listing and the unmount, another process may run
+//
+//	umount /pod/vol; mount /dev/sdc /pod/vol
+//
+// and a bare umount2("/pod/vol") would then unmount the new volume. Checking the mount's ID first
+// is not enough, because umount2 looks the path up again. If the parent directory is on a hung
+// server, that lookup can finish minutes after the check.
+//
+// A plain unmount (neither lazy nor forced) closes the gap with MNT_EXPIRE; see umount2(2) and
+// do_umount in fs/namespace.c. A call with that flag fails with EBUSY if the mount is in use or has
+// a child mount. Otherwise, if the mount has no expiry mark, the call sets the mark and fails with
+// EAGAIN. Only a mount that already has the mark is unmounted. The mark is stored in the mount and
+// not in the path, and a new mount starts without a mark. tryByName runs these steps:
+//
+//  1. Open the parent directory, following no symlink (openParent). The later steps look up only
+//     the last path element, starting from that descriptor. So replacing /pod with a symlink cannot
+//     redirect the unmount. UMOUNT_NOFOLLOW alone would protect only the last element.
+//
+//  2. Start watching the mount table, then check that the name leads to a mount with the listed ID
+//     (checkName). This catches a mount that was replaced or overmounted since the listing.
+//
+//  3. Call umount2 with MNT_EXPIRE for the first time (markExpired). This only marks the mount that
+//     is on the path. If the listed mount was replaced just after step 2, the wrong mount is marked,
+//     but it is still mounted.
+//
+//  4. Confirm that the mount table has not changed since step 2 (checkAndMark). That proves that
+//     the marked mount is the checked mount. Checking the ID again would not work: the lookup takes
+//     a reference to the mount, and dropping a reference clears the mark (mntput in
+//     fs/namespace.c). Polling an open mountinfo file touches no mount, and reports any mount,
+//     unmount or move in the namespace (mounts_poll in fs/proc_namespace.c). If the table has
+//     changed, repeat steps 2 to 4, or read the table to see that the listed mount is still on top.
+//
+//  5. Call umount2 with MNT_EXPIRE for the second time, which unmounts the marked mount. If the
+//     mount was replaced after step 4, the new mount has no mark, so this call only marks it and
+//     fails with EAGAIN. The sequence then starts over, and step 2 rejects the new mount.
+//
+// MNT_EXPIRE has a second benefit. Without the flag, do_umount first unmounts any automounted child
+// mounts and binds of them (shrink_submounts), and those unmounts propagate. With the flag, any
+// child mount gives EBUSY.
+//
+// # What is not protected
+//
+//   - The kernel rejects MNT_EXPIRE together with MNT_FORCE or MNT_DETACH, and gVisor lacks the
+//     flag. A forced unmount, or any unmount by name without the flag, can therefore remove a mount
+//     that arrives after the last check. A lazy unmount goes through a descriptor of the checked
+//     mount (detachByFD), but also removes whatever has just been mounted on or inside that mount.
+//   - If the listed mount disappears between steps 2 and 3, and another process has just marked the
+//     mount underneath with MNT_EXPIRE, step 3 unmounts the mount underneath. The unmount loop never
+//     runs two unmounts on one mount point at once, so that the library does not do this to itself.
+//   - Without a unique mount ID, as before Linux 6.8, step 2 relies on the mountinfo ID, which the
+//     kernel reuses. A new mount with the same path and ID can pass for the listed mount. On ext4,
+//     XFS and tmpfs the device number must match too.
+//   - If the parent directory is moved elsewhere after step 1, the listed mount is still unmounted,
+//     at its new path.
+//
+// docs/guarantees.md lists all such race windows.
+
 import (
 	"cmp"
 	"errors"
@@ -14,86 +76,63 @@ import (
 )
 
 const (
-	// maxChecksByName is how often a check is repeated before the table is read instead. Most
-	// changes that spoil one are our own unmounts, and it costs as much as two lines.
+	// maxChecksByName is how many times checkAndMark checks and marks a mount, while the mount table
+	// keeps changing, before it reads the table instead. Repeating is usually cheaper: most changes
+	// are the library's own concurrent unmounts, and a check costs about as much as two table lines.
 	maxChecksByName = 32
-	// minBusyTries tells a mount that is held from one that a statfs or a lookup is passing through.
+	// minBusyTries is how many times a plain unmount is tried before it fails with EBUSY. Another
+	// process's statfs or path lookup makes a mount busy only for an instant, so a few tries tell
+	// that apart from a process that keeps the mount open.
 	minBusyTries = 4
-	// spinTime is how long an idle mount is tried while somebody keeps clearing its mark.
+	// spinTime is how long byName keeps retrying an idle mount whose MNT_EXPIRE mark is cleared
+	// again and again by another process.
 	spinTime = 50 * time.Millisecond
 )
 
-// MakeRslave makes m and all below it slaves, so that no unmount there spreads.
-func MakeRslave(t *worker.Task, m mounttree.Mount) error {
-	g := target{t, m}
-	pin, err := g.openMountRoot()
-	if err != nil {
-		return err
-	}
-	defer sys.Close(pin)
-	return explainDenial(t, g.makeRslave(pin), false)
-}
-
-func (g target) makeRslave(pin int) error {
-	path, err := g.task.Namespace.ProcFDPath(pin)
-	if err = cmp.Or(err, g.task.Ctx.Err()); err != nil {
-		return err
-	}
-	return sys.MakeRslave(path)
-}
-
-// Unmount unmounts m and no other mount that its path may lead to.
+// Unmount unmounts m, lazily or by force if mode says so. If m's path leads to another mount or to
+// none, Unmount fails with EINVAL. The comment at the top of this file gives the steps and limits.
 func Unmount(t *worker.Task, m mounttree.Mount, mode mounttree.Mode) error {
-	u := unmount{target: target{t, m}}
+	u := unmount{task: t, target: target{t, m}}
 	if mode.Force {
-		u.flags = unix.MNT_FORCE
+		u.modeFlags = unix.MNT_FORCE
 	}
 	if mode.Detach {
-		u.flags |= unix.MNT_DETACH
+		u.modeFlags |= unix.MNT_DETACH
 		if err := u.detachByFD(); !errors.Is(err, errUnopenableMountRoot) {
 			return explainDenial(t, err, mode.Force)
 		}
+		// The mount's root directory cannot be opened, so detach the mount by name.
 	}
 	return explainDenial(t, u.byName(), mode.Force)
 }
 
+// An unmount holds the arguments of one call to Unmount.
 type unmount struct {
-	target
-	flags int
+	task   *worker.Task
+	target target
+	// modeFlags holds MNT_FORCE, MNT_DETACH or both. It is 0 for a plain unmount.
+	modeFlags int
 }
 
-// detachByFD is for a lazy unmount, which does not mind a descriptor and needs no lookup
-// with one. It takes every descendant with its twins, also one that has just arrived,
-// or that mountinfo omits since it was renamed out of a bind. So it always cuts first.
-func (u unmount) detachByFD() error {
-	pin, err := u.openMountRoot()
-	if err != nil {
-		return err
-	}
-	defer sys.Close(pin)
-	// A sandbox may forbid mount(2) alone. A mount that is not shared can do without it.
-	if err := u.makeRslave(pin); err != nil && (u.mount.PeerGroup != 0 || err != unix.EPERM && err != unix.EACCES && err != unix.ENOSYS) {
-		return err
-	}
-	path, err := u.task.Namespace.ProcFDPath(pin)
-	if err != nil {
-		return err
-	}
-	return u.umount2(path, 0)
-}
-
-// byName repeats the whole sequence while the mount is only brushed by others. Any use of it
-// clears its mark, so a monitor that calls statfs in a tight loop leaves few gaps. A plain
-// umount2 would need none, but would give up all that the mark proves. Trying hard finds
-// one, at the latest when the monitor is interrupted.
+// byName unmounts the mount through its name in the parent directory. It calls tryByName again
+// while the failure may be caused by another process that uses the mount only for an instant.
+//
+// Any use of a mount clears its MNT_EXPIRE mark. A monitor that calls statfs in a tight loop
+// therefore leaves few chances to make both MNT_EXPIRE calls in a row. An idle mount that a monitor
+// keeps touching is tried over and over, for 50 ms at a time (spinTime), which usually succeeds at
+// the latest when the monitor is preempted. After that byName returns EBUSY, and the unmount loop
+// may call Unmount again. Falling back to umount2 without MNT_EXPIRE would succeed sooner, but could
+// unmount a mount that nobody has checked.
 func (u unmount) byName() error {
 	var spinUntil time.Time
 	for tries := 1; ; tries++ {
 		err := u.tryByName()
-		if err != unix.EAGAIN && (err != unix.EBUSY || u.flags != 0) {
+		markWasLost := err == unix.EAGAIN
+		mayBeBrieflyBusy := err == unix.EBUSY && u.modeFlags == 0
+		if !markWasLost && !mayBeBrieflyBusy {
 			return wrongMountIfPathGone(err)
 		}
-		if err == unix.EAGAIN && spinUntil.IsZero() {
+		if markWasLost && spinUntil.IsZero() {
 			spinUntil = time.Now().Add(spinTime)
 		}
 		if tries >= minBusyTries && time.Now().After(spinUntil) {
@@ -102,98 +141,187 @@ func (u unmount) byName() error {
 	}
 }
 
-// tryByName fails with EAGAIN if the mount was idle, but was used or replaced in the meantime.
+// tryByName makes one attempt to unmount the mount, by the five steps at the top of this file.
+// EAGAIN means that the attempt should be repeated: the mount was idle, but was used or replaced
+// between the two MNT_EXPIRE calls.
 func (u unmount) tryByName() error {
-	dir, name, err := u.openParent()
+	// Step 1: open the parent directory, following no symlink.
+	dir, name, err := u.target.openParent()
 	if err != nil {
 		return err
 	}
 	defer sys.Close(dir)
+	// umount2 takes no descriptor, so name the mount as /proc/self/fd/<dir>/<name>.
 	parent, err := u.task.Namespace.ProcFDPath(dir)
 	if err != nil {
 		return err
 	}
 	path := parent + "/" + name
-	flags, gone, err := u.checkAndMark(dir, name, path)
-	if gone || err != nil {
+
+	// Steps 2 to 4: check the mount's ID, mark the mount, and confirm that the table is unchanged.
+	flags, unmounted, err := u.checkAndMark(dir, name, path)
+	if unmounted || err != nil {
 		return err
 	}
-	// An unmount can block for minutes after its mount has gone, and dir would keep the
-	// parent busy all that time.
-	err = u.task.ReleaseIfBlocked(func() error { return u.umount2(path, flags) }, func() { sys.CloseKeepingNumber(dir) })
+
+	// Step 5: unmount. umount2 can block for minutes after the mount has left the table, as for the
+	// last mount of a dead NFSv4 server. dir would keep the parent mount busy for all that time, so
+	// dir is released if the call blocks.
+	err = u.task.ReleaseIfBlocked(
+		func() error { return u.umount2(path, flags) },
+		func() { sys.CloseKeepingNumber(dir) },
+	)
 	if err == unix.ENOTDIR {
-		return unix.EAGAIN // the thread did not get to run before that
+		// This thread was delayed for so long that dir was released before umount2 had looked up
+		// the path. Nothing was unmounted, so ask for another attempt.
+		return unix.EAGAIN
 	}
 	return err
 }
 
-// checkAndMark makes sure that the mark is on the mount that was checked. If that goes
-// between the two, the mark lands on the layer beneath or on a newcomer, and a check
-// after the mark would clear it. So the proof is that no mount changed meanwhile.
-func (u unmount) checkAndMark(dir int, name, path string) (flags int, gone bool, err error) {
-	w, err := u.task.Namespace.Watch()
+// checkAndMark checks that name in dir is the listed mount, sets the mount's MNT_EXPIRE mark, and
+// confirms that the mark was set on the checked mount. path is the same entry as a /proc path. The
+// results are those of markExpired.
+//
+// If the listed mount is unmounted between the check and the mark, the mark is set on the mount
+// underneath or on a new mount. A second check would clear the mark, so the confirmation is that no
+// mount in the namespace changed between the check and the mark.
+func (u unmount) checkAndMark(dir int, name, path string) (flags int, unmounted bool, err error) {
+	watch, err := u.task.Namespace.Watch()
 	if err != nil {
 		return 0, false, err
 	}
-	defer u.task.Namespace.Unwatch(w)
+	defer u.task.Namespace.Unwatch(watch)
 	for tries := 1; ; tries++ {
 		u.task.NoteProgress()
-		if err := cmp.Or(u.task.Ctx.Err(), u.checkName(dir, name)); err != nil {
+		// Step 2: check the mount's ID.
+		if err := cmp.Or(u.task.Ctx.Err(), u.target.checkName(dir, name)); err != nil {
 			return 0, false, err
 		}
-		if flags, gone, err = u.markExpired(path); gone || err != nil || !w.Changed() {
-			return flags, gone, err
+		// Step 3: make the first MNT_EXPIRE call.
+		flags, unmounted, err = u.markExpired(path)
+		if unmounted || err != nil {
+			return flags, unmounted, err
 		}
-		// Any change in the namespace gets here, so a lookup that may ask a server is not repeated.
+		// Step 4: confirm that the mount table has not changed since before the check.
+		if !watch.Changed() {
+			return flags, false, nil
+		}
+		// Some mount has changed, most likely an unrelated one. Repeat the check if that is cheap.
+		// Inside a network mount each lookup may wait for the server, so confirm the mount by
+		// reading the table instead, which leaves the MNT_EXPIRE mark in place.
 		if tries == maxChecksByName || !u.task.Work.LocalPath {
-			return flags, false, u.checkByTable(dir)
+			return flags, false, u.target.checkByTable(dir)
 		}
 	}
 }
 
-// markExpired returns the flags for the call that takes the mount, unless somebody else
-// had marked it and it is gone already.
-//
-// A plain umount2 can take what nobody has checked. It looks the name up again, and
-// in a hung parent that can wake much later to find a newer mount. It also takes
-// automounted children and binds of them, with their twins. MNT_EXPIRE prevents both:
-// the first call only marks a mount, and the second takes only a marked, childless one.
-func (u unmount) markExpired(path string) (flags int, gone bool, err error) {
-	const plain, expiring = unix.UMOUNT_NOFOLLOW, unix.UMOUNT_NOFOLLOW | unix.MNT_EXPIRE
-	if u.flags != 0 {
-		return plain, false, nil
+// markExpired makes the first MNT_EXPIRE call on path, and returns the flags for the umount2 call
+// that will unmount the mount. Where MNT_EXPIRE cannot be used, nothing is marked and the flags
+// lack MNT_EXPIRE. unmounted is true if the mount already had an expiry mark, set by another
+// process, so that this first call has unmounted it.
+func (u unmount) markExpired(path string) (flags int, unmounted bool, err error) {
+	const (
+		withoutExpire = unix.UMOUNT_NOFOLLOW
+		withExpire    = unix.UMOUNT_NOFOLLOW | unix.MNT_EXPIRE
+	)
+	if u.modeFlags != 0 {
+		// umount2(2) rejects MNT_EXPIRE together with MNT_FORCE or MNT_DETACH.
+		return withoutExpire, false, nil
 	}
-	switch err := u.umount2(path, expiring); err {
-	case unix.EAGAIN:
-		return expiring, false, nil
-	case unix.EINVAL, unix.ENOSYS: // gVisor has no MNT_EXPIRE
-		return plain, false, nil
+	switch err := u.umount2(path, withExpire); err {
+	case unix.EAGAIN: // EAGAIN is how umount2 reports that it has set the mark.
+		return withExpire, false, nil
+	case unix.EINVAL, unix.ENOSYS:
+		// gVisor does not implement MNT_EXPIRE. If EINVAL has another cause, such as a mount that is
+		// locked in a user namespace, the call without the flag fails in the same way.
+		return withoutExpire, false, nil
 	default:
 		return 0, err == nil, err
 	}
 }
 
+// umount2 calls umount2(2) with flags and u.modeFlags, and retries after EINTR. Before each try it
+// records the unmount as in flight, and gives up if the task has been abandoned.
 func (u unmount) umount2(path string, flags int) error {
 	return sys.Retry(func() error {
 		if err := u.task.BeginUnmount(); err != nil {
 			return err
 		}
-		return sys.Unmount(path, u.flags|flags)
+		return sys.Unmount(path, u.modeFlags|flags)
 	})
 }
 
-// explainDenial tells apart the causes of EPERM from umount2 and mount. For a caller without
-// the capability it gives no hint, since the engine has the same one for every mounter.
+// detachByFD unmounts the mount lazily, through an O_PATH descriptor of the mount's root directory.
+// The descriptor would make a plain unmount fail with EBUSY, but MNT_DETACH ignores that, and the
+// mount's path need not be looked up again after the check.
+//
+// MNT_DETACH also unmounts every mount below, and each of those unmounts propagates to peers. The
+// listing may lack some of these mounts: one may have just arrived, and mountinfo omits a mount
+// whose mount point was moved out of the directory that a bind shows. So detachByFD always makes
+// the mount a recursive slave first.
+func (u unmount) detachByFD() error {
+	fd, err := u.target.openMountRoot()
+	if err != nil {
+		return err
+	}
+	defer sys.Close(fd)
+	if err := u.target.makeRslave(fd); err != nil {
+		// A sandbox may forbid mount(2) but allow umount2. Go on without make-rslave in that case,
+		// unless the mount is shared.
+		forbidden := err == unix.EPERM || err == unix.EACCES || err == unix.ENOSYS
+		shared := u.target.mount.PeerGroup != 0
+		if shared || !forbidden {
+			return err
+		}
+	}
+	path, err := u.task.Namespace.ProcFDPath(fd)
+	if err != nil {
+		return err
+	}
+	return u.umount2(path, 0)
+}
+
+// MakeRslave makes m a recursive slave, like mount --make-rslave, so that unmounts below m do not
+// propagate to m's former peers; see mount_namespaces(7). If m's path leads to another mount or to
+// none, MakeRslave fails with EINVAL.
+func MakeRslave(t *worker.Task, m mounttree.Mount) error {
+	g := target{t, m}
+	fd, err := g.openMountRoot()
+	if err != nil {
+		return err
+	}
+	defer sys.Close(fd)
+	return explainDenial(t, g.makeRslave(fd), false)
+}
+
+// makeRslave makes the mount whose root directory is open as fd a recursive slave, unless the task
+// has been abandoned. Naming the mount by its descriptor ensures that the checked mount is changed.
+func (g target) makeRslave(fd int) error {
+	path, err := g.task.Namespace.ProcFDPath(fd)
+	if err = cmp.Or(err, g.task.Ctx.Err()); err != nil {
+		return err
+	}
+	return sys.MakeRslave(path)
+}
+
+// explainDenial makes an EPERM from umount2 or mount match fault.ErrNotPermitted, and adds a hint
+// if the process was refused although it has CAP_SYS_ADMIN. Other errors are returned unchanged.
 func explainDenial(t *worker.Task, err error, forced bool) error {
 	const despite = "operation not permitted, though this process has CAP_SYS_ADMIN"
 	switch {
 	case err != unix.EPERM:
 		return err
 	case !t.Namespace.Capable(unix.CAP_SYS_ADMIN):
+		// The unmount loop adds the hint for a missing capability, the same for every mounter.
 	case forced:
-		err = fault.New(err, despite, "forcing needs that in the machine's own user namespace, and outside any sandbox that forbids it; do without Force")
+		// MNT_FORCE needs CAP_SYS_ADMIN in the initial user namespace (can_umount in fs/namespace.c).
+		err = fault.New(err, despite,
+			"forcing needs that in the machine's own user namespace, and outside any sandbox that forbids it; do without Force")
 	default:
-		err = fault.New(err, despite, "allow umount2 and mount in its seccomp filter or security profile; in a user namespace, work in a mount namespace made there")
+		err = fault.New(err, despite,
+			"allow umount2 and mount in its seccomp filter or security profile; "+
+				"in a user namespace, work in a mount namespace made there")
 	}
 	return fault.Wrap(err, fault.ErrNotPermitted)
 }

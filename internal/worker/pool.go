@@ -1,9 +1,3 @@
-// Package worker runs calls that may block for ever, so that the caller can always return.
-// They run in the caller's mount namespace and root. One that is left behind is remembered,
-// so that calling again does not block another thread.
-//
-// Read pool.go first: Start runs a task, and Wait is the one watchdog. task.go says how a task
-// is seen to be blocked, and registry.go what the tasks of all calls know of each other.
 package worker
 
 import (
@@ -14,63 +8,82 @@ import (
 	"github.com/teardown/teardown/internal/sys"
 )
 
-// DefaultStallTimeout is how long one blocked system call is waited for. A healthy
-// overlay can flush for over a minute.
+// DefaultStallTimeout is how long the library waits for one blocked system call by default. It is
+// this long because unmounting a healthy overlayfs can spend over a minute flushing data.
 const DefaultStallTimeout = 2 * time.Minute
 
-// A Pool is the workers of one call into the library. Only the calling goroutine waits on it.
+// A Pool runs the tasks of one call into the library. Only the goroutine that made that call may
+// wait for the pool's tasks.
 type Pool struct {
+	// Namespace is the caller's mount namespace and root directory. All workers run in it.
 	Namespace *sys.Namespace
-	// StallTimeout is how long a task may go without a sign of life before it is left behind.
+	// StallTimeout is how long Run waits for a task that makes no progress.
 	StallTimeout time.Duration
-	// HasCustomMounter is set for a call with a mounter of the caller's own. See Task.Claim.
+	// HasCustomMounter is set if the call uses a mounter that the user supplied. Such a mounter may
+	// be a fake, which changes how Task.Claim and InFlight treat the tasks of other calls.
 	HasCustomMounter bool
 
 	workers     *workerSet
-	wake        chan struct{} // a task has ended, or has begun to wait for another
-	callerFuncs chan func()   // see Task.OnCaller
+	wake        chan struct{} // wakes Wait when a task ends or starts to wait for another task
+	callerFuncs chan func()   // carries functions from Task.RunOnCaller to Wait, which calls them
 }
 
+// A workerSet holds the worker goroutines of one call. Several Pool values can use the same set;
+// see WithStallTimeout and borrowPool.
 type workerSet struct {
-	idle   chan func(error)
-	closed chan struct{}
-	users  atomic.Int32 // of the view: the caller, and every worker
+	idle   chan func(error) // idle workers receive their next function from this channel
+	closed chan struct{}    // closed by Pool.Close to make the workers exit
+	// users counts the open pools and live workers that use the Namespace. The last of them closes
+	// the Namespace, which can be long after Pool.Close if a worker is blocked.
+	users atomic.Int32
 }
 
-// Open starts a pool in the view of the calling thread.
-func Open(limit time.Duration) (*Pool, error) {
-	view, err := sys.CurrentNamespace()
+// Open returns a pool whose workers run in the mount namespace and root directory of the calling
+// thread. The caller must close the pool.
+func Open(stallTimeout time.Duration) (*Pool, error) {
+	namespace, err := sys.CurrentNamespace()
 	if err != nil {
 		return nil, err
 	}
-	return newPool(view, limit, &workerSet{idle: make(chan func(error)), closed: make(chan struct{})}), nil
+	return newPool(namespace, stallTimeout, &workerSet{idle: make(chan func(error)), closed: make(chan struct{})}), nil
 }
 
-func newPool(view *sys.Namespace, limit time.Duration, w *workerSet) *Pool {
-	w.users.Add(1)
-	return &Pool{Namespace: view, StallTimeout: limit, workers: w, wake: make(chan struct{}, 1), callerFuncs: make(chan func())}
+// newPool returns a pool that uses workers, and counts the pool as a user of namespace.
+func newPool(namespace *sys.Namespace, stallTimeout time.Duration, workers *workerSet) *Pool {
+	workers.users.Add(1)
+	return &Pool{
+		Namespace:    namespace,
+		StallTimeout: stallTimeout,
+		workers:      workers,
+		wake:         make(chan struct{}, 1),
+		callerFuncs:  make(chan func()),
+	}
 }
 
-// WithStallTimeout returns the same pool with another limit. Only p is to be closed.
-func (p Pool) WithStallTimeout(limit time.Duration) *Pool {
-	p.StallTimeout = limit
+// WithStallTimeout returns a copy of p that uses the same workers but another StallTimeout. Close
+// only the original pool, never the copy.
+func (p Pool) WithStallTimeout(stallTimeout time.Duration) *Pool {
+	p.StallTimeout = stallTimeout
 	return &p
 }
 
-// Close ends the workers; a blocked one ends when it wakes.
+// Close tells the workers to exit, and does not wait for them. A worker that is blocked in a system
+// call exits after that call returns.
 func (p *Pool) Close() {
 	close(p.workers.closed)
 	p.release()
 }
 
+// release drops one reference to p.Namespace, and closes the Namespace if no reference is left.
 func (p *Pool) release() {
 	if p.workers.users.Add(-1) == 0 {
 		p.Namespace.Close()
 	}
 }
 
-// Go calls f on a worker, with an error if that could not enter the view. Only
-// the pool's owner, before Close, and its running workers may call Go.
+// Go calls f on an idle worker, or on a new worker if none is idle, and does not wait for f. f
+// receives a non-nil error if the worker could not enter the caller's mount namespace and root
+// directory. Only the pool's owner, before Close, and the pool's running workers may call Go.
 func (p *Pool) Go(f func(error)) {
 	select {
 	case p.workers.idle <- f:
@@ -80,10 +93,12 @@ func (p *Pool) Go(f func(error)) {
 	}
 }
 
-func (p *Pool) runWorker(f func(error), err error) {
+// runWorker is the main loop of a worker. It calls f, and then each function that Go hands to it,
+// until the pool is closed. enterErr is the error, if any, from entering the caller's namespace.
+func (p *Pool) runWorker(f func(error), enterErr error) {
 	defer p.release()
 	for {
-		f(err)
+		f(enterErr)
 		select {
 		case f = <-p.workers.idle:
 		case <-p.workers.closed:
@@ -92,8 +107,10 @@ func (p *Pool) runWorker(f func(error), err error) {
 	}
 }
 
-// Start has a worker call run. The task has to be abandoned in the end, or ctx has to end.
+// Start calls run on a worker, and returns the new task without waiting for it. To release the
+// task's context, the caller must eventually call the task's Abandon or cancel ctx.
 func (p *Pool) Start(ctx context.Context, run func(*Task) error) *Task {
+	// t.err keeps the value errGoexit only if run never returns to the assignment below.
 	t := &Task{Namespace: p.Namespace, pool: p, ended: make(chan struct{}), err: errGoexit, seenAt: time.Now()}
 	t.Ctx, t.Abandon = context.WithCancel(ctx)
 	t.NoteProgress()
@@ -107,8 +124,10 @@ func (p *Pool) Start(ctx context.Context, run func(*Task) error) *Task {
 	return t
 }
 
-// Wait is the watchdog. It returns the first of the pool's tasks that has ended, or has been
-// silent for as long as limit says. It returns nil if ctx ends before that.
+// Wait is the watchdog. It waits until one of tasks has ended, or has made no progress for the time
+// that limit returns for that task, and then returns that task. It returns nil if ctx ends first.
+// The tasks must belong to this pool. While it waits, Wait also calls the functions that tasks pass
+// to RunOnCaller.
 func (p *Pool) Wait(ctx context.Context, limit func(*Task) time.Duration, tasks ...*Task) *Task {
 	for {
 		for _, t := range tasks {
@@ -127,11 +146,13 @@ func (p *Pool) Wait(ctx context.Context, limit func(*Task) time.Duration, tasks 
 	}
 }
 
-// BlockedThreshold is the limit for Wait when other work is waiting.
+// BlockedThreshold returns BlockedAfter, or the pool's StallTimeout if that is shorter. Pass it to
+// Wait as the limit in order to move on to other work as soon as a task counts as blocked.
 func (p *Pool) BlockedThreshold(*Task) time.Duration { return min(BlockedAfter, p.StallTimeout) }
 
-// WaitBriefly gives abandoned tasks a moment to end, so that they do nothing after the call has
-// returned. That is time enough to tell a blocked task from one that is about to end.
+// WaitBriefly waits until each of the abandoned tasks has ended or counts as blocked, for at most
+// twice BlockedAfter in all. A task that is not blocked thereby gets time to end, so that it does
+// nothing after the call into the library has returned.
 func (p *Pool) WaitBriefly(tasks ...*Task) {
 	ctx, cancel := context.WithTimeout(context.Background(), 2*BlockedAfter)
 	defer cancel()
@@ -140,8 +161,12 @@ func (p *Pool) WaitBriefly(tasks ...*Task) {
 	}
 }
 
-// Run starts a task and waits until it returns, ctx ends, or it has been silent for the
-// pool's limit. What run stores may be read only if Run returns nil.
+// Run calls run on a worker and returns run's error. Run stops waiting if ctx ends or if the task
+// makes no progress for p.StallTimeout. It then returns an error that matches fault.ErrInFlight, or
+// just ctx's error if the task is not blocked.
+//
+// After an error, run may still be running. So the caller may read the variables that run writes
+// only if Run returns nil.
 func (p *Pool) Run(ctx context.Context, run func(*Task) error) error {
 	t := p.Start(ctx, run)
 	defer t.Abandon()
@@ -157,8 +182,9 @@ func (p *Pool) Run(ctx context.Context, run func(*Task) error) error {
 	return t.InFlightError(ctx.Err())
 }
 
-// RunExclusive is Run for a task that first claims w. So calling again and again on a dead server blocks
-// no more threads.
+// RunExclusive is like Run, but does not call run while another task in the process is doing the
+// same work w; see Task.Claim. Retrying on a dead server therefore leaves one thread blocked in the
+// kernel, instead of one more for each retry.
 func (p *Pool) RunExclusive(ctx context.Context, w Work, run func(*Task) error) error {
 	return p.Run(ctx, WithClaim(w, run))
 }

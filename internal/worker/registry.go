@@ -1,5 +1,8 @@
 package worker
 
+// This file holds the process-wide registry of tasks, through which concurrent and repeated calls
+// into the library avoid doing the same work twice and learn of unmounts that have not returned.
+
 import (
 	"cmp"
 	"context"
@@ -13,34 +16,45 @@ import (
 	"github.com/teardown/teardown/internal/sys"
 )
 
-// Work is what a task is doing, as far as other tasks need to know.
+// Work describes what a task is doing, so that other tasks can tell whether they would repeat it.
 type Work struct {
-	// Name says what is done, and to which path unless Mount does.
+	// Name names the operation, such as "unmount". If Mount is not set, Name also includes the path
+	// that the operation is for, if there is one, as in "list /var/lib/kubelet".
 	Name string
-	// FakeName names the fake that it is done on. It is empty for the machine.
+	// FakeName is the name of the fake mounter that the task works on. It is empty for work on the
+	// machine's real mounts.
 	FakeName string
-	// Mount is the one that is acted on, in this Mode.
+	// Mount is the mount that the task acts on, if any.
 	Mount mounttree.Mount
-	Mode  mounttree.Mode
-	// ViaMountID is the ID of a mount that the path runs through, or 0. The kernel does not reuse
-	// that ID while a lookup is blocked in it, so a new mount on the same path has another.
+	// Mode says whether an unmount of Mount is lazy or forced.
+	Mode mounttree.Mode
+	// ViaMountID is the mountinfo ID of a mount that the task's path passes through, or 0. The kernel
+	// does not reuse that ID while a lookup is blocked in the mount. So if a hung mount is detached
+	// and a healthy mount takes over its path, work on the new mount has another ViaMountID and does
+	// not wait for the blocked lookup.
 	ViaMountID uint64
 
-	// The unmount engine sets the rest: where Mount sits, whose tree it is in, and that no
-	// lookup of its path asks a server.
-	Dentry    mounttree.Dentry
-	Root      string
+	// The remaining fields are set only for work that the unmount loop has started.
+
+	// Dentry identifies Mount's mount point. It is equal for mounts that propagation can unmount
+	// together, even if their paths differ.
+	Dentry mounttree.Dentry
+	// Root is the directory whose mounts the unmount loop is unmounting.
+	Root string
+	// LocalPath is set if Mount's path passes through no network or FUSE mount, so that looking the
+	// path up does not wait for a server.
 	LocalPath bool
 }
 
-// The registry is all that calls share. It outlives them, because a blocked thread does.
+// registry records what the tasks of all calls in the process are doing. It is global because a
+// blocked thread outlives the call that started it.
 var registry struct {
-	sync.Mutex
-	tasks  []*Task // that have claimed some work
-	others []*Task // saves register an allocation
+	mu     sync.Mutex
+	tasks  []*Task // the tasks that have claimed work and have not ended
+	others []*Task // scratch space that register reuses to avoid an allocation
 }
 
-// WithClaim returns a function that claims w and then calls run.
+// WithClaim returns a task function that first claims w, as Task.Claim does, and then calls run.
 func WithClaim(w Work, run func(*Task) error) func(*Task) error {
 	return func(t *Task) error {
 		if err := t.Claim(w); err != nil {
@@ -50,16 +64,21 @@ func WithClaim(w Work, run func(*Task) error) func(*Task) error {
 	}
 }
 
-// Claim makes w the task's work, once no other task makes the same call on the same thing.
+// Claim waits until no other task is doing the same work as w, and then records w as t's work. It
+// returns an error if t is abandoned first.
 //
-// Parallel tests use the same paths on different fakes, and a fake is known only after its first
-// List. So a call that may have one waits for a lookup only if that has been left behind.
+// Two tasks do the same work if Name, Mode and Mount match. Work that has no Mount, such as a path
+// lookup, must also have the same ViaMountID.
 func (t *Task) Claim(w Work) error {
 	return t.ClaimAfter(&w, func(others []*Task) *Task {
 		for _, other := range others {
 			theirs := &other.Work
-			samePath := theirs.ViaMountID == w.ViaMountID && (!t.pool.HasCustomMounter || other.Ctx.Err() != nil)
-			if theirs.Name == w.Name && theirs.Mode == w.Mode && theirs.Mount.Is(&w.Mount) && (w.Mount.Path != "" || samePath) {
+			sameOperation := theirs.Name == w.Name && theirs.Mode == w.Mode && theirs.Mount.Is(&w.Mount)
+			// A custom mounter may be a fake, which is not known until its first List. Parallel tests
+			// use the same paths on different fakes, and must not wait for each other. So a call with
+			// a custom mounter waits for another task's lookup only if that task has been abandoned.
+			sameLookup := theirs.ViaMountID == w.ViaMountID && (!t.pool.HasCustomMounter || other.Ctx.Err() != nil)
+			if sameOperation && (w.Mount.Path != "" || sameLookup) {
 				return other
 			}
 		}
@@ -67,68 +86,86 @@ func (t *Task) Claim(w Work) error {
 	})
 }
 
-// ClaimAfter makes w the task's work, once pick finds no task that has to end first. pick is
-// shown the others of the same view and simulation.
+// ClaimAfter is like Claim, but pick decides which task t must wait for. pick receives the other
+// registered tasks that have the same mount namespace, root directory and FakeName. If pick returns
+// one of them, ClaimAfter waits for that task to end and calls pick again. If pick returns nil, w
+// becomes t's work. pick runs with the registry locked, and must not keep the slice.
 func (t *Task) ClaimAfter(w *Work, pick func(others []*Task) *Task) error {
 	for t.Ctx.Err() == nil {
-		first := t.register(w, pick)
-		if first == nil {
+		conflicting := t.register(w, pick)
+		if conflicting == nil {
 			return nil
 		}
-		if err := t.WaitFor(first); err != nil {
+		if err := t.WaitFor(conflicting); err != nil {
 			return err
 		}
 	}
 	return t.Ctx.Err()
 }
 
-// register gives up the task's earlier claim, so that no two tasks wait for each other.
-// With a nil pick it does no more than that.
-func (t *Task) register(w *Work, pick func(others []*Task) *Task) (first *Task) {
+// register removes t from the registry, and then adds t again with the work w, unless pick returns a
+// conflicting task. register returns that task, or nil. If pick is nil, register only removes t.
+//
+// Because t is removed first, a waiting task is never in the registry, and so two tasks can never
+// wait for each other.
+func (t *Task) register(w *Work, pick func(others []*Task) *Task) (conflicting *Task) {
 	t.NoteProgress()
-	registry.Lock()
-	defer registry.Unlock()
+	registry.mu.Lock()
+	defer registry.mu.Unlock()
 	registry.tasks = slices.DeleteFunc(registry.tasks, func(other *Task) bool { return other == t })
 	if pick == nil {
 		return nil
 	}
-	isForeign := func(other *Task) bool {
+	isUnrelated := func(other *Task) bool {
 		return other.Namespace.ID != t.Namespace.ID || other.Work.FakeName != w.FakeName
 	}
-	registry.others = slices.DeleteFunc(append(registry.others[:0], registry.tasks...), isForeign)
+	registry.others = slices.DeleteFunc(append(registry.others[:0], registry.tasks...), isUnrelated)
 	defer clear(registry.others)
-	if first = pick(registry.others); first == nil {
-		t.Work, registry.tasks = *w, append(registry.tasks, t)
+	conflicting = pick(registry.others)
+	if conflicting == nil {
+		t.Work = *w
+		registry.tasks = append(registry.tasks, t)
 	}
-	return first
+	return conflicting
 }
 
-// BeginUnmount must succeed right before each call that may unmount. From then until
-// the task ends, the unmount is in flight. It fails if the task was abandoned: under the
-// lock, so that whoever abandons a task and then finds nothing in flight can rely on that.
+// BeginUnmount records that the task has an unmount in flight, from now until the task ends. The
+// task must call BeginUnmount right before each call that may unmount, and must not make that call
+// if BeginUnmount fails, which it does once the task has been abandoned.
+//
+// The context is checked under the registry's lock. So a caller that abandons the task, and then
+// does not find the task in Pool.InFlight, knows that the task will never begin an unmount.
 func (t *Task) BeginUnmount() error {
 	t.NoteProgress()
-	registry.Lock()
-	defer registry.Unlock()
+	registry.mu.Lock()
+	defer registry.mu.Unlock()
 	err := t.Ctx.Err()
 	t.inFlight = t.inFlight || err == nil
 	return err
 }
 
-// InFlight returns the unmounts at, below or above the roots that any call has begun, one for
-// each path. A call with a mounter of its own does not see those on fakes other than the one named.
-func (p *Pool) InFlight(simulation string, roots ...string) (unmounts []*Task) {
-	registry.Lock()
-	defer registry.Unlock()
+// InFlight returns the tasks, from any call in the process, that have begun an unmount at, below or
+// above one of roots and have not ended. The result is sorted by path, with one task for each path.
+// Such a mount may already be gone from the mount table while its filesystem is still being flushed.
+//
+// fakeName names the caller's fake mounter, if any. A call with a custom mounter does not see the
+// unmounts on other fakes.
+func (p *Pool) InFlight(fakeName string, roots ...string) (unmounts []*Task) {
+	registry.mu.Lock()
+	defer registry.mu.Unlock()
 	for _, t := range registry.tasks {
 		w := &t.Work
-		inTree := func(root string) bool {
-			byOtherName := w.Root != "" && !mounttree.Within(w.Mount.Path, w.Root)
-			return mounttree.Overlap(w.Mount.Path, root) || byOtherName && mounttree.Overlap(w.Root, root)
+		affects := func(root string) bool {
+			// The task's mount may be an alias: a mount on an entry of w.Root that is listed under a
+			// path outside w.Root. Such a mount also counts as being in w.Root.
+			isAlias := w.Root != "" && !mounttree.Within(w.Mount.Path, w.Root)
+			return mounttree.Overlap(w.Mount.Path, root) || isAlias && mounttree.Overlap(w.Root, root)
 		}
-		// A mount is in one namespace only, so the root's identity will do where /proc cannot name that.
-		sameWorld := t.Namespace.ID.Root == p.Namespace.ID.Root && (w.FakeName == "" || w.FakeName == simulation || !p.HasCustomMounter)
-		if t.inFlight && sameWorld && slices.ContainsFunc(roots, inTree) {
+		// Compare only the identity of "/", because the namespace's inode number is unknown without
+		// /proc. That is enough: the identity includes a mount ID, and a mount is in one namespace.
+		sameNamespace := t.Namespace.ID.Root == p.Namespace.ID.Root
+		onOtherFake := p.HasCustomMounter && w.FakeName != "" && w.FakeName != fakeName
+		if t.inFlight && sameNamespace && !onOtherFake && slices.ContainsFunc(roots, affects) {
 			unmounts = append(unmounts, t)
 		}
 	}
@@ -136,19 +173,25 @@ func (p *Pool) InFlight(simulation string, roots ...string) (unmounts []*Task) {
 	return slices.CompactFunc(unmounts, func(a, b *Task) bool { return a.Work.Mount.Path == b.Work.Mount.Path })
 }
 
-// Await waits for another call's task as Run would for one of its own.
+// Await waits until other, a task that may belong to another call, has ended. It then returns nil,
+// whatever other's result was. Like Run, Await gives up with an error if ctx ends or if other makes
+// no progress for p.StallTimeout.
 func (p *Pool) Await(ctx context.Context, other *Task) error {
 	return p.Run(ctx, func(t *Task) error { return t.WaitFor(other) })
 }
 
-// RunWithoutPool is Do for a caller that has no pool, such as the system's mounter inside a wrapper.
+// RunWithoutPool is Pool.RunExclusive for code that has no pool, such as the methods of
+// mount.System(). If the unmount loop is calling that code through a custom mounter, RunWithoutPool
+// borrows the loop's workers where it can. Otherwise it opens a pool for this one task.
 func RunWithoutPool(ctx context.Context, w Work, run func(*Task) error) (err error) {
-	pool, limit := borrowPool(&w)
+	pool, stallTimeout := borrowPool(&w)
 	if pool != nil {
 		defer pool.release()
-	} else if pool, err = Open(limit); err != nil {
-		return fault.Wrap(err)
 	} else {
+		pool, err = Open(stallTimeout)
+		if err != nil {
+			return fault.Wrap(err)
+		}
 		defer pool.Close()
 	}
 	if err := pool.RunExclusive(ctx, w, run); err != nil {
@@ -157,22 +200,34 @@ func RunWithoutPool(ctx context.Context, w Work, run func(*Task) error) (err err
 	return nil
 }
 
-// borrowPool finds the engine, if any, that has asked a wrapper to act on w's mount. That engine's
-// watchdog has the caller's limit, so no other applies. If the wrapper is still in that call's root,
-// borrowPool returns its pool, which saves a view and a thread for each mount. It is to be left, not closed.
-func borrowPool(w *Work) (pool *Pool, limit time.Duration) {
-	root, known := sys.StatxRootIdentity()
-	registry.Lock()
-	defer registry.Unlock()
-	limit = DefaultStallTimeout
+// borrowPool handles a custom mounter that wraps mount.System(). It looks for a task in which the
+// unmount loop has asked a custom mounter to act on w.Mount. If there is no such task, borrowPool
+// returns nil and DefaultStallTimeout.
+//
+// If there is such a task, borrowPool copies the fields that only the unmount loop knows into w. The
+// returned stallTimeout is then unlimited, because the loop already applies the user's timeout. If
+// the calling thread also has the same "/" as that task, borrowPool returns a pool that uses the
+// task's workers, which saves opening a Namespace and starting a thread for each mount. The caller
+// must call release on that pool, and not Close.
+func borrowPool(w *Work) (pool *Pool, stallTimeout time.Duration) {
+	rootDir, rootDirKnown := sys.StatxRootIdentity()
+	registry.mu.Lock()
+	defer registry.mu.Unlock()
+	stallTimeout = DefaultStallTimeout
 	for _, t := range registry.tasks {
-		if !t.pool.HasCustomMounter || t.Work.Root == "" || t.Ctx.Err() != nil || !t.Work.Mount.Is(&w.Mount) {
+		callsCustomMounter := t.pool.HasCustomMounter && t.Work.Root != ""
+		if !callsCustomMounter || t.Ctx.Err() != nil || !t.Work.Mount.Is(&w.Mount) {
 			continue
 		}
-		limit, w.ViaMountID, w.Dentry, w.Root, w.LocalPath = math.MaxInt64, t.Work.ViaMountID, t.Work.Dentry, t.Work.Root, t.Work.LocalPath
-		if known && t.Namespace.ID.Root == root {
-			return newPool(t.Namespace, limit, t.pool.workers), limit // t's own worker keeps the view open
+		stallTimeout = math.MaxInt64
+		w.ViaMountID = t.Work.ViaMountID
+		w.Dentry = t.Work.Dentry
+		w.Root = t.Work.Root
+		w.LocalPath = t.Work.LocalPath
+		if rootDirKnown && t.Namespace.ID.Root == rootDir {
+			// t.Namespace is still open, because t's worker is running and counts as a user of it.
+			return newPool(t.Namespace, stallTimeout, t.pool.workers), stallTimeout
 		}
 	}
-	return nil, limit
+	return nil, stallTimeout
 }

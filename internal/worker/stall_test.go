@@ -12,11 +12,11 @@ func TestOnlyTimeUnderWatchShowsABlock(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		task := new(Task)
 		task.NoteProgress()
-		want := func(after, silence time.Duration) {
+		want := func(after, stalled time.Duration) {
 			t.Helper()
 			time.Sleep(after)
-			if got := task.StalledFor(); got != silence {
-				t.Errorf("after %v: got %v, want %v", after, got, silence)
+			if got := task.StalledFor(); got != stalled {
+				t.Errorf("after %v: got %v, want %v", after, got, stalled)
 			}
 		}
 		want(0, 0)

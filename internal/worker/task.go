@@ -13,40 +13,49 @@ import (
 )
 
 const (
-	// BlockedAfter is how long a task may be silent before it counts as blocked. A healthy
+	// BlockedAfter is how long a task may make no progress before it counts as blocked. A healthy
 	// unmount takes well under a millisecond.
 	BlockedAfter = 100 * time.Millisecond
+	// pollInterval is how often Pool.Wait checks its tasks for progress.
 	pollInterval = BlockedAfter / 4
 )
 
-// errGoexit is the result of work that ended its goroutine, as t.Fatal in a mock does.
+// errGoexit is the result of a task whose function called runtime.Goexit instead of returning, as
+// happens when a mock mounter calls t.Fatal.
 var errGoexit = errors.New("the mounter ended its goroutine")
 
-// A Task is one function at work on a worker. Its context ends when nobody waits for it any
-// more, and from then on it starts nothing destructive.
+// A Task is one run of a function on a worker. The function receives its Task, and uses the Task to
+// report progress and to learn whether anybody still waits for the result.
 type Task struct {
-	Ctx       context.Context
-	Abandon   context.CancelFunc
+	// Ctx ends when the task is abandoned, which means that nobody waits for it any more. From then
+	// on the task must not start a destructive system call.
+	Ctx context.Context
+	// Abandon cancels Ctx. It cannot interrupt a system call that has already begun.
+	Abandon context.CancelFunc
+	// Namespace is the mount namespace and root directory that the task runs in.
 	Namespace *sys.Namespace
-	// Work is what it has last claimed. Like inFlight, it changes under the registry's lock.
-	Work     Work
+	// Work is the work that the task has most recently claimed. It is written under registry.mu.
+	Work Work
+	// inFlight is set once the task has begun an unmount. It is guarded by registry.mu.
 	inFlight bool
 
 	pool     *Pool
-	ended    chan struct{}
-	err      error
-	repanic  func()
-	waitsFor atomic.Pointer[Task]
-	progress atomic.Uint64
+	ended    chan struct{}        // closed when the task's function has finished
+	err      error                // the function's result, valid once ended is closed
+	repanic  func()               // if the function panicked, panics again with the same value
+	waitsFor atomic.Pointer[Task] // the other task, while this task is in WaitFor
+	progress atomic.Uint64        // the number of calls to NoteProgress
 
+	// mu guards the fields below, which StalledFor uses to detect that the task is blocked.
 	mu           sync.Mutex
-	seenProgress uint64
-	seenAt       time.Time
-	stalled      time.Duration
-	onBlocked    func()
+	seenProgress uint64        // the value of progress when StalledFor last sampled it
+	seenAt       time.Time     // when StalledFor last sampled progress
+	stalled      time.Duration // how long the task has been seen to make no progress
+	onBlocked    func()        // set by ReleaseIfBlocked, and called once if the task blocks
 }
 
-// end is deferred, so that it also sees a panic and runtime.Goexit.
+// end removes the task from the registry and announces that the task has ended. It must be called
+// by defer, so that it also runs after runtime.Goexit and can save a panic for Result.
 func (t *Task) end() {
 	if value := recover(); value != nil {
 		t.repanic = func() { panic(value) }
@@ -56,6 +65,7 @@ func (t *Task) end() {
 	t.wakeCaller()
 }
 
+// wakeCaller makes Pool.Wait check its tasks at once. It never blocks.
 func (t *Task) wakeCaller() {
 	select {
 	case t.pool.wake <- struct{}{}:
@@ -63,7 +73,7 @@ func (t *Task) wakeCaller() {
 	}
 }
 
-// HasEnded reports whether the task's function has returned.
+// HasEnded reports whether the task's function has finished, by returning or otherwise.
 func (t *Task) HasEnded() bool {
 	select {
 	case <-t.ended:
@@ -73,7 +83,8 @@ func (t *Task) HasEnded() bool {
 	}
 }
 
-// Result returns what the function of an ended task returned, or panics as that did.
+// Result returns the error from the task's function. If the function panicked, Result panics with
+// the same value on the calling goroutine. Call Result only after the task has ended.
 func (t *Task) Result() error {
 	if t.repanic != nil {
 		t.repanic()
@@ -81,45 +92,59 @@ func (t *Task) Result() error {
 	return t.err
 }
 
-// HasCustomMounter reports whether the task's call has a mounter of the caller's own.
+// HasCustomMounter reports whether the task belongs to a call with a user-supplied mounter.
 func (t *Task) HasCustomMounter() bool { return t.pool.HasCustomMounter }
 
-// NoteProgress shows that the task is not blocked.
+// NoteProgress tells the watchdog that the task is not blocked. A task that makes many system calls
+// calls NoteProgress between them, so that the timeouts apply to each call and not to their sum.
 func (t *Task) NoteProgress() { t.progress.Add(1) }
 
-// StalledFor returns for how long the task has been seen without a beat. A task that waits for
-// another is as silent as that one.
+// StalledFor returns how long the task has been seen to make no progress. For a task that is waiting
+// for another task, it returns the other task's value.
+//
+// The time is measured by calling StalledFor repeatedly, as Pool.Wait does. Once the time reaches
+// BlockedAfter, StalledFor also starts the release function given to ReleaseIfBlocked, if any.
 func (t *Task) StalledFor() time.Duration {
 	if other := t.WaitsFor(); other != nil {
 		return other.StalledFor()
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	now, beats := time.Now(), t.progress.Load()
+	now := time.Now()
+	progress := t.progress.Load()
+	progressed := progress != t.seenProgress
 	switch gap := now.Sub(t.seenAt); {
-	case beats != t.seenProgress && gap < pollInterval: // the count starts at a tick, however often it is asked
+	case progressed && gap < pollInterval:
+		// Take no new sample until pollInterval has passed, so that frequent calls to StalledFor do
+		// not start the count any earlier.
 		return 0
-	case beats != t.seenProgress:
+	case progressed:
 		t.stalled = 0
 	case t.stalled < BlockedAfter:
-		// A watcher that comes late was stopped, throttled or in the caller's code, and
-		// the task may have had no CPU either. So only time under watch can show a block.
+		// Count at most one pollInterval for each sample. A longer gap means that the watching
+		// goroutine was stopped, throttled or running the user's code, and the task may have had no
+		// CPU time either. Such a gap is no evidence of a blocked system call.
 		t.stalled += min(gap, pollInterval)
 	default:
+		// The task is already known to be blocked, so the whole gap counts.
 		t.stalled += gap
 	}
-	t.seenProgress, t.seenAt = beats, now
+	t.seenProgress = progress
+	t.seenAt = now
 	if t.stalled >= BlockedAfter && t.onBlocked != nil {
-		go t.onBlocked() // closing a descriptor can block too
+		// onBlocked closes a descriptor, which can block too, so it gets a goroutine of its own.
+		go t.onBlocked()
 		t.onBlocked = nil
 	}
 	return t.stalled
 }
 
-// WaitsFor returns the task that this one is waiting for, or nil.
+// WaitsFor returns the task that t is waiting for in WaitFor, or nil if t is not waiting.
 func (t *Task) WaitsFor() *Task { return t.waitsFor.Load() }
 
-// WaitFor holds the task until another has ended. The other may belong to any call.
+// WaitFor makes t wait until other has ended, and then returns nil whatever other's result was. other
+// may belong to another call into the library. If t is abandoned first, WaitFor returns the error of
+// t's context, which also matches fault.ErrInFlight if other is blocked.
 func (t *Task) WaitFor(other *Task) error {
 	t.waitsFor.Store(other)
 	defer t.waitsFor.Store(nil)
@@ -136,29 +161,36 @@ func (t *Task) WaitFor(other *Task) error {
 	return other.InFlightError(t.Ctx.Err())
 }
 
-// ReleaseIfBlocked makes a system call, and has unpin called if that blocks. It returns when both have.
-func (t *Task) ReleaseIfBlocked(call func() error, unpin func()) error {
-	unpinned := make(chan struct{})
+// ReleaseIfBlocked runs call and returns its error. If the task comes to count as blocked during
+// call, release is run on another goroutine, for example to close a descriptor that keeps a mount
+// busy. In that case ReleaseIfBlocked returns only after release has finished too.
+func (t *Task) ReleaseIfBlocked(call func() error, release func()) error {
+	released := make(chan struct{})
 	t.swapOnBlocked(func() {
-		unpin()
-		close(unpinned)
+		release()
+		close(released)
 	})
 	err := call()
-	if t.swapOnBlocked(nil) == nil { // Silence has taken it
-		<-unpinned
+	if t.swapOnBlocked(nil) == nil {
+		// StalledFor has cleared onBlocked, which means that it has started release.
+		<-released
 	}
 	return err
 }
 
-func (t *Task) swapOnBlocked(unpin func()) (old func()) {
+// swapOnBlocked sets t.onBlocked to f and returns the previous value.
+func (t *Task) swapOnBlocked(f func()) (old func()) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	old, t.onBlocked = t.onBlocked, unpin
+	old = t.onBlocked
+	t.onBlocked = f
 	return old
 }
 
-// RunOnCaller has f called by the goroutine that waits for the task, unless that has stopped waiting.
-// The time that f takes is no silence of the task's.
+// RunOnCaller hands f to the goroutine that is waiting for the task in Pool.Wait, which calls f.
+// This is how the user's event handlers come to run on the user's own goroutine. RunOnCaller does
+// not wait for f to finish, and may drop f if the task has been abandoned. The time that f takes
+// does not count as a stall of the task.
 func (t *Task) RunOnCaller(f func()) {
 	call := func() {
 		f()
@@ -170,7 +202,8 @@ func (t *Task) RunOnCaller(f func()) {
 	}
 }
 
-// InFlightError describes the task's system call as unfinished. ctxErr may be nil.
+// InFlightError returns an error that says how long the task's system call has been running. The
+// error matches fault.ErrInFlight, and also ctxErr if ctxErr is not nil.
 func (t *Task) InFlightError(ctxErr error) error {
 	text := fmt.Sprintf("a system call is still running after %v", t.StalledFor().Round(time.Millisecond))
 	if ctxErr != nil {
