@@ -25,7 +25,8 @@ import (
 // A walk that meets no mount does not need statmount. Such a walk proves that nothing is mounted
 // under the root from Linux 5.12 on, also under a seccomp filter, and also for RelatedMounts.
 //
-// In every other case List reads the mount table.
+// In every other case List reads the mount table. That includes a custom mounter that wraps
+// mount.System(), whose List method asks for WholeTable.
 func List(t *worker.Task, s Scope) (Listing, error) {
 	if listing, ok := listByWalk(t, s); ok {
 		return listing, nil

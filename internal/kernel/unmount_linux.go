@@ -51,9 +51,10 @@ package kernel
 //     flag. A forced unmount, or any unmount by name without the flag, can therefore remove a mount
 //     that arrives after the last check. A lazy unmount goes through a descriptor of the checked
 //     mount (detachByFD), but also removes whatever has just been mounted on or inside that mount.
-//   - If the listed mount disappears between steps 2 and 3, and another process has just marked the
-//     mount underneath with MNT_EXPIRE, step 3 unmounts the mount underneath. The unmount loop never
-//     runs two unmounts on one mount point at once, so that the library does not do this to itself.
+//   - If the listed mount disappears after step 2, and another process has just marked the mount
+//     underneath with MNT_EXPIRE, the next MNT_EXPIRE call here unmounts the mount underneath. So
+//     that the library does not do this to itself, the unmount loop does not let two plain unmounts
+//     race on one mount point.
 //   - Without a unique mount ID, as before Linux 6.8, step 2 relies on the mountinfo ID, which the
 //     kernel reuses. A new mount with the same path and ID can pass for the listed mount. On ext4,
 //     XFS and tmpfs the device number must match too.
