@@ -62,8 +62,8 @@ func MountInsideError(n *mounttree.Node) error {
 	return fault.Wrap(err, fault.ErrMountsRemain)
 }
 
-// releases name no path, which the holder does, so that none is pasted into a shell unquoted.
-var releases = map[string]string{
+// releaseAdvice name no path, which the holder does, so that none is pasted into a shell unquoted.
+var releaseAdvice = map[string]string{
 	loopDevice:      "release the loop device with losetup -d, after unmounting what is on it",
 	swapFile:        "turn the swap file off with swapoff",
 	fileBackedMount: "unmount the filesystem that is mounted from a file in it",
@@ -76,7 +76,7 @@ func ExplainBusy(err error, found Finding, detach string) error {
 	text := err.Error()
 	var steps []string
 	for _, h := range found.Holders {
-		step, isKernel := releases[h.How]
+		step, isKernel := releaseAdvice[h.How]
 		if isKernel {
 			detach = ""
 		} else {

@@ -22,8 +22,8 @@ import (
 )
 
 const (
-	scanTime   = time.Second
-	maxHolders = 10 // for one mount
+	scanTimeout = time.Second
+	maxHolders  = 10 // for one mount
 )
 
 // Holder converts to mount.Holder, which documents the fields.
@@ -41,7 +41,7 @@ const (
 	swapFile        = "swap file"
 	nfsExport       = "NFS export"
 	fileBackedMount = "file-backed mount"
-	mounted         = "mount"
+	mountHolder     = "mount"
 	stackedDevice   = "stacked device"
 )
 
@@ -70,25 +70,25 @@ type subject struct {
 	dirs   []Dir
 	device string // the kernel's name for it
 
-	view     sys.NamespaceID
-	answered bool // belongs to the call that has the turn
+	namespace sys.NamespaceID
+	answered  bool // belongs to the call that has the turn
 
 	// These change under the lock of waiting, even after the caller has stopped waiting.
-	found   Finding
+	finding Finding
 	byEntry map[string][]Holder // for dirs, in place of found.Holders
 }
 
 var (
 	// One call scans at a time, for the subjects of all that are waiting when it begins. So
 	// any number of calls cost two scans, and none is answered by a scan older than its question.
-	turn    = make(chan struct{}, 1)
-	waiting = struct {
+	scanSlot = make(chan struct{}, 1)
+	waiting  = struct {
 		sync.Mutex
 		subjects map[*subject]bool
 	}{subjects: map[*subject]bool{}}
 )
 
-func locked(change func()) {
+func withLock(change func()) {
 	waiting.Lock()
 	defer waiting.Unlock()
 	change()
@@ -98,10 +98,10 @@ func locked(change func()) {
 func FindHolders(ctx context.Context, pool *worker.Pool, busy []mounttree.Mount) map[uint64]Finding {
 	var subjects []*subject
 	for _, m := range busy {
-		subjects = append(subjects, &subject{mount: m, found: Finding{Searched: kernel.Supported}})
+		subjects = append(subjects, &subject{mount: m, finding: Finding{Searched: kernel.Supported}})
 	}
 	byID := map[uint64]Finding{}
-	for i, found := range findBriefly(ctx, pool, subjects) {
+	for i, found := range findWithTimeout(ctx, pool, subjects) {
 		byID[busy[i].ID] = found
 	}
 	return byID
@@ -112,11 +112,11 @@ func FindClaims(ctx context.Context, pool *worker.Pool, device string) Finding {
 	if device == "" {
 		return Finding{Limitations: []string{"/sys does not list the device"}}
 	}
-	return findBriefly(ctx, pool, []*subject{{device: device}})[0]
+	return findWithTimeout(ctx, pool, []*subject{{device: device}})[0]
 }
 
-func findBriefly(ctx context.Context, pool *worker.Pool, subjects []*subject) (found []Finding) {
-	ctx, cancel := context.WithTimeout(ctx, scanTime)
+func findWithTimeout(ctx context.Context, pool *worker.Pool, subjects []*subject) (found []Finding) {
+	ctx, cancel := context.WithTimeout(ctx, scanTimeout)
 	defer cancel()
 	var blind []string
 	switch err := find(ctx, pool, subjects); {
@@ -126,9 +126,9 @@ func findBriefly(ctx context.Context, pool *worker.Pool, subjects []*subject) (f
 	default:
 		blind = []string{"the scan failed: " + err.Error()}
 	}
-	locked(func() {
+	withLock(func() {
 		for _, s := range subjects {
-			found = append(found, Finding{slices.Clone(s.found.Holders), s.found.Searched, slices.Concat(s.found.Limitations, blind)})
+			found = append(found, Finding{slices.Clone(s.finding.Holders), s.finding.Searched, slices.Concat(s.finding.Limitations, blind)})
 		}
 	})
 	return found
@@ -142,7 +142,7 @@ func FindHoldersIn(ctx context.Context, pool *worker.Pool, dirs []Dir) (byEntry 
 	if len(dirs) > 0 && pool.Namespace.HasProc() {
 		err = find(ctx, pool, []*subject{s})
 	}
-	locked(func() { byEntry = maps.Clone(s.byEntry) })
+	withLock(func() { byEntry = maps.Clone(s.byEntry) })
 	return byEntry, err
 }
 
@@ -150,21 +150,21 @@ func find(ctx context.Context, pool *worker.Pool, subjects []*subject) (err erro
 	if len(subjects) == 0 {
 		return nil
 	}
-	locked(func() {
+	withLock(func() {
 		for _, s := range subjects {
-			s.view, waiting.subjects[s] = pool.Namespace.ID, true
+			s.namespace, waiting.subjects[s] = pool.Namespace.ID, true
 		}
 	})
 	select {
-	case turn <- struct{}{}:
+	case scanSlot <- struct{}{}:
 		if !subjects[0].answered {
-			err = scanForAll(ctx, pool)
+			err = scanForWaiting(ctx, pool)
 		}
-		<-turn
+		<-scanSlot
 	case <-ctx.Done():
 		err = ctx.Err()
 	}
-	locked(func() {
+	withLock(func() {
 		for _, s := range subjects {
 			delete(waiting.subjects, s)
 		}
@@ -181,7 +181,7 @@ func (heldBy) Error() string { return "held" }
 func HeldByMounts(paths []string) error {
 	var holders []Holder
 	for _, path := range paths {
-		holders = withHolder(holders, Holder{How: mounted, Device: path})
+		holders = withHolder(holders, Holder{How: mountHolder, Device: path})
 	}
 	return errors.Join(syscall.EBUSY, heldBy(holders))
 }

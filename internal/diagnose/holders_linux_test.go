@@ -13,7 +13,7 @@ func TestOneScanAnswersAllWhoWaitInItsView(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer pool.Close()
-	here, elsewhere := &subject{view: pool.Namespace.ID}, new(subject)
+	here, elsewhere := &subject{namespace: pool.Namespace.ID}, new(subject)
 	waiting.subjects[here], waiting.subjects[elsewhere] = true, true
 	defer clear(waiting.subjects)
 	FindHolders(t.Context(), pool, []mounttree.Mount{{Path: "/not/listed"}})

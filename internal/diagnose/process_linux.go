@@ -11,10 +11,10 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// firstPIDNamespace has a fixed inode number, PROC_PID_INIT_INO.
-const firstPIDNamespace = "pid:[4026531836]"
+// initialPIDNamespace has a fixed inode number, PROC_PID_INIT_INO.
+const initialPIDNamespace = "pid:[4026531836]"
 
-// A thread stands for its process, or for what it does not share with the rest of that.
+// A newThread stands for its process, or for what it does not share with the rest of that.
 type thread struct {
 	*scan
 	pid, tid  int
@@ -22,54 +22,54 @@ type thread struct {
 	namespace string // empty for ours
 }
 
-// processes makes the cheap looks first, since its time may run out.
-func (s *scan) processes(leaders []thread) {
+// scanProcesses makes the cheap looks first, since its time may run out.
+func (s *scan) scanProcesses(leaders []thread) {
 	var ownFiles []thread
-	s.each("links", leaders, thread.likelyReferences)
-	s.each("directories", leaders, thread.directories)
-	s.each("files", leaders, thread.openFiles)
-	s.each("threads", leaders, func(t thread) { ownFiles = append(ownFiles, t.otherThreads()...) })
-	s.each("mappings", leaders, thread.mappings)
-	s.each("files", ownFiles, thread.openFiles)
+	s.inspectEach("links", leaders, thread.scanLikelyReferences)
+	s.inspectEach("directories", leaders, thread.scanCwdAndRoot)
+	s.inspectEach("files", leaders, thread.scanOpenFiles)
+	s.inspectEach("threads", leaders, func(t thread) { ownFiles = append(ownFiles, t.scanOtherThreads()...) })
+	s.inspectEach("mappings", leaders, thread.scanMappings)
+	s.inspectEach("files", ownFiles, thread.scanOpenFiles)
 }
 
-func (s *scan) each(what string, threads []thread, look func(thread)) {
+func (s *scan) inspectEach(what string, threads []thread, look func(thread)) {
 	for _, t := range threads {
 		s.inspect(what+" of "+t.dir, func() { look(t) })
 	}
 }
 
-// leaders returns one live thread of each process. Those of our namespace come first,
+// listProcesses returns one live thread of each process. Those of our namespace come first,
 // since each other namespace costs a table.
-func (s *scan) leaders() []thread {
+func (s *scan) listProcesses() []thread {
 	// A seccomp filter may kill for a call that it does not know, and the PIDs of an outer
 	// namespace's /proc are not ours.
-	s.direct = s.task.Namespace.HasNoSeccompFilter() && s.readlink("self") == strconv.Itoa(os.Getpid())
-	if s.readlink("self/ns/pid") != firstPIDNamespace && s.readlink("1/ns/pid") != firstPIDNamespace {
-		s.mayMiss(outerProcesses)
+	s.canUsePIDs = s.task.Namespace.HasNoSeccompFilter() && s.readlink("self") == strconv.Itoa(os.Getpid())
+	if s.readlink("self/ns/pid") != initialPIDNamespace && s.readlink("1/ns/pid") != initialPIDNamespace {
+		s.addLimitation(limitOuterProcesses)
 	}
 	var all, ours, others []thread
 	names := s.list(".")
 	if !slices.Contains(names, "1") { // mounted with hidepid
-		s.mayMiss(noRight)
+		s.addLimitation(limitNoPermission)
 	}
 	for _, name := range names {
 		if pid, err := strconv.Atoi(name); err == nil {
 			all = append(all, thread{scan: s, pid: pid, dir: name})
 		}
 	}
-	s.each("namespace", all, func(first thread) {
-		t, err := s.thread(first.pid, first.dir)
+	s.inspectEach("namespace", all, func(first thread) {
+		t, err := s.newThread(first.pid, first.dir)
 		if err == unix.ENOENT { // the first thread can end before the others
 			for _, other := range s.list(first.dir + "/task") {
-				if t, err = s.thread(first.pid, other); err == nil {
+				if t, err = s.newThread(first.pid, other); err == nil {
 					break
 				}
 			}
 		}
 		switch {
 		case err == unix.EACCES || err == unix.EPERM:
-			s.mayMiss(noRight)
+			s.addLimitation(limitNoPermission)
 		case t.namespace == "":
 			ours = append(ours, t)
 		default:
@@ -79,7 +79,7 @@ func (s *scan) leaders() []thread {
 	return append(ours, others...)
 }
 
-func (s *scan) thread(pid int, dir string) (thread, error) {
+func (s *scan) newThread(pid int, dir string) (thread, error) {
 	namespace, err := s.task.Namespace.ReadProcLink(dir + "/ns/mnt")
 	if namespace == "mnt:["+strconv.FormatUint(s.task.Namespace.ID.Inode, 10)+"]" {
 		namespace = ""
@@ -88,21 +88,21 @@ func (s *scan) thread(pid int, dir string) (thread, error) {
 	return thread{s, pid, tid, dir, namespace}, err
 }
 
-// otherThreads looks at the threads that may have a working directory of their own, and
+// scanOtherThreads looks at the threads that may have a working directory of their own, and
 // returns those that may have descriptors of their own.
-func (t thread) otherThreads() (ownFiles []thread) {
+func (t thread) scanOtherThreads() (ownFiles []thread) {
 	for _, dir := range t.list(t.dir + "/task") {
 		if dir == t.dir || t.task.Ctx.Err() != nil {
 			continue
 		}
 		tid, _ := strconv.Atoi(dir)
-		sameDirs, sameFiles := t.direct && sys.SameRootAndCwd(t.tid, tid), t.direct && sys.SameFDTable(t.tid, tid)
+		sameDirs, sameFiles := t.canUsePIDs && sys.SameRootAndCwd(t.tid, tid), t.canUsePIDs && sys.SameFDTable(t.tid, tid)
 		if sameDirs && sameFiles {
 			continue
 		}
-		other, _ := t.thread(t.pid, dir)
+		other, _ := t.newThread(t.pid, dir)
 		if !sameDirs {
-			other.directories()
+			other.scanCwdAndRoot()
 		}
 		if !sameFiles {
 			ownFiles = append(ownFiles, other)
@@ -115,20 +115,20 @@ func (t thread) otherThreads() (ownFiles []thread) {
 type procfs struct {
 	task   *worker.Task
 	buffer []byte
-	// exhausted is a failure for want of descriptors or memory, which may have hidden a holder.
-	exhausted error
+	// resourceErr is a failure for want of descriptors or memory, which may have hidden a holder.
+	resourceErr error
 }
 
-func (p *procfs) failed(err error) bool {
+func (p *procfs) noteFailure(err error) bool {
 	if sys.IsOutOfResources(err) {
-		p.exhausted = err
+		p.resourceErr = err
 	}
 	return err != nil
 }
 
 func (p *procfs) list(path string) []string {
 	fd, err := p.task.Namespace.OpenProc(path, unix.O_RDONLY)
-	if p.failed(err) {
+	if p.noteFailure(err) {
 		return nil
 	}
 	dir := os.NewFile(uintptr(fd), path)
@@ -139,7 +139,7 @@ func (p *procfs) list(path string) []string {
 
 func (p *procfs) read(path string) string {
 	fd, err := p.task.Namespace.OpenProc(path, unix.O_RDONLY)
-	if p.failed(err) {
+	if p.noteFailure(err) {
 		return ""
 	}
 	defer sys.Close(fd)
@@ -159,9 +159,9 @@ func (p *procfs) readlink(path string) string {
 	return target
 }
 
-// mountOf pins where a link leads, which asks that filesystem nothing.
-func (p *procfs) mountOf(link string) (uint64, error) {
+// mountIDOf pins where a link leads, which asks that filesystem nothing.
+func (p *procfs) mountIDOf(link string) (uint64, error) {
 	id, err := p.task.Namespace.MountIDOf(p.task.Namespace.OpenProc(link, unix.O_PATH))
-	p.failed(err)
+	p.noteFailure(err)
 	return id, err
 }

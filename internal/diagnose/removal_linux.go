@@ -43,10 +43,10 @@ func (e Entry) Explain(err error) (place string, cause error) {
 		return e.Path, e.whyBusy(err)
 	case unix.EACCES, unix.EPERM:
 		if e.InTree || !e.KeepDir {
-			cause = e.denies(e.Dir, "its directory", unix.W_OK|unix.X_OK, e.InTree, err)
+			cause = e.denialByFlagsOrMode(e.Dir, "its directory", unix.W_OK|unix.X_OK, e.InTree, err)
 		}
 		if cause == nil {
-			cause = cmp.Or(e.entryDenies(err), e.unseenDenial(err))
+			cause = cmp.Or(e.denialByEntry(err), e.unexplainedDenial(err))
 		}
 		return e.Path, cause
 	}
@@ -93,8 +93,8 @@ func (e Entry) whyBusy(err error) error {
 
 const orInUserNamespace = "; if it is a subordinate ID (/etc/subuid), as in a rootless container store, run in that user namespace"
 
-// denies looks for the cause of err in the flags and the mode of one file or directory.
-func (e Entry) denies(fd int, subject string, access uint32, inTree bool, err error) error {
+// denialByFlagsOrMode looks for the cause of err in the flags and the mode of one file or directory.
+func (e Entry) denialByFlagsOrMode(fd int, subject string, access uint32, inTree bool, err error) error {
 	st, _ := sys.Stat(fd) // if that fails, so does each of the looks below
 	isDir, isOurs := st.Mode&unix.S_IFMT == unix.S_IFDIR, int(st.Uid) == os.Geteuid()
 	switch {
@@ -121,13 +121,13 @@ func (e Entry) unlockOr(byHand string, wouldWork bool) string {
 	return byHand
 }
 
-func (e Entry) entryDenies(err error) error {
+func (e Entry) denialByEntry(err error) error {
 	pin, pinErr := e.OpenPath()
 	if pinErr != nil {
 		return nil
 	}
 	defer sys.Close(pin)
-	if cause := e.denies(pin, "it", unix.R_OK|unix.X_OK, true, err); cause != nil || err != unix.EPERM {
+	if cause := e.denialByFlagsOrMode(pin, "it", unix.R_OK|unix.X_OK, true, err); cause != nil || err != unix.EPERM {
 		return cause
 	}
 	entry, _ := sys.Stat(pin)
@@ -143,7 +143,7 @@ func (e Entry) entryDenies(err error) error {
 	return nil
 }
 
-func (e Entry) unseenDenial(err error) error {
+func (e Entry) unexplainedDenial(err error) error {
 	switch {
 	case mounttree.IsNetwork(e.FSType):
 		return fault.Because(err, "its server refuses", "check the rights there; an NFS server may take root for nobody (root_squash)")

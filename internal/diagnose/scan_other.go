@@ -8,4 +8,4 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-func scanForAll(context.Context, *worker.Pool) error { return nil }
+func scanForWaiting(context.Context, *worker.Pool) error { return nil }

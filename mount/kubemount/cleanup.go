@@ -53,7 +53,7 @@ func CleanupMountWithForce(mountPath string, mounter mountutils.MounterForceUnmo
 		lookupTimeout: max(umountTimeout, time.Second),
 		stallTimeout:  max(umountTimeout, umountTimeout+worker.DefaultStallTimeout, worker.DefaultStallTimeout), // the sum can overflow
 	}
-	if isReal(mounter) {
+	if isStockMounter(mounter) {
 		j.stallTimeout, j.force = j.lookupTimeout, mount.IfBlocked
 	}
 	return j.run()
@@ -74,7 +74,7 @@ type job struct {
 
 	pool     *worker.Pool
 	absolute string        // the path, with its symlinks left in
-	end      rootpath.Root // where it leads
+	resolved rootpath.Root // where it leads
 }
 
 func (j *job) run() (err error) {
@@ -83,8 +83,8 @@ func (j *job) run() (err error) {
 		return nil // mount-utils finds no such file
 	case !kernel.Supported, isFake: // a test may name /dev, and must leave the machine's alone
 		return j.callMountUtils(context.Background(), j.path)
-	case isReal(j.mounter): // the usual case, which needs no lookup here
-		if err := j.clearMountPoint(); !errors.Is(err, rootpath.ErrLink) {
+	case isStockMounter(j.mounter): // the usual case, which needs no lookup here
+		if err := j.removeMountPoint(); !errors.Is(err, rootpath.ErrLink) {
 			return withoutOptionAdvice(err)
 		}
 	}
@@ -93,20 +93,20 @@ func (j *job) run() (err error) {
 	}
 	defer j.pool.Close()
 	if j.absolute, err = rootpath.Absolute(j.path, rootpath.Rules{ReadOnly: true}); err == nil {
-		j.end, err = j.resolve()
+		j.resolved, err = j.resolve()
 	}
 	switch {
-	case err != nil && (isReal(j.mounter) || errors.Is(err, fault.ErrInFlight)):
+	case err != nil && (isStockMounter(j.mounter) || errors.Is(err, fault.ErrInFlight)):
 		return j.failure(err)
-	case err != nil, !j.end.Mounted && !isReal(j.mounter):
+	case err != nil, !j.resolved.Mounted && !isStockMounter(j.mounter):
 		return j.delegate()
 	case j.mounter == nil:
 		return j.failure(errNoMounter)
 	}
-	if j.end.Followed {
-		return withoutOptionAdvice(j.clearLink())
+	if j.resolved.Followed {
+		return withoutOptionAdvice(j.unmountTargetAndRemoveLink())
 	}
-	return withoutOptionAdvice(j.clearMountPoint())
+	return withoutOptionAdvice(j.removeMountPoint())
 }
 
 var errNoMounter = fault.Invalid("the mounter is nil")
@@ -115,8 +115,8 @@ func (j *job) resolve() (rootpath.Root, error) {
 	return rootpath.Resolve(context.Background(), j.pool.WithStallTimeout(j.lookupTimeout), j.path, rootpath.Rules{Follow: true, ReadOnly: true})
 }
 
-// do runs whatever may block on a worker. Retries wait for the same work on the same path.
-func (j *job) do(name string, work func(*worker.Task) error) error {
+// runOnWorker runs whatever may block on a worker. Retries wait for the same work on the same path.
+func (j *job) runOnWorker(name string, work func(*worker.Task) error) error {
 	return j.pool.RunExclusive(context.Background(), worker.Work{Name: name + " " + j.absolute}, work)
 }
 
@@ -133,19 +133,19 @@ func (j *job) options() []mount.Option {
 		return nil
 	})
 	mounter := mount.System()
-	if !isReal(j.mounter) {
-		mounter = driversUnmount{mounter, j}
+	if !isStockMounter(j.mounter) {
+		mounter = customUnmounter{mounter, j}
 	}
 	return []mount.Option{mount.Option(asMountUtils), mount.WithMounter(mounter), mount.StallTimeout(j.stallTimeout), mount.Force(j.force)}
 }
 
-// driversUnmount is the system's mounter, with the driver's own in the place of umount2.
-type driversUnmount struct {
+// customUnmounter is the system's mounter, with the driver's own in the place of umount2.
+type customUnmounter struct {
 	mount.Mounter
 	job *job
 }
 
-func (d driversUnmount) Unmount(ctx context.Context, m mount.Mount, _ mount.Mode) error {
+func (d customUnmounter) Unmount(ctx context.Context, m mount.Mount, _ mount.Mode) error {
 	switch err := cmp.Or(checkPath(ctx, m), ctx.Err()); {
 	case err != nil:
 		return err
@@ -155,25 +155,25 @@ func (d driversUnmount) Unmount(ctx context.Context, m mount.Mount, _ mount.Mode
 	return withErrno(d.job.mounter.Unmount(m.Path), m.Path)
 }
 
-func (j *job) clearMountPoint() error {
+func (j *job) removeMountPoint() error {
 	opts := []cleanup.Option{cleanup.WithUnmount(j.options()...)}
-	if !isReal(j.mounter) {
+	if !isStockMounter(j.mounter) {
 		opts = append(opts, cleanup.Guard(func(context.Context) error { return j.requireMounterAgrees() }))
 	}
 	return cleanup.RemoveMountPoint(context.Background(), j.path, opts...)
 }
 
-func (j *job) clearLink() error {
-	defer updateUtab(j.pool, j.end.Path)
+func (j *job) unmountTargetAndRemoveLink() error {
+	defer updateUtab(j.pool, j.resolved.Path)
 	if err := mount.UnmountTree(context.Background(), j.path, append(j.options(), mount.FollowRoot())...); err != nil {
 		return err
 	}
-	if j.end.Missing {
+	if j.resolved.Missing {
 		return nil // mount-utils takes a link that leads nowhere for a missing path
 	}
 	err := j.requireMounterAgrees()
 	if err == nil {
-		err = j.do("unlink", func(t *worker.Task) error {
+		err = j.runOnWorker("unlink", func(t *worker.Task) error {
 			if t.Ctx.Err() != nil {
 				return t.Ctx.Err()
 			}

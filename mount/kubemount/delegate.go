@@ -21,15 +21,15 @@ import (
 // delegate hands a path on which the kernel has no mount to mount-utils.
 func (j *job) delegate() error {
 	// An earlier call's unmount may have left the table, and still be writing.
-	if j.end.Path != "" {
-		for _, unmount := range j.pool.InFlight("", j.end.Path) {
+	if j.resolved.Path != "" {
+		for _, unmount := range j.pool.InFlight("", j.resolved.Path) {
 			if err := j.pool.Await(context.Background(), unmount); err != nil {
 				return j.failure(err)
 			}
 		}
 	}
 	var result error
-	err := j.do("clean up", func(t *worker.Task) error {
+	err := j.runOnWorker("clean up", func(t *worker.Task) error {
 		// mount-utils would delete it, also on the retry of a call that had refused to.
 		if info, err := os.Lstat(j.absolute); err == nil && info.Mode().IsRegular() && info.Size() > 0 {
 			return remove.ErrHasData
@@ -69,14 +69,14 @@ func (j *job) callMountUtils(ctx context.Context, path string) error {
 // requireMounterAgrees makes the check that mount-utils makes after its unmount, once the kernel
 // has no mount on the path. The removal would detach what the mounter still has elsewhere.
 func (j *job) requireMounterAgrees() error {
-	if isReal(j.mounter) {
+	if isStockMounter(j.mounter) {
 		return nil
 	}
 	if now, err := j.resolve(); err != nil || now.Mounted {
 		return err
 	}
-	return j.do("ask the mounter about", func(*worker.Task) error {
-		mounted, err := j.mounterHas(j.pathForWorker())
+	return j.runOnWorker("ask the mounter about", func(*worker.Task) error {
+		mounted, err := j.mounterSaysMounted(j.pathForWorker())
 		switch {
 		case errors.Is(err, fs.ErrNotExist):
 			return nil
@@ -87,7 +87,7 @@ func (j *job) requireMounterAgrees() error {
 	})
 }
 
-func (j *job) mounterHas(path string) (bool, error) {
+func (j *job) mounterSaysMounted(path string) (bool, error) {
 	switch {
 	case j.mounter.CanSafelySkipMountPointCheck():
 		return false, nil

@@ -8,9 +8,9 @@ import (
 	"github.com/teardown/teardown/internal/fault"
 )
 
-// phrases are how umount words an errno, in lower case. util-linux has words of its own for
+// errnoPhrases are how umount words an errno, in lower case. util-linux has words of its own for
 // some. For the others, and in BusyBox, they are glibc's or musl's.
-var phrases = []struct {
+var errnoPhrases = []struct {
 	text  string
 	errno syscall.Errno
 }{
@@ -53,7 +53,7 @@ func withErrno(err error, path string) error {
 }
 
 func errnoIn(message string) error {
-	for _, phrase := range phrases {
+	for _, phrase := range errnoPhrases {
 		if strings.Contains(strings.ToLower(message), phrase.text) {
 			return phrase.errno
 		}

@@ -37,23 +37,23 @@ func New(m mountutils.Interface) mount.Mounter { return adapter{unwrap(m)} }
 
 type adapter struct{ inner mountutils.Interface }
 
-var errMode = fault.New(fs.ErrInvalid, "mount-utils cannot detach or force", "use mount.System for that")
+var errUnsupportedMode = fault.New(fs.ErrInvalid, "mount-utils cannot detach or force", "use mount.System for that")
 
 func (a adapter) List(ctx context.Context, q mount.Query) ([]mount.Mount, error) {
 	switch {
 	case a.inner == nil:
 		return nil, fault.Invalid("kubemount.New was given nil")
 	case q.Mode != mount.Mode{}:
-		return nil, errMode
+		return nil, errUnsupportedMode
 	}
-	return a.table(ctx, q)
+	return a.listMounts(ctx, q)
 }
 
 func (a adapter) Unmount(ctx context.Context, m mount.Mount, mode mount.Mode) error {
 	if mode != (mount.Mode{}) {
-		return errMode
+		return errUnsupportedMode
 	}
-	path, err := a.confirm(ctx, m)
+	path, err := a.checkStillMounted(ctx, m)
 	if err != nil {
 		return err
 	}
@@ -64,15 +64,15 @@ func (a adapter) Unmount(ctx context.Context, m mount.Mount, mode mount.Mode) er
 }
 
 func (adapter) MakeSlave(ctx context.Context, m mount.Mount) error {
-	if isMadeUp(m) {
+	if isSynthetic(m) {
 		return nil
 	}
 	return mount.System().MakeSlave(ctx, m)
 }
 
-// confirm checks that m is still there, and returns its path as the mounter spells it.
-func (a adapter) confirm(ctx context.Context, m mount.Mount) (string, error) {
-	if !isMadeUp(m) {
+// checkStillMounted checks that m is still there, and returns its path as the mounter spells it.
+func (a adapter) checkStillMounted(ctx context.Context, m mount.Mount) (string, error) {
+	if !isSynthetic(m) {
 		return m.Path, checkPath(ctx, m)
 	}
 	// FakeMounter drops all layers at once, and would log a second unmount as done.

@@ -31,15 +31,15 @@ func unwrap(m mountutils.Interface) mountutils.Interface {
 	}
 }
 
-func isReal(m mountutils.Interface) bool {
+func isStockMounter(m mountutils.Interface) bool {
 	_, is := unwrap(m).(*mountutils.Mounter)
 	return is
 }
 
-// table takes a mount from the kernel where that has it, since the mounter's List has no IDs.
+// listMounts takes a mount from the kernel where that has it, since the mounter's List has no IDs.
 // Whatever else the mounter lists is made up, and counts all the same.
-func (a adapter) table(ctx context.Context, q mount.Query) ([]mount.Mount, error) {
-	if isReal(a.inner) {
+func (a adapter) listMounts(ctx context.Context, q mount.Query) ([]mount.Mount, error) {
+	if isStockMounter(a.inner) {
 		return mount.System().List(ctx, q)
 	}
 	points, err := a.inner.List()
@@ -52,46 +52,46 @@ func (a adapter) table(ctx context.Context, q mount.Query) ([]mount.Mount, error
 	case !isFake && len(points) == 0 && runtime.GOOS == "windows":
 		return nil, errors.ErrUnsupported // the real one, wrapped, never lists anything there
 	case !kernel.Supported, isFake && fake.UnmountFunc == nil:
-		return a.simulate(ctx, points), nil
+		return a.fakeTable(ctx, points), nil
 	}
-	actual, err := mount.System().List(undeclared{ctx}, q)
+	actual, err := mount.System().List(contextWithoutValues{ctx}, q)
 	if err != nil {
 		return nil, err
 	}
-	rest, namesActual := without(points, actual, q.Root)
+	rest, namesActual := withoutKernelMounts(points, actual, q.Root)
 	switch {
 	case !isFake && slices.ContainsFunc(points, isProc):
 		// It may work on this machine, so the kernel's mounts are its business too.
-		rest = withoutMainThreads(rest)
+		rest = withoutMainThreadMounts(rest)
 	case !namesActual:
-		return a.simulate(ctx, points), nil
+		return a.fakeTable(ctx, points), nil
 	}
 	unmount.DeclareFake(ctx, unmount.Fake{})
 	// A made-up mount above the root would hide the kernel's.
-	return makeUp(slices.DeleteFunc(rest, func(point mountutils.MountPoint) bool {
+	return appendSynthetic(slices.DeleteFunc(rest, func(point mountutils.MountPoint) bool {
 		return pathOf(point) != q.Root && mounttree.Within(q.Root, pathOf(point))
 	}), actual), nil
 }
 
-// simulate makes up the whole table. A FakeMounter that names none of the kernel's mounts says that it is
+// fakeTable makes up the whole table. A FakeMounter that names none of the kernel's mounts says that it is
 // a fake, so that its hung unmount holds up no other test. Its paths are resolved all the same.
-func (a adapter) simulate(ctx context.Context, points []mountutils.MountPoint) []mount.Mount {
+func (a adapter) fakeTable(ctx context.Context, points []mountutils.MountPoint) []mount.Mount {
 	if fake, isFake := a.inner.(*mountutils.FakeMounter); isFake {
 		unmount.DeclareFake(ctx, unmount.Fake{Name: fmt.Sprintf("%p", fake)})
 	}
-	return makeUp(points, nil)
+	return appendSynthetic(points, nil)
 }
 
-// undeclared keeps a read of the kernel's table from saying that the mounter is the machine's.
-type undeclared struct{ context.Context }
+// contextWithoutValues keeps a read of the kernel's table from saying that the mounter is the machine's.
+type contextWithoutValues struct{ context.Context }
 
-func (undeclared) Value(any) any { return nil }
+func (contextWithoutValues) Value(any) any { return nil }
 
 func isProc(point mountutils.MountPoint) bool { return point.Type == "proc" && point.Path == "/proc" }
 
-// without returns the points at whose paths the kernel has no mount, and reports whether
+// withoutKernelMounts returns the points at whose paths the kernel has no mount, and reports whether
 // any of the others is under root.
-func without(points []mountutils.MountPoint, actual []mount.Mount, root string) (rest []mountutils.MountPoint, underRoot bool) {
+func withoutKernelMounts(points []mountutils.MountPoint, actual []mount.Mount, root string) (rest []mountutils.MountPoint, underRoot bool) {
 	isActual := make(map[string]bool, len(actual))
 	for _, m := range actual {
 		isActual[m.Path] = true
@@ -110,9 +110,9 @@ func without(points []mountutils.MountPoint, actual []mount.Mount, root string) 
 	return rest, underRoot
 }
 
-// withoutMainThreads is for a wrapper round the real mounter, called in another namespace.
+// withoutMainThreadMounts is for a wrapper round the real mounter, called in another namespace.
 // It unmounts there, but lists the main thread's mounts. If those cannot be read, all count.
-func withoutMainThreads(points []mountutils.MountPoint) []mountutils.MountPoint {
+func withoutMainThreadMounts(points []mountutils.MountPoint) []mountutils.MountPoint {
 	if len(points) == 0 {
 		return nil
 	}
@@ -136,14 +136,14 @@ func pathOf(point mountutils.MountPoint) string {
 	return rootpath.CleanAbs(path)
 }
 
-// madeUp marks the IDs that are not the kernel's, which have 32 bits.
-const madeUp = 1 << 63
+// syntheticIDBit marks the IDs that are not the kernel's, which have 32 bits.
+const syntheticIDBit = 1 << 63
 
-func isMadeUp(m mount.Mount) bool { return m.ID&madeUp != 0 }
+func isSynthetic(m mount.Mount) bool { return m.ID&syntheticIDBit != 0 }
 
-// makeUp adds the points to a table. They nest by path, since the order of a
+// appendSynthetic adds the points to a table. They nest by path, since the order of a
 // fixture means nothing, and their IDs stay the same from one List to the next.
-func makeUp(points []mountutils.MountPoint, table []mount.Mount) []mount.Mount {
+func appendSynthetic(points []mountutils.MountPoint, table []mount.Mount) []mount.Mount {
 	actual := make([]mounttree.Mount, len(table))
 	for i, m := range table {
 		actual[i] = mounttree.Mount(m)
@@ -153,7 +153,7 @@ func makeUp(points []mountutils.MountPoint, table []mount.Mount) []mount.Mount {
 	for _, point := range points {
 		m := mount.Mount{Path: pathOf(point), FSType: point.Type, Source: point.Device, FSRoot: "/"}
 		layers[m.Path]++
-		m.ID = hash(strconv.Itoa(layers[m.Path])+m.Path) | madeUp
+		m.ID = hash(strconv.Itoa(layers[m.Path])+m.Path) | syntheticIDBit
 		for dir := m.Path; ; dir, _ = mounttree.Split(dir) {
 			if m.ParentID = top[dir]; m.ParentID != 0 || dir == "/" {
 				break
@@ -166,7 +166,7 @@ func makeUp(points []mountutils.MountPoint, table []mount.Mount) []mount.Mount {
 		}
 		device := m.ID
 		if strings.Contains(point.Device, "/") { // not a name such as "tmpfs", which all share
-			device = hash(point.Device) | madeUp
+			device = hash(point.Device) | syntheticIDBit
 		}
 		m.Major, m.Minor = uint32(device>>32), uint32(device)
 		top[m.Path], table = m.ID, append(table, m)
