@@ -13,27 +13,39 @@ import (
 	"github.com/teardown/teardown/internal/mounttree"
 )
 
-// ExplainUnmount adds to a mount's last error who holds it, and what to do next. detach is how to ask
-// for a lazy unmount, or "" where that would change nothing.
-func ExplainUnmount(n *mounttree.Node, err error, found Finding, detach string, notForced bool) error {
+// ExplainUnmount returns err, the error of the last attempt to unmount n, with its cause and a hint
+// on what to do next. found is the result of the holder scan for n.
+//
+// detachAdvice is the phrase that tells the caller how to ask for a lazy unmount, such as "pass
+// Detach", or "" if a lazy unmount would not help. notForced says that the caller passed Force, but n
+// was not forced because its filesystem is also mounted outside the tree.
+func ExplainUnmount(n *mounttree.Node, err error, found Finding, detachAdvice string, notForced bool) error {
 	hint := fault.Hint(err)
 	switch {
 	case errors.Is(err, syscall.EBUSY):
 		if notForced {
 			err = fault.New(err, err.Error()+"; it was not forced, because its filesystem is also mounted outside the tree", "")
 		}
-		return ExplainBusy(err, found, detach)
+		return ExplainBusy(err, found, detachAdvice)
 	case errors.Is(err, syscall.EPERM) && hint == "":
+		// If the process does have CAP_SYS_ADMIN, package kernel has already set a hint for the other
+		// causes of EPERM: a sandbox, another user namespace's mounts, or Force in a user namespace.
 		hint = "unmounting needs CAP_SYS_ADMIN"
 		if strings.HasPrefix(n.FSType, "fuse") {
 			hint += "; a FUSE mount of your own goes with fusermount -u (or fusermount3 -u)"
 		}
-	case IsUnreachable(err) && len(n.NetworkAncestors()) > 0 && detach != "":
-		hint = "it lies inside a network or FUSE mount that does not answer or let us in; " + detach + " to take both"
+	case IsUnreachable(err) && len(n.NetworkAncestors()) > 0 && detachAdvice != "":
+		// The lookup of n's path failed in a network mount above n. Detaching that network mount also
+		// detaches n, and needs no lookup inside it.
+		hint = "it lies inside a network or FUSE mount that does not answer or let us in; " + detachAdvice + " to take both"
 	case errors.Is(err, syscall.EINVAL):
-		hint = cmp.Or(hint, "it is still mounted; in a user namespace, a mount that came from outside is locked: unmount it out there")
-		if n.OuterMount != nil && detach != "" {
-			hint += ", or " + detach + " to take it with the mount around it"
+		// umount2 returns EINVAL for a locked mount: one that was inherited from a more privileged
+		// mount namespace (see mount_namespaces(7)). A lazy unmount of the outer mount still removes
+		// it. If the path led to a different mount instead, err already has a hint.
+		hint = cmp.Or(hint,
+			"it is still mounted; in a user namespace, a mount that came from outside is locked: unmount it out there")
+		if n.OuterMount != nil && detachAdvice != "" {
+			hint += ", or " + detachAdvice + " to take it with the mount around it"
 		}
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ENOENT):
 		hint = cmp.Or(hint, "the mounter lists it but cannot find it; check that it lists and unmounts in the same namespace")
@@ -41,44 +53,61 @@ func ExplainUnmount(n *mounttree.Node, err error, found Finding, detach string, 
 	return fault.New(err, err.Error(), hint)
 }
 
-// IsUnreachable reports whether err says that a lookup did not get through to a mount.
+// IsUnreachable reports whether err means that the lookup of a mount's path did not reach the mount:
+// a system call is still blocked, or a disk, export or server along the path has failed. EACCES is
+// included because an NFSv3 server returns it for an export that has been withdrawn.
 func IsUnreachable(err error) bool {
 	return fault.IsAny(err, fault.ErrInFlight, syscall.ENOTCONN, syscall.ECONNABORTED, syscall.ESTALE, syscall.EIO,
 		syscall.EACCES, syscall.ETIMEDOUT, syscall.EHOSTDOWN, syscall.EHOSTUNREACH)
 }
 
-// CommonCause reports whether the cause of a failed unmount lies outside the mount, and so fails
-// others too. It lies in the share at that place, or else in the caller's rights and limits.
+// CommonCause reports whether the failed unmount of n has a cause that will fail other unmounts too,
+// so that the caller can report them all as one error. If the cause is a failed network or FUSE mount
+// above n, place is that mount's path. If the cause is the process's permissions or resource limits,
+// or a missing system call, place is "".
 func CommonCause(n *mounttree.Node, err error) (place string, common bool) {
-	if via := n.NearestNetworkAncestor(); via != nil && IsUnreachable(err) && !errors.Is(err, fault.ErrInFlight) {
-		return via.Path, true
+	network := n.NearestNetworkAncestor()
+	if network != nil && IsUnreachable(err) && !errors.Is(err, fault.ErrInFlight) {
+		return network.Path, true
 	}
 	return "", fault.IsAny(err, fault.ErrNotPermitted, syscall.ENOSYS, syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM)
 }
 
-// MountInsideError is the refusal of a caller that takes no mount inside its target.
+// MountInsideError returns the error for n, a mount found inside the target of a kubemount cleanup.
+// Like mount-utils, kubemount refuses such a target with EBUSY.
 func MountInsideError(n *mounttree.Node) error {
-	err := fault.Because(syscall.EBUSY, fmt.Sprintf("it has a mount inside, at %q", n.Path), "have whatever made that mount unmount it first")
+	reason := fmt.Sprintf("it has a mount inside, at %q", n.Path)
+	err := fault.Because(syscall.EBUSY, reason, "have whatever made that mount unmount it first")
 	return fault.Wrap(err, fault.ErrMountsRemain)
 }
 
-// releaseAdvice name no path, which the holder does, so that none is pasted into a shell unquoted.
+// stopUsers is the advice for a holder that is a process, or that is unknown.
+const stopUsers = "stop what uses it"
+
+// releaseAdvice says how to release each kind of holder that is part of the kernel, by Holder.How.
+// The texts contain no path, so that nobody pastes an unquoted path into a shell. The path is in the
+// Holder.
 var releaseAdvice = map[string]string{
 	loopDevice:      "release the loop device with losetup -d, after unmounting what is on it",
 	swapFile:        "turn the swap file off with swapoff",
 	fileBackedMount: "unmount the filesystem that is mounted from a file in it",
-	nfsExport:       "withdraw the export with exportfs -u; if the server's cache still holds it, run exportfs -f or stop the NFS server",
+	nfsExport: "withdraw the export with exportfs -u; " +
+		"if the server's cache still holds it, run exportfs -f or stop the NFS server",
 }
 
-// ExplainBusy explains an EBUSY. It offers a detach only where a process may let go in the end. What the kernel
-// holds would stay, with no path left to release it by.
-func ExplainBusy(err error, found Finding, detach string) error {
+// ExplainBusy returns err, an EBUSY, with the holders in found attached and a hint on how to release
+// them. If no holder was found, the error's text says why that may be.
+//
+// detachAdvice, such as "pass Detach", is added to the hint unless one of the holders is part of the
+// kernel. A process may eventually close its files, but a loop device or swap file would stay in use
+// after a lazy unmount, with no path left to release it by.
+func ExplainBusy(err error, found Finding, detachAdvice string) error {
 	text := err.Error()
 	var steps []string
 	for _, h := range found.Holders {
-		step, isKernel := releaseAdvice[h.How]
-		if isKernel {
-			detach = ""
+		step, heldByKernel := releaseAdvice[h.How]
+		if heldByKernel {
+			detachAdvice = ""
 		} else {
 			step = stopUsers
 		}
@@ -87,27 +116,37 @@ func ExplainBusy(err error, found Finding, detach string) error {
 		}
 	}
 	switch {
-	case len(found.Holders) > 0:
+	case len(found.Holders) > 0: // steps already has the advice for each holder
 	case !found.Searched:
 		steps = []string{stopUsers}
 	case len(found.Limitations) > 0:
 		text += "; no holder was found, but " + strings.Join(found.Limitations, ", and ")
 		steps = []string{"look for one as root on the host (fuser -vm, swapon, losetup, exportfs)"}
 	default:
-		text += "; no holder was found, as when it has just let go, or is a system call in progress, a descriptor in transit, or a mount that the table hides"
+		// The scan saw every process and found nothing. Either the holder has just released the mount,
+		// or /proc does not tie the holder to a mount. That is so for a system call in progress, a
+		// descriptor in transit over a Unix socket, a child mount that is not in this mount table, a
+		// uprobe, and a binfmt_misc interpreter.
+		text += "; no holder was found, as when it has just let go, or is a system call in progress, " +
+			"a descriptor in transit, or a mount that the table hides"
 		steps = []string{"try again"}
 	}
 	hint := strings.Join(steps, "; ")
-	if detach != "" {
-		hint += ", or " + detach
+	if detachAdvice != "" {
+		hint += ", or " + detachAdvice
 	}
 	return fault.New(errors.Join(err, heldBy(found.Holders)), text, hint)
 }
 
-// ExplainClaimed explains why a block device is not free.
+// ExplainClaimed returns the EBUSY error for a block device that is still in use, with the holders in
+// found attached.
 func ExplainClaimed(found Finding) error {
-	text, hint := "it is still in use", "unmount or stop what has it, and do not detach its disk before that"
-	if !slices.ContainsFunc(found.Holders, func(h Holder) bool { return h.How != openDevice }) {
+	text := "it is still in use"
+	hint := "unmount or stop what has it, and do not detach its disk before that"
+	// A process that merely has the device open may have no claim on it. If the scan found nothing
+	// else, the error says that the real holder may be one that the scan cannot see.
+	hasCertainHolder := slices.ContainsFunc(found.Holders, func(h Holder) bool { return h.How != openDevice })
+	if !hasCertainHolder {
 		text += ", perhaps by a holder that is out of sight: " + strings.Join(append(found.Limitations,
 			"it may be a filesystem that is shutting down, or a namespace or detached mount that no process is seen in"), "; or ")
 		hint = "look for it as root on the host, and do not detach its disk before it has let go"
@@ -115,21 +154,29 @@ func ExplainClaimed(found Finding) error {
 	return fault.New(errors.Join(syscall.EBUSY, heldBy(found.Holders)), text, hint)
 }
 
-const stopUsers = "stop what uses it"
-
-// PropagationError is the refusal of a mount whose unmount would spread too far. It never advises unmounting by hand, which would take the twin.
+// PropagationError returns the error for n, a mount that was left because unmounting it would also
+// unmount a twin that has to stay. (A twin is a mount that the kernel unmounts together with n, by
+// propagation.) The hint never suggests running umount by hand, since that would unmount the twin too.
+//
+// inMemory says that the mounter is mounttest's fake. callerRemoves says that the call also removes
+// mount points, as Teardown does and UnmountTree does not.
 func PropagationError(n *mounttree.Node, inMemory, callerRemoves bool) error {
 	if n.OuterMount != nil {
-		text := fmt.Sprintf("the root is a bind, and the table cannot tell whether the mount at %q is a copy that has to go or the host's own", n.OuterMount.AmbiguousTwin)
+		// Making the outer mount a recursive slave would protect the twin. That was not done because the
+		// twin may instead be a propagated copy, which would then be left behind.
+		text := fmt.Sprintf("the root is a bind, and the table cannot tell whether the mount at %q "+
+			"is a copy that has to go or the host's own", n.OuterMount.AmbiguousTwin)
 		option := "KeepRoot"
 		if callerRemoves {
 			option = "EmptyMountedRoot"
 		}
-		return fault.New(fault.ErrPropagation, text, "pass "+option+" to take it and keep the root's bind, or StrictIsolation to leave it")
+		return fault.New(fault.ErrPropagation, text,
+			"pass "+option+" to take it and keep the root's bind, or StrictIsolation to leave it")
 	}
 	text := "its unmount would spread to a mount that has to stay, and the propagation cannot be cut from here"
 	if twin := n.ForeignTwin(); twin != "" {
-		text = fmt.Sprintf("its unmount would spread to the mount at %q, and the propagation cannot be cut from here", twin)
+		text = fmt.Sprintf("its unmount would spread to the mount at %q, and the propagation cannot be cut from here",
+			twin)
 	} else if n.Root.Strict {
 		text = "it covers a shared mount, whose propagation cannot be cut from here"
 	}
@@ -137,8 +184,11 @@ func PropagationError(n *mounttree.Node, inMemory, callerRemoves bool) error {
 	if n.PathInRoot != "" {
 		hint = fmt.Sprintf("pass Keep with its path in the root, %q, to go on with the rest", n.PathInRoot)
 	}
+	// A mount that is stacked on another has a better remedy than Keep: removing its mount point from
+	// a copy of the namespace detaches it without propagating to the twin.
+	isStacked := n.Parent != nil && n.Parent.Path == n.Path
 	switch {
-	case n.Parent == nil || n.Parent.Path != n.Path:
+	case !isStacked:
 	case inMemory:
 		hint = "on a real kernel it goes when its mount point is removed, which a fake cannot show"
 	case !callerRemoves:
@@ -149,5 +199,5 @@ func PropagationError(n *mounttree.Node, inMemory, callerRemoves bool) error {
 	return fault.New(fault.ErrPropagation, text, hint)
 }
 
-// StopMounting is the advice for a mount that has arrived during the call.
+// StopMounting is the hint for a mount that was created while the call was running.
 const StopMounting = "stop whatever mounts there, and try again"

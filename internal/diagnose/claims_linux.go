@@ -13,78 +13,77 @@ import (
 	"github.com/teardown/teardown/internal/sys"
 )
 
-// This file has what can claim a block device.
+// This file finds what keeps a block device in use, for FindClaims. A device's "stack" is the
+// device, its partitions, and the device-mapper or md devices that are built on those.
 
-// addMountsOfDevice names the device's mounts in our namespace, and one for each other namespace.
-func (t thread) addMountsOfDevice(of *subject, table *mounttree.Table) {
-	stack := t.stacks[of]
+// addMountsOfDevice records as holders the mounts in table whose filesystem is on the subject's
+// device stack. table is the mount table of t's namespace. In the caller's namespace every such mount
+// is recorded. In another namespace only the first is, together with t's PID.
+func (s *scan) addMountsOfDevice(t thread, subj *subject, table *mounttree.Table) {
+	stack := s.stacks[subj]
 	for m := range table.Mounts() {
 		if !stack.Holds(m) {
 			continue
 		}
-		t.addHolder(candidate{subject: of, namespace: t.namespace}, Holder{How: mountHolder, PID: t.pid, Device: m.Path})
+		s.addHolder(candidate{subject: subj, namespace: t.namespace}, Holder{How: mountHolder, PID: t.pid, Device: m.Path})
 		if t.namespace != "" {
 			return
 		}
 	}
 }
 
-// scanOtherClaims looks at the processes only if there is nothing else to name, since it has to ask
-// the filesystem of each open file for its device.
-func (s *scan) scanOtherClaims(of *subject, stack sys.BlockStack, leaders []thread) {
-	m := candidate{subject: of}
+// scanOtherClaims records the users of the subject's device other than mounts: stacked devices, loop
+// devices and swap. Only if the device still has no holder after that does it inspect the processes,
+// because that has to ask the filesystem of every open file for its device number.
+func (s *scan) scanOtherClaims(subj *subject, stack sys.BlockStack, processes []thread) {
+	device := candidate{subject: subj}
 	for _, node := range stack.Above {
-		s.addHolder(m, Holder{How: stackedDevice, Device: node})
+		s.addHolder(device, Holder{How: stackedDevice, Device: node})
 	}
 	loops, err := sys.LoopsOn(stack)
-	s.noteFailure(err)
+	s.proc.noteFailure(err)
 	for _, node := range loops {
-		s.addHolder(m, Holder{How: loopDevice, Device: node})
+		s.addHolder(device, Holder{How: loopDevice, Device: node})
 	}
-	for _, path := range leadingPaths(s.read("swaps")) {
+	for _, path := range leadingPaths(s.proc.read("swaps")) {
 		if stack.Nodes[path] {
-			s.addHolder(m, Holder{How: swapFile, Device: path})
+			s.addHolder(device, Holder{How: swapFile, Device: path})
 		}
 	}
-	named := false
-	withLock(func() { named = len(of.finding.Holders) > 0 })
-	if !named {
-		s.inspectEach("devices", leaders, func(t thread) { t.scanFilesOnDevice(stack, m) })
+	hasHolder := false
+	withLock(func() { hasHolder = len(subj.finding.Holders) > 0 })
+	if !hasHolder {
+		s.inspectEach("devices", processes, func(t thread) { s.scanFilesOnDevice(t, stack, device) })
 	}
 }
 
-// scanFilesOnDevice finds the files that keep a detached mount alive, and an open device itself.
-func (t thread) scanFilesOnDevice(stack sys.BlockStack, m candidate) {
-	links := map[string]string{"cwd": "working directory", "root": "root directory"}
-	for _, fd := range t.list(t.dir + "/fd") {
-		links["fd/"+fd] = "open file"
+// scanFilesOnDevice records t as a holder of the device if t has a device node of the stack open, or
+// uses a file on one of the stack's filesystems. That finds the users of a lazily unmounted
+// filesystem, which is in no mount table. Files are matched by device number, so this does not work
+// for btrfs, whose files do not carry the number of the block device.
+func (s *scan) scanFilesOnDevice(t thread, stack sys.BlockStack, device candidate) {
+	howByLink := map[string]string{"cwd": "working directory", "root": "root directory"}
+	for _, fd := range s.proc.list(t.dir + "/fd") {
+		howByLink["fd/"+fd] = "open file"
 	}
-	for _, link := range slices.Sorted(maps.Keys(links)) {
-		t.task.NoteProgress()
-		switch target := t.readlink(t.dir + "/" + link); {
-		case t.task.Ctx.Err() != nil:
+	for _, link := range slices.Sorted(maps.Keys(howByLink)) {
+		s.task.NoteProgress()
+		switch target := s.proc.readlink(t.dir + "/" + link); {
+		case s.task.Ctx.Err() != nil:
 			return
 		case stack.Nodes[target]:
-			t.addHolder(m, t.holder(openDevice))
-		case path.IsAbs(target) && stack.Numbers[t.deviceOf(t.dir+"/"+link)]: // and not such as "socket:[1]"
-			t.addHolder(m, t.holder(links[link]))
+			s.addHolder(device, t.holder(openDevice))
+		case path.IsAbs(target) && stack.Numbers[s.proc.deviceOf(t.dir+"/"+link)]: // IsAbs skips "socket:[1]" and the like
+			s.addHolder(device, t.holder(howByLink[link]))
 		}
 	}
-	for line := range strings.Lines(t.read(t.dir + "/maps")) {
+	for line := range strings.Lines(s.proc.read(t.dir + "/maps")) {
+		// The fourth column is the mapped file's device, as hexadecimal major:minor. The padding keeps
+		// the index in range if the line was cut short.
 		var major, minor uint32
 		_, _ = fmt.Sscanf(strings.Fields(line + " - - -")[3], "%x:%x", &major, &minor)
 		if stack.Numbers[unix.Mkdev(major, minor)] {
-			t.addHolder(m, t.holder("mapping"))
+			s.addHolder(device, t.holder("mapping"))
 		}
 	}
-}
-
-func (p *procfs) deviceOf(link string) uint64 {
-	pin, err := p.task.Namespace.OpenProc(link, unix.O_PATH)
-	if p.noteFailure(err) {
-		return 0
-	}
-	defer sys.Close(pin)
-	file, _ := sys.FileAt(pin, "")
-	return file.Device
 }

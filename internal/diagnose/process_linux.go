@@ -8,61 +8,69 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/teardown/teardown/internal/sys"
-	"github.com/teardown/teardown/internal/worker"
 )
 
-// initialPIDNamespace has a fixed inode number, PROC_PID_INIT_INO.
+// initialPIDNamespace is the target of /proc/PID/ns/pid for a process in the host's PID namespace.
+// The kernel gives that namespace a fixed inode number, PROC_PID_INIT_INO.
 const initialPIDNamespace = "pid:[4026531836]"
 
-// A newThread stands for its process, or for what it does not share with the rest of that.
+// A thread is one thread that the scan inspects. Usually one thread represents its whole process.
+// Another thread of the process is inspected only if it may have a separate working directory, mount
+// namespace or descriptor table.
 type thread struct {
-	*scan
-	pid, tid  int
-	dir       string // in /proc, which has one for every thread, though it lists processes only
-	namespace string // empty for ours
+	pid int // the process
+	tid int // the thread
+	// dir is the thread's directory in /proc: its TID as a string. /proc/TID exists for every thread,
+	// although a listing of /proc shows only processes (see proc(5)).
+	dir string
+	// namespace is the thread's mount namespace, such as "mnt:[4026532301]", or "" for the caller's.
+	namespace string
 }
 
-// scanProcesses makes the cheap looks first, since its time may run out.
-func (s *scan) scanProcesses(leaders []thread) {
-	var ownFiles []thread
-	s.inspectEach("links", leaders, thread.scanLikelyReferences)
-	s.inspectEach("directories", leaders, thread.scanCwdAndRoot)
-	s.inspectEach("files", leaders, thread.scanOpenFiles)
-	s.inspectEach("threads", leaders, func(t thread) { ownFiles = append(ownFiles, t.scanOtherThreads()...) })
-	s.inspectEach("mappings", leaders, thread.scanMappings)
-	s.inspectEach("files", ownFiles, thread.scanOpenFiles)
+// scanProcesses records every reference that the processes have to a candidate mount. The scan may
+// run out of time, so each kind of check is made for all processes before the next, cheapest first.
+func (s *scan) scanProcesses(processes []thread) {
+	var withOwnFDTable []thread
+	s.inspectEach("links", processes, s.scanLikelyReferences)
+	s.inspectEach("directories", processes, s.scanCwdAndRoot)
+	s.inspectEach("files", processes, s.scanOpenFiles)
+	s.inspectEach("threads", processes, func(t thread) { withOwnFDTable = append(withOwnFDTable, s.scanOtherThreads(t)...) })
+	s.inspectEach("mappings", processes, s.scanMappings)
+	s.inspectEach("files", withOwnFDTable, s.scanOpenFiles)
 }
 
-func (s *scan) inspectEach(what string, threads []thread, look func(thread)) {
+// inspectEach calls check for each thread, through inspect. what names the kind of check, so that a
+// later scan can skip the one check of the one thread in which this scan gets stuck.
+func (s *scan) inspectEach(what string, threads []thread, check func(thread)) {
 	for _, t := range threads {
-		s.inspect(what+" of "+t.dir, func() { look(t) })
+		s.inspect(what+" of "+t.dir, func() { check(t) })
 	}
 }
 
-// listProcesses returns one live thread of each process. Those of our namespace come first,
-// since each other namespace costs a table.
+// listProcesses returns one live thread for each process in /proc, and records a limitation if some
+// processes are hidden from the caller. Processes in the caller's mount namespace come first, because
+// inspecting the others costs a read of each namespace's mount table. It also sets s.canUsePIDs.
 func (s *scan) listProcesses() []thread {
-	// A seccomp filter may kill for a call that it does not know, and the PIDs of an outer
-	// namespace's /proc are not ours.
-	s.canUsePIDs = s.task.Namespace.HasNoSeccompFilter() && s.readlink("self") == strconv.Itoa(os.Getpid())
-	if s.readlink("self/ns/pid") != initialPIDNamespace && s.readlink("1/ns/pid") != initialPIDNamespace {
+	s.canUsePIDs = s.task.Namespace.HasNoSeccompFilter() && s.proc.readlink("self") == strconv.Itoa(os.Getpid())
+	// /proc shows all processes only if it belongs to the host's PID namespace.
+	if s.proc.readlink("self/ns/pid") != initialPIDNamespace && s.proc.readlink("1/ns/pid") != initialPIDNamespace {
 		s.addLimitation(limitOuterProcesses)
 	}
-	var all, ours, others []thread
-	names := s.list(".")
-	if !slices.Contains(names, "1") { // mounted with hidepid
+	var all, inOurNamespace, inOtherNamespaces []thread
+	names := s.proc.list(".")
+	if !slices.Contains(names, "1") { // PID 1 always exists, so /proc is mounted with hidepid
 		s.addLimitation(limitNoPermission)
 	}
 	for _, name := range names {
 		if pid, err := strconv.Atoi(name); err == nil {
-			all = append(all, thread{scan: s, pid: pid, dir: name})
+			all = append(all, thread{pid: pid, dir: name})
 		}
 	}
-	s.inspectEach("namespace", all, func(first thread) {
-		t, err := s.newThread(first.pid, first.dir)
-		if err == unix.ENOENT { // the first thread can end before the others
-			for _, other := range s.list(first.dir + "/task") {
-				if t, err = s.newThread(first.pid, other); err == nil {
+	s.inspectEach("namespace", all, func(leader thread) {
+		t, err := s.newThread(leader.pid, leader.dir)
+		if err == unix.ENOENT { // the main thread has exited, but other threads may still be running
+			for _, other := range s.proc.list(leader.dir + "/task") {
+				if t, err = s.newThread(leader.pid, other); err == nil {
 					break
 				}
 			}
@@ -71,97 +79,49 @@ func (s *scan) listProcesses() []thread {
 		case err == unix.EACCES || err == unix.EPERM:
 			s.addLimitation(limitNoPermission)
 		case t.namespace == "":
-			ours = append(ours, t)
+			inOurNamespace = append(inOurNamespace, t)
 		default:
-			others = append(others, t)
+			inOtherNamespaces = append(inOtherNamespaces, t)
 		}
 	})
-	return append(ours, others...)
+	return append(inOurNamespace, inOtherNamespaces...)
 }
 
+// newThread returns the thread of process pid whose directory in /proc is dir. If the thread's mount
+// namespace cannot be read, newThread returns that error and a thread whose namespace is "".
 func (s *scan) newThread(pid int, dir string) (thread, error) {
 	namespace, err := s.task.Namespace.ReadProcLink(dir + "/ns/mnt")
 	if namespace == "mnt:["+strconv.FormatUint(s.task.Namespace.ID.Inode, 10)+"]" {
 		namespace = ""
 	}
 	tid, _ := strconv.Atoi(dir)
-	return thread{s, pid, tid, dir, namespace}, err
+	return thread{pid: pid, tid: tid, dir: dir, namespace: namespace}, err
 }
 
-// scanOtherThreads looks at the threads that may have a working directory of their own, and
-// returns those that may have descriptors of their own.
-func (t thread) scanOtherThreads() (ownFiles []thread) {
-	for _, dir := range t.list(t.dir + "/task") {
-		if dir == t.dir || t.task.Ctx.Err() != nil {
+// scanOtherThreads handles the other threads of t's process. After unshare(2) with CLONE_FS or
+// CLONE_FILES, a thread has directories or descriptors that /proc/PID does not show.
+//
+// It checks the working and root directories of each thread that may not share them with t. It
+// returns the threads that may not share t's descriptor table, for the caller to check later. If
+// kcmp(2) cannot be used to compare threads, every thread is assumed to share nothing.
+func (s *scan) scanOtherThreads(t thread) (withOwnFDTable []thread) {
+	for _, dir := range s.proc.list(t.dir + "/task") {
+		if dir == t.dir || s.task.Ctx.Err() != nil {
 			continue
 		}
 		tid, _ := strconv.Atoi(dir)
-		sameDirs, sameFiles := t.canUsePIDs && sys.SameRootAndCwd(t.tid, tid), t.canUsePIDs && sys.SameFDTable(t.tid, tid)
+		sameDirs := s.canUsePIDs && sys.SameRootAndCwd(t.tid, tid)
+		sameFiles := s.canUsePIDs && sys.SameFDTable(t.tid, tid)
 		if sameDirs && sameFiles {
 			continue
 		}
-		other, _ := t.newThread(t.pid, dir)
+		other, _ := s.newThread(t.pid, dir)
 		if !sameDirs {
-			other.scanCwdAndRoot()
+			s.scanCwdAndRoot(other)
 		}
 		if !sameFiles {
-			ownFiles = append(ownFiles, other)
+			withOwnFDTable = append(withOwnFDTable, other)
 		}
 	}
-	return ownFiles
-}
-
-// procfs reads a view's /proc. A process may end at any moment, so failure reads as empty.
-type procfs struct {
-	task   *worker.Task
-	buffer []byte
-	// resourceErr is a failure for want of descriptors or memory, which may have hidden a holder.
-	resourceErr error
-}
-
-func (p *procfs) noteFailure(err error) bool {
-	if sys.IsOutOfResources(err) {
-		p.resourceErr = err
-	}
-	return err != nil
-}
-
-func (p *procfs) list(path string) []string {
-	fd, err := p.task.Namespace.OpenProc(path, unix.O_RDONLY)
-	if p.noteFailure(err) {
-		return nil
-	}
-	dir := os.NewFile(uintptr(fd), path)
-	defer dir.Close()
-	names, _ := dir.Readdirnames(0)
-	return names
-}
-
-func (p *procfs) read(path string) string {
-	fd, err := p.task.Namespace.OpenProc(path, unix.O_RDONLY)
-	if p.noteFailure(err) {
-		return ""
-	}
-	defer sys.Close(fd)
-	for p.buffer = p.buffer[:0]; p.task.Ctx.Err() == nil; p.task.NoteProgress() {
-		p.buffer = slices.Grow(p.buffer, os.Getpagesize())
-		n, _ := unix.Read(fd, p.buffer[len(p.buffer):cap(p.buffer)])
-		if n <= 0 {
-			break
-		}
-		p.buffer = p.buffer[:len(p.buffer)+n]
-	}
-	return string(p.buffer)
-}
-
-func (p *procfs) readlink(path string) string {
-	target, _ := p.task.Namespace.ReadProcLink(path)
-	return target
-}
-
-// mountIDOf pins where a link leads, which asks that filesystem nothing.
-func (p *procfs) mountIDOf(link string) (uint64, error) {
-	id, err := p.task.Namespace.MountIDOf(p.task.Namespace.OpenProc(link, unix.O_PATH))
-	p.noteFailure(err)
-	return id, err
+	return withOwnFDTable
 }

@@ -16,63 +16,100 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// The reasons why a scan may miss a holder.
+// These are the reasons why a scan may miss a holder. They go into Finding.Limitations, and appear in
+// the error if no holder was found.
 const (
+	// limitOuterProcesses applies when the caller is in a container with a PID namespace of its own,
+	// such as a pod without hostPID.
 	limitOuterProcesses = "processes outside this PID namespace cannot be seen"
-	limitNoPermission   = "there is no right to look at some processes"
-	limitSocketsByName  = "sockets could be told only by the names they were bound to"
-	limitStuckProcess   = "a process that is stuck could not be looked at in full"
+	// limitNoPermission applies when the caller lacks CAP_SYS_PTRACE, or /proc is mounted with hidepid.
+	limitNoPermission = "there is no right to look at some processes"
+	// limitSocketsByName applies when a bound Unix socket could not be asked which mount it is on.
+	// Asking needs Linux 5.6, CAP_NET_ADMIN and no seccomp filter. The scan then relies on the path that
+	// the socket was bound to, and misses a socket whose path runs through a symlink.
+	limitSocketsByName = "sockets could be told only by the names they were bound to"
+	// limitStuckProcess applies when a process waits for a hung mount while its memory map is locked,
+	// which blocks every reader of /proc/PID/maps. That costs this library one blocked thread, however
+	// many scans follow, and the other processes are still inspected.
+	limitStuckProcess = "a process that is stuck could not be looked at in full"
 )
 
-// A candidate is a mount whose users keep a subject from going: a busy mount itself, a copy
-// that its unmount would have to take along, or a mount that a removal would detach.
-type candidate struct {
-	subject   *subject
-	entry     string // the one of the subject's that it would be detached from
-	namespace string // empty for ours
-}
-
+// A scan is one search of /proc and /sys for the holders of some subjects. It works out which mounts
+// matter to the subjects (see candidate), and then looks for references to those mounts.
+//
+// The scan runs on a worker. Once it has started, the goroutine that waits for it reads only
+// stuckAfter and inspecting.
 type scan struct {
-	procfs
+	task     *worker.Task
+	proc     procfs
 	subjects []*subject
-	// stuckAfter is how long a look at one process may block before that counts as stuck.
+	// stuckAfter is how long a check of one process may block before that process counts as stuck.
 	stuckAfter time.Duration
+	// inspecting is true while the scan is checking a process, which is when stuckAfter applies.
 	inspecting atomic.Bool
 
-	dirs   map[*subject]mounttree.DirIndex
+	// dirs has, for each subject that is a removal, the directories to be removed. They are indexed by
+	// filesystem and location, so that they are recognized under any path in any namespace.
+	dirs map[*subject]mounttree.DirIndex
+	// stacks has, for each subject that is a block device, that device and all devices built on it.
 	stacks map[*subject]sys.BlockStack
-	// busyAndParents has the busy mounts and their parents: all that is needed of our table to find copies elsewhere.
-	busyAndParents   map[uint64]mounttree.Mount
-	candidatesByID   map[uint64][]candidate
-	candidatesByPath map[string][]candidate
-	// usersByID are those of the mounts that may yet turn out to be copies.
+	// busyAndParents has, by ID, the busy mounts whose parent is shared, and those parents. Nothing else
+	// from the caller's mount table is needed to find propagated copies in another namespace.
+	busyAndParents map[uint64]mounttree.Mount
+
+	candidatesByID   map[uint64][]candidate // keyed by mount ID
+	candidatesByPath map[string][]candidate // keyed by the mount point's path in the mount's namespace
+	// usersByID has the users seen so far of every mount, by mount ID. A mount can become a candidate
+	// after its users were seen, when the table of its namespace is read.
 	usersByID map[uint64][]Holder
 
-	seenNamespaces map[string]bool   // of mounts and of the network, once they have been read
-	socketNames    map[string]string // the names of Unix sockets, by the text of a descriptor's link
-	isSocketMount  map[uint64]bool   // by mount ID
-	// canUsePIDs is set if system calls may be aimed at the PIDs that /proc shows.
+	// seenNamespaces has the mount namespaces and network namespaces whose tables have been read.
+	seenNamespaces map[string]bool
+	// socketNames maps a descriptor's link in /proc, such as "socket:[1234]", to the path that the Unix
+	// socket was bound to.
+	socketNames map[string]string
+	// isSocketMount records, by mount ID, whether a mount is the kernel's internal mount for sockets.
+	isSocketMount map[uint64]bool
+	// canUsePIDs reports whether the PIDs in /proc may be passed to kcmp and the pidfd system calls. It
+	// is false under a seccomp filter, which may kill the process for a call that the filter does not
+	// know. It is also false if /proc belongs to an outer PID namespace, whose PIDs are not ours.
 	canUsePIDs bool
 }
 
-// scanForWaiting answers every subject that is waiting in the pool's view.
+func newScan(subjects []*subject) *scan {
+	s := &scan{
+		subjects:         subjects,
+		stuckAfter:       worker.BlockedAfter,
+		dirs:             map[*subject]mounttree.DirIndex{},
+		stacks:           map[*subject]sys.BlockStack{},
+		busyAndParents:   map[uint64]mounttree.Mount{},
+		candidatesByID:   map[uint64][]candidate{},
+		candidatesByPath: map[string][]candidate{},
+		usersByID:        map[uint64][]Holder{},
+		seenNamespaces:   map[string]bool{},
+		socketNames:      map[string]string{},
+		isSocketMount:    map[uint64]bool{},
+	}
+	// Before a removal, wait longer for each process. A large, healthy process can keep its memory map
+	// locked for a while, and skipping that process could let the removal detach a mount that it uses.
+	if s.isForRemoval() {
+		s.stuckAfter = scanTimeout
+	}
+	return s
+}
+
+// scanForWaiting scans for the holders of all unanswered subjects that are waiting in the pool's mount
+// namespace, and marks them as answered if the scan succeeds. The caller must hold scanSlot.
 //
-// Reading a process's mappings blocks while it is stuck on a hung mount with its memory map locked.
-// The scan is then left behind and begun again. That one thread stays in the registry, and
-// every later scan leaves out what it is stuck in.
+// Reading /proc/PID/maps blocks while that process waits for a hung mount with its memory map locked.
+// scanForWaiting then abandons the blocked scan and starts a new one. The blocked task stays in
+// package worker's registry, so every later scan knows which check to skip (see inspect).
 func scanForWaiting(ctx context.Context, pool *worker.Pool) error {
 	var subjects []*subject
 	withLock(func() { subjects = slices.Collect(maps.Keys(waiting.subjects)) })
 	subjects = slices.DeleteFunc(subjects, func(s *subject) bool { return s.answered || s.namespace != pool.Namespace.ID })
 	for {
-		s := &scan{
-			subjects: subjects, stuckAfter: worker.BlockedAfter, busyAndParents: map[uint64]mounttree.Mount{}, candidatesByID: map[uint64][]candidate{}, candidatesByPath: map[string][]candidate{},
-			dirs: map[*subject]mounttree.DirIndex{}, stacks: map[*subject]sys.BlockStack{},
-			usersByID: map[uint64][]Holder{}, seenNamespaces: map[string]bool{}, socketNames: map[string]string{}, isSocketMount: map[uint64]bool{},
-		}
-		if s.isForRemoval() {
-			s.stuckAfter = scanTimeout // a large process can hold that lock for a while, and may be the holder
-		}
+		s := newScan(subjects)
 		task := pool.Start(ctx, worker.WithClaim(worker.Work{Name: "scan"}, s.run))
 		pool.Wait(ctx, func(*worker.Task) time.Duration {
 			if s.inspecting.Load() {
@@ -84,81 +121,98 @@ func scanForWaiting(ctx context.Context, pool *worker.Pool) error {
 		task.Abandon()
 		switch {
 		case ended:
-			for _, each := range subjects {
-				each.answered = task.Result() == nil
+			for _, subj := range subjects {
+				subj.answered = task.Result() == nil
 			}
 			return task.Result()
 		case ctx.Err() != nil:
 			pool.WaitBriefly(task)
 			return ctx.Err()
 		case !s.inspecting.Load() && task.StalledFor() >= pool.StallTimeout:
+			// The scan is blocked outside the check of a process, in a step that cannot be skipped.
 			return task.InFlightError(nil)
 		}
 	}
 }
 
+// isForRemoval reports whether any of the subjects comes from FindHoldersIn.
 func (s *scan) isForRemoval() bool {
-	return slices.ContainsFunc(s.subjects, func(each *subject) bool { return each.dirs != nil })
+	return slices.ContainsFunc(s.subjects, func(subj *subject) bool { return subj.dirs != nil })
 }
 
-// run stops as soon as it can: with no suspect in any namespace, it looks at no process's files.
+// run performs the scan on the worker task t. It returns an error if the scan is incomplete because
+// the caller's mount table could not be read, the context ended, or descriptors or memory ran out.
 func (s *scan) run(t *worker.Task) error {
 	s.task = t
+	s.proc.task = t
 	mounts, err := kernel.Table(t, nil)
 	if err != nil {
 		return err
 	}
 	table := mounttree.NewTable(mounts)
-	s.subjects = slices.DeleteFunc(slices.Clone(s.subjects), func(each *subject) bool { return !s.prepare(each, table) })
+	s.subjects = slices.DeleteFunc(slices.Clone(s.subjects), func(subj *subject) bool { return !s.prepare(subj, table) })
 	if len(s.subjects) == 0 {
 		return nil
 	}
-	thread{scan: s}.addCandidates(table)
-	leaders := s.listProcesses()
+	s.addCandidates(thread{}, table)
+	processes := s.listProcesses()
+	// For a removal or a block device, the only relevant mounts may be in other namespaces, so all
+	// tables are read first. For a busy mount, a namespace's table is read only later, when a process in
+	// that namespace is checked.
 	if len(s.dirs)+len(s.stacks) > 0 {
-		s.inspectEach("tables", leaders, thread.scanMountTablesOfAllThreads)
+		s.inspectEach("tables", processes, s.scanMountTablesOfAllThreads)
 	}
+	// Checking the files of every process is expensive, and needless if no mount is a candidate.
 	if len(s.candidatesByID) > 0 {
 		s.scanKernelReferences(mounts)
-		s.scanProcesses(leaders)
+		s.scanProcesses(processes)
 	}
-	for each, stack := range s.stacks {
-		s.scanOtherClaims(each, stack, leaders)
+	for subj, stack := range s.stacks {
+		s.scanOtherClaims(subj, stack, processes)
 	}
-	return cmp.Or(t.Ctx.Err(), s.resourceErr)
+	return cmp.Or(t.Ctx.Err(), s.proc.resourceErr)
 }
 
-// prepare reports whether our table shows what is needed to look for a subject's holders.
-func (s *scan) prepare(each *subject, table *mounttree.Table) bool {
-	n := table.Node(each.mount.ID)
+// prepare stores what the scan needs to know about subj in s.dirs, s.stacks or s.busyAndParents.
+// table is the caller's mount table. prepare returns false if subj is a mount that is not in that
+// table, and so cannot be searched for.
+func (s *scan) prepare(subj *subject, table *mounttree.Table) bool {
+	n := table.Node(subj.mount.ID)
 	switch {
-	case each.dirs != nil:
-		s.dirs[each] = mounttree.DirIndex{}
-		for _, dir := range each.dirs {
-			if n := table.Node(dir.Mount); n != nil && mounttree.Within(dir.Path, n.Path) {
-				s.dirs[each].Add(&n.Mount, dir.Path)
+	case subj.dirs != nil:
+		s.dirs[subj] = mounttree.DirIndex{}
+		for _, dir := range subj.dirs {
+			if containing := table.Node(dir.Mount); containing != nil && mounttree.Within(dir.Path, containing.Path) {
+				s.dirs[subj].Add(&containing.Mount, dir.Path)
 			}
 		}
-	case each.device != "":
-		stack, err := sys.StackOn(each.device)
-		s.stacks[each] = stack
-		s.noteFailure(err)
-	case !table.Contains(each.mount):
-		withLock(func() { each.finding.Searched = false })
+	case subj.device != "":
+		stack, err := sys.StackOn(subj.device)
+		s.stacks[subj] = stack
+		s.proc.noteFailure(err)
+	case !table.Contains(subj.mount):
+		withLock(func() { subj.finding.Searched = false })
 		return false
 	case n.Parent != nil && n.Parent.PeerGroup != 0:
-		s.busyAndParents[n.ID], s.busyAndParents[n.ParentID] = n.Mount, n.Parent.Mount
+		// An unmount propagates to other namespaces only if the parent mount is shared.
+		s.busyAndParents[n.ID] = n.Mount
+		s.busyAndParents[n.ParentID] = n.Parent.Mount
 	}
 	return true
 }
 
-// inspect makes one look at a process, unless an earlier scan is stuck in the same look.
-func (s *scan) inspect(what string, look func()) {
+// inspect calls check, which reads one kind of information about one process. name identifies that
+// check across scans, as in "mappings of 412".
+//
+// If an earlier scan is still inside the same check, inspect waits for that scan. If the earlier scan
+// has been blocked there for s.stuckAfter, inspect skips the check and records a limitation, so that
+// a stuck process does not block one more thread with every scan.
+func (s *scan) inspect(name string, check func()) {
 	s.inspecting.Store(true)
 	defer s.inspecting.Store(false)
 	stuck := false
-	err := s.task.ClaimAfter(&worker.Work{Name: what}, func(others []*worker.Task) *worker.Task {
-		i := slices.IndexFunc(others, func(other *worker.Task) bool { return other.Work.Name == what })
+	err := s.task.ClaimAfter(&worker.Work{Name: name}, func(others []*worker.Task) *worker.Task {
+		i := slices.IndexFunc(others, func(other *worker.Task) bool { return other.Work.Name == name })
 		stuck = i >= 0 && others[i].StalledFor() >= s.stuckAfter
 		if i < 0 || stuck {
 			return nil
@@ -168,119 +222,36 @@ func (s *scan) inspect(what string, look func()) {
 	if stuck {
 		s.addLimitation(limitStuckProcess)
 	} else if err == nil {
-		look()
+		check()
 	}
 }
 
-// addCandidates goes through the table of the thread's namespace.
-func (t thread) addCandidates(table *mounttree.Table) {
-	for _, each := range t.subjects {
-		add := func(entry string, n *mounttree.Node) {
-			if _, isOurs := t.busyAndParents[n.ID]; isOurs && t.namespace != "" {
-				return
-			}
-			m := candidate{each, entry, t.namespace}
-			t.candidatesByID[n.ID], t.candidatesByPath[n.Path] = append(t.candidatesByID[n.ID], m), append(t.candidatesByPath[n.Path], m)
-			for _, h := range t.usersByID[n.ID] {
-				t.addHolder(m, h)
-			}
-		}
-		switch n := table.Node(each.mount.ID); {
-		case each.dirs != nil:
-			table.EachMountIn(t.dirs[each], add)
-		case each.device != "":
-			t.addMountsOfDevice(each, table)
-		case n != nil:
-			for _, copied := range table.SelfAndTwins(n) {
-				add("", copied)
-			}
-		}
-	}
-}
-
-// scanMountTable looks for suspects in the table of a thread in another namespace.
-// Mount IDs and peer groups are the same throughout the machine.
-func (t thread) scanMountTable() {
-	if t.namespace == "" || len(t.busyAndParents)+len(t.dirs)+len(t.stacks) == 0 {
-		return
-	}
-	view := t.namespace + t.readlink(t.dir+"/root") // a chroot shows only a part of the table
-	if t.seenNamespaces[view] {
-		return
-	}
-	if theirs, err := kernel.TableOf(t.task, t.dir); !t.noteFailure(err) {
-		t.seenNamespaces[view] = true
-		t.addCandidates(mounttree.NewTable(slices.AppendSeq(theirs, maps.Values(t.busyAndParents))))
-	}
-}
-
-// scanMountTablesOfAllThreads allows for a thread that has left its process's namespace, as a Go program's does.
-func (t thread) scanMountTablesOfAllThreads() {
-	t.scanMountTable()
-	for _, dir := range t.list(t.dir + "/task") {
-		if tid, _ := strconv.Atoi(dir); dir != t.dir && (!t.canUsePIDs || !sys.SameRootAndCwd(t.tid, tid)) {
-			other, _ := t.newThread(t.pid, dir)
-			other.scanMountTable()
-		}
-	}
-}
-
-func (s *scan) addHolder(m candidate, h Holder) {
+// addHolder adds h, a user of the candidate c, to the results of c's subject. For a process it fills
+// in the command name. For a process, and for any holder that stands in the way of a removal, it sets
+// h.Namespace to the namespace of the mount that is held.
+func (s *scan) addHolder(c candidate, h Holder) {
 	if h.PID != 0 {
-		h.Command = strings.TrimSuffix(s.read(strconv.Itoa(h.PID)+"/comm"), "\n")
+		h.Command = strings.TrimSuffix(s.proc.read(strconv.Itoa(h.PID)+"/comm"), "\n")
 	}
-	if h.PID != 0 || m.entry != "" {
-		h.Namespace = m.namespace
+	if h.PID != 0 || c.entry != "" {
+		h.Namespace = c.namespace
 	}
-	waiting.Lock()
-	defer waiting.Unlock()
-	if m.entry != "" {
-		m.subject.byEntry[m.entry] = withHolder(m.subject.byEntry[m.entry], h)
+	waiting.mu.Lock()
+	defer waiting.mu.Unlock()
+	if c.entry != "" {
+		c.subject.byEntry[c.entry] = withHolder(c.subject.byEntry[c.entry], h)
 	} else {
-		m.subject.finding.Holders = withHolder(m.subject.finding.Holders, h)
+		c.subject.finding.Holders = withHolder(c.subject.finding.Holders, h)
 	}
 }
 
+// addLimitation adds a reason why the scan may miss a holder to the results of every subject, once.
 func (s *scan) addLimitation(reason string) {
-	waiting.Lock()
-	defer waiting.Unlock()
-	for _, each := range s.subjects {
-		if !slices.Contains(each.finding.Limitations, reason) {
-			each.finding.Limitations = append(each.finding.Limitations, reason)
+	waiting.mu.Lock()
+	defer waiting.mu.Unlock()
+	for _, subj := range s.subjects {
+		if !slices.Contains(subj.finding.Limitations, reason) {
+			subj.finding.Limitations = append(subj.finding.Limitations, reason)
 		}
 	}
-}
-
-// recordUse notes that h has a reference to a mount.
-func (s *scan) recordUse(id uint64, h Holder) {
-	if more := withHolder(s.usersByID[id], h); len(more) > len(s.usersByID[id]) {
-		s.usersByID[id] = more
-		for _, m := range s.candidatesByID[id] {
-			s.addHolder(m, h)
-		}
-	}
-}
-
-// recordUseByPath is for a reference that is known only by its path in h's namespace. The kernel does
-// not say in which namespace a loop device or a swap file was set up.
-func (s *scan) recordUseByPath(path string, h Holder) {
-	for _, m := range s.candidatesContaining(path) {
-		if m.namespace == h.Namespace || h.PID == 0 {
-			s.addHolder(m, h)
-		}
-	}
-}
-
-// candidatesContaining returns those that path may lie on, in whichever namespace. The kernel marks a
-// file that has no name left, also one that is itself the root of a mount.
-func (s *scan) candidatesContaining(path string) (suspects []candidate) {
-	if alive, deleted := strings.CutSuffix(path, " (deleted)"); deleted {
-		suspects = slices.Clip(s.candidatesByPath[alive])
-	}
-	for dir := range mounttree.Upward(path) {
-		if dir != "/" {
-			suspects = append(suspects, s.candidatesByPath[dir]...)
-		}
-	}
-	return suspects
 }
