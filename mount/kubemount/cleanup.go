@@ -20,85 +20,125 @@ import (
 	"github.com/teardown/teardown/mount"
 )
 
-// CleanupMountPoint replaces mount-utils' function of that name. It unmounts mountPath and
-// removes that one empty directory or empty file. A missing path is success. Of a symlink, the
-// target is unmounted and the link is removed.
+// CleanupMountPoint replaces the mount-utils function of the same name. It unmounts mountPath, and
+// then removes that one empty directory or empty file. A file that contains data is refused. A missing
+// path is success. If mountPath is a symlink, its target is unmounted and the link is removed.
 //
-// What the kernel has mounted there goes as by [cleanup.RemoveMountPoint]: all layers, with no
-// stat of a hung mount, and without changing what the staging path or another pod's target shows.
-// But a mount inside is refused with EBUSY before anything is touched, as by mount-utils. A busy
-// mount is retried for 2 seconds, and its error names the holders. A blocked system call is given
-// 2 minutes. The unmounts are system calls if mounter is mount-utils' own, also inside
-// SafeFormatAndMount, so no umount program or helper runs. Any other mounter's Unmount makes them.
-// Either way the path's lines leave /run/mount/utab, if that can be written.
+// Mounts that the kernel has on mountPath are handled as by [cleanup.RemoveMountPoint]:
 //
-// Where the kernel has no mount, as in a unit test or off Linux, any other mounter gets exactly
-// the calls that mount-utils makes, and its errors come back as they are. Only a file that has
-// data is refused first. A FakeMounter is always handed to mount-utils.
+//   - All mounts that are stacked on the path are unmounted.
+//   - A hung mount is never passed to stat.
+//   - The staging path and other pods' targets show the same files afterwards.
+//   - A busy mount is retried for 2 seconds. The error then names what is using the mount.
+//   - A blocked system call is waited for up to 2 minutes.
+//
+// Unlike RemoveMountPoint, and like mount-utils, CleanupMountPoint fails with EBUSY if there is a
+// mount inside mountPath. Nothing has been touched in that case.
+//
+// With mount-utils' stock mounter, also inside a SafeFormatAndMount, the unmounts are system calls,
+// and no umount program or helper runs. With a custom mounter, its Unmount is called for each mount.
+// Either way, the path's lines are removed from /run/mount/utab, as the umount program would do, if
+// that file can be written.
+//
+// If the kernel has no mount on the path, as in a unit test, a custom mounter gets exactly the calls
+// that mount-utils makes, and its errors come back unchanged. The one difference is that a file that
+// contains data is refused first. With a FakeMounter, and with any mounter on a system other than
+// Linux, the call is always passed on to mount-utils, without that check.
+//
+// extensiveMountPointCheck means the same as in mount-utils. On Linux it has no effect with the stock
+// mounter.
 func CleanupMountPoint(mountPath string, mounter mountutils.Interface, extensiveMountPointCheck bool) error {
 	j := job{
-		path: mountPath, mounter: unwrap(mounter), extensive: extensiveMountPointCheck,
-		lookupTimeout: worker.DefaultStallTimeout, stallTimeout: worker.DefaultStallTimeout,
+		path:          mountPath,
+		mounter:       unwrap(mounter),
+		extensive:     extensiveMountPointCheck,
+		lookupTimeout: worker.DefaultStallTimeout,
+		stallTimeout:  worker.DefaultStallTimeout,
 	}
 	return j.run()
 }
 
-// CleanupMountWithForce is [CleanupMountPoint] with force for a share that has not answered after
-// umountTimeout, or after a second if that is less. A share that is busy and answers is never
-// forced, and neither is one that is also mounted elsewhere, such as on its staging path. Any
-// mounter but mount-utils' own is called by UnmountWithForce, and decides that itself.
-func CleanupMountWithForce(mountPath string, mounter mountutils.MounterForceUnmounter, extensiveMountPointCheck bool, umountTimeout time.Duration) error {
+// CleanupMountWithForce replaces the mount-utils function of the same name. It is like
+// [CleanupMountPoint], but can force the unmount of a network or FUSE mount whose server is hung.
+//
+// With mount-utils' stock mounter, it uses MNT_FORCE only if the mount has not answered for
+// umountTimeout, or for one second if umountTimeout is shorter. A mount that is busy but answers is
+// never forced. Neither is a mount whose filesystem is also mounted elsewhere, such as on a staging
+// path, because MNT_FORCE fails I/O on every mount of the filesystem.
+//
+// With a custom mounter, its UnmountWithForce is called with umountTimeout, and that method decides
+// when to force.
+func CleanupMountWithForce(
+	mountPath string, mounter mountutils.MounterForceUnmounter, extensiveMountPointCheck bool, umountTimeout time.Duration,
+) error {
 	j := job{
-		path: mountPath, mounter: mounter, extensive: extensiveMountPointCheck, forcer: mounter, umountTimeout: umountTimeout,
+		path:          mountPath,
+		mounter:       mounter,
+		extensive:     extensiveMountPointCheck,
+		forcer:        mounter,
+		umountTimeout: umountTimeout,
 		lookupTimeout: max(umountTimeout, time.Second),
-		stallTimeout:  max(umountTimeout, umountTimeout+worker.DefaultStallTimeout, worker.DefaultStallTimeout), // the sum can overflow
+		// A custom mounter may wait for umountTimeout before it forces, so it gets the default timeout on
+		// top of that. The other two arguments of max cover a sum that overflows and a negative timeout.
+		stallTimeout: max(umountTimeout, umountTimeout+worker.DefaultStallTimeout, worker.DefaultStallTimeout),
 	}
 	if isStockMounter(mounter) {
-		j.stallTimeout, j.force = j.lookupTimeout, mount.IfBlocked
+		j.stallTimeout = j.lookupTimeout
+		j.force = mount.IfBlocked
 	}
 	return j.run()
 }
 
-// A job is one call of either function.
+// A job holds the arguments and state of one call to CleanupMountPoint or CleanupMountWithForce.
 type job struct {
-	path      string
+	path      string // as the caller gave it
 	mounter   mountutils.Interface
-	extensive bool
-	// These are CleanupMountWithForce's.
-	forcer        mountutils.MounterForceUnmounter
+	extensive bool // the extensiveMountPointCheck argument
+
+	// The next three fields are set only by CleanupMountWithForce.
+	forcer        mountutils.MounterForceUnmounter // the same value as mounter
 	umountTimeout time.Duration
-	force         mount.When
+	force         mount.When // when to use MNT_FORCE; set only for the stock mounter
 
-	// How long a blocked lookup is waited for, and how long a blocked unmount.
-	lookupTimeout, stallTimeout time.Duration
+	lookupTimeout time.Duration // how long resolve waits for a blocked path lookup
+	stallTimeout  time.Duration // how long to wait for any other blocked call, such as an unmount
 
-	pool     *worker.Pool
-	absolute string        // the path, with its symlinks left in
-	resolved rootpath.Root // where it leads
+	pool     *worker.Pool  // runs the calls that may block
+	absolute string        // path made absolute, with its symlinks unresolved
+	resolved rootpath.Root // what path leads to when all symlinks are followed
 }
 
+// run decides whether this library or mount-utils handles the job, and carries it out.
 func (j *job) run() (err error) {
-	switch _, isFake := j.mounter.(*mountutils.FakeMounter); {
+	_, isFake := j.mounter.(*mountutils.FakeMounter)
+	switch {
 	case j.path == "":
-		return nil // mount-utils finds no such file
-	case !kernel.Supported, isFake: // a test may name /dev, and must leave the machine's alone
+		return nil // mount-utils treats an empty path as missing, which is success
+	case !kernel.Supported, isFake:
+		// A test with a FakeMounter may use a path such as /dev, whose real mount must be left alone.
 		return j.callMountUtils(context.Background(), j.path)
-	case isStockMounter(j.mounter): // the usual case, which needs no lookup here
+	case isStockMounter(j.mounter):
+		// This is the usual case, and RemoveMountPoint resolves the path itself. Only a symlink, which
+		// RemoveMountPoint refuses, needs the code below.
 		if err := j.removeMountPoint(); !errors.Is(err, rootpath.ErrLink) {
 			return withoutOptionAdvice(err)
 		}
 	}
-	if j.pool, err = worker.Open(j.stallTimeout); err != nil {
+	j.pool, err = worker.Open(j.stallTimeout)
+	if err != nil {
 		return j.failure(err)
 	}
 	defer j.pool.Close()
-	if j.absolute, err = rootpath.Absolute(j.path, rootpath.Rules{ReadOnly: true}); err == nil {
+	j.absolute, err = rootpath.Absolute(j.path, rootpath.Rules{ReadOnly: true})
+	if err == nil {
 		j.resolved, err = j.resolve()
 	}
 	switch {
 	case err != nil && (isStockMounter(j.mounter) || errors.Is(err, fault.ErrInFlight)):
+		// A path whose lookup is blocked is not passed on to mount-utils, whose stat would block too.
 		return j.failure(err)
 	case err != nil, !j.resolved.Mounted && !isStockMounter(j.mounter):
+		// The mounter is a custom one, and the kernel shows no mount on the path.
 		return j.delegate()
 	case j.mounter == nil:
 		return j.failure(errNoMounter)
@@ -111,50 +151,76 @@ func (j *job) run() (err error) {
 
 var errNoMounter = fault.Invalid("the mounter is nil")
 
+// resolve looks up j.path, following symlinks. The result says whether the kernel has a mount there.
 func (j *job) resolve() (rootpath.Root, error) {
-	return rootpath.Resolve(context.Background(), j.pool.WithStallTimeout(j.lookupTimeout), j.path, rootpath.Rules{Follow: true, ReadOnly: true})
+	rules := rootpath.Rules{Follow: true, ReadOnly: true}
+	return rootpath.Resolve(context.Background(), j.pool.WithStallTimeout(j.lookupTimeout), j.path, rules)
 }
 
-// runOnWorker runs whatever may block on a worker. Retries wait for the same work on the same path.
+// runOnWorker runs work on a worker, and stops waiting if work blocks for j.stallTimeout. If an
+// earlier call is still blocked in work of the same name on the same path, runOnWorker waits for that
+// call first. So the kubelet's retries do not each block another thread.
 func (j *job) runOnWorker(name string, work func(*worker.Task) error) error {
 	return j.pool.RunExclusive(context.Background(), worker.Work{Name: name + " " + j.absolute}, work)
 }
 
+// failure wraps cause in a *mount.Error for j.path.
 func (j *job) failure(cause error) error {
 	return withoutOptionAdvice(&mount.Error{Op: "remove mount point", Path: j.path, Err: fault.Wrap(cause), Hint: fault.Hint(cause)})
 }
 
-// options has what no exported option can say.
+// options returns the unmount options for the job. The first is an internal option, because the
+// settings that imitate mount-utils have no exported equivalent.
 func (j *job) options() []mount.Option {
 	asMountUtils := unmount.NewOption("kubemount", true, func(c *unmount.Config) error {
-		c.MountPointOnly, c.AsMountUtils, c.Finally = true, true, updateUtab
-		// The end of a symlink stays, but other pods' layers are to be spared there too.
+		c.MountPointOnly = true
+		c.AsMountUtils = true
+		c.Finally = updateUtab
+		// Removes matters only when the path is a symlink; otherwise package cleanup overwrites it. It
+		// returns false because a symlink's target is not removed. It is set nevertheless, because a
+		// non-nil Removes selects the stricter rule that spares the mounts stacked on other pods' targets.
 		c.Removes = func(string) bool { return false }
 		return nil
 	})
 	mounter := mount.System()
 	if !isStockMounter(j.mounter) {
-		mounter = customUnmounter{mounter, j}
+		mounter = customUnmounter{system: mounter, job: j}
 	}
-	return []mount.Option{mount.Option(asMountUtils), mount.WithMounter(mounter), mount.StallTimeout(j.stallTimeout), mount.Force(j.force)}
+	return []mount.Option{
+		mount.Option(asMountUtils), mount.WithMounter(mounter), mount.StallTimeout(j.stallTimeout), mount.Force(j.force),
+	}
 }
 
-// customUnmounter is the system's mounter, with the driver's own in the place of umount2.
+// customUnmounter is a mount.Mounter that unmounts through the job's custom mounter. It lists mounts
+// and changes propagation with system calls, so the kernel decides whether an unmount has worked.
 type customUnmounter struct {
-	mount.Mounter
-	job *job
+	system mount.Mounter
+	job    *job
 }
 
-func (d customUnmounter) Unmount(ctx context.Context, m mount.Mount, _ mount.Mode) error {
-	switch err := cmp.Or(checkPath(ctx, m), ctx.Err()); {
-	case err != nil:
+func (c customUnmounter) List(ctx context.Context, q mount.Query) ([]mount.Mount, error) {
+	return c.system.List(ctx, q)
+}
+
+func (c customUnmounter) MakeSlave(ctx context.Context, m mount.Mount) error {
+	return c.system.MakeSlave(ctx, m)
+}
+
+// Unmount has the custom mounter unmount m. That mounter is given only a path, so Unmount first checks
+// that the path still leads to m, and that ctx has not ended during the check.
+func (c customUnmounter) Unmount(ctx context.Context, m mount.Mount, _ mount.Mode) error {
+	if err := cmp.Or(checkPath(ctx, m), ctx.Err()); err != nil {
 		return err
-	case d.job.forcer != nil:
-		return withErrno(d.job.forcer.UnmountWithForce(m.Path, d.job.umountTimeout), m.Path)
 	}
-	return withErrno(d.job.mounter.Unmount(m.Path), m.Path)
+	if c.job.forcer != nil {
+		return withErrno(c.job.forcer.UnmountWithForce(m.Path, c.job.umountTimeout), m.Path)
+	}
+	return withErrno(c.job.mounter.Unmount(m.Path), m.Path)
 }
 
+// removeMountPoint unmounts and removes j.path with cleanup.RemoveMountPoint. A custom mounter must
+// also agree that the path is unmounted. A guard checks that, because guards run again between the
+// unmount and the removal.
 func (j *job) removeMountPoint() error {
 	opts := []cleanup.Option{cleanup.WithUnmount(j.options()...)}
 	if !isStockMounter(j.mounter) {
@@ -163,13 +229,15 @@ func (j *job) removeMountPoint() error {
 	return cleanup.RemoveMountPoint(context.Background(), j.path, opts...)
 }
 
+// unmountTargetAndRemoveLink handles a j.path that is a symlink, as mount-utils does: it unmounts the
+// link's target and removes the link. The target directory or file stays.
 func (j *job) unmountTargetAndRemoveLink() error {
 	defer updateUtab(j.pool, j.resolved.Path)
 	if err := mount.UnmountTree(context.Background(), j.path, append(j.options(), mount.FollowRoot())...); err != nil {
 		return err
 	}
 	if j.resolved.Missing {
-		return nil // mount-utils takes a link that leads nowhere for a missing path
+		return nil // mount-utils treats a dangling symlink as a missing path, and leaves the link
 	}
 	err := j.requireMounterAgrees()
 	if err == nil {
@@ -177,6 +245,8 @@ func (j *job) unmountTargetAndRemoveLink() error {
 			if t.Ctx.Err() != nil {
 				return t.Ctx.Err()
 			}
+			// With a trailing slash, the path would not name the link itself. Unwrap reduces the
+			// *fs.PathError to its errno, since j.failure adds the path.
 			return errors.Unwrap(os.Remove(strings.TrimRight(j.absolute, "/")))
 		})
 	}

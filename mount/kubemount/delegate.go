@@ -15,12 +15,15 @@ import (
 	"github.com/teardown/teardown/mount"
 )
 
-// This file has what a driver's own mounter is asked. It may be a test's fake, or work in
-// another namespace, so its word counts where the kernel has no mount.
+// This file handles a custom mounter on a path where the kernel has no mount. Such a mounter may be
+// a test's mock, or may work in another mount namespace, so it can know of a mount that the kernel
+// does not show here. Its answers are therefore trusted.
 
-// delegate hands a path on which the kernel has no mount to mount-utils.
+// delegate passes the job on to mount-utils, on a worker, and returns mount-utils' error unchanged.
+// It is for a path on which the kernel shows no mount.
 func (j *job) delegate() error {
-	// An earlier call's unmount may have left the table, and still be writing.
+	// A mount leaves the mount table before umount2 has finished flushing it. Wait for any unmount that
+	// an earlier call still has in flight, so that a retry does not report success too early.
 	if j.resolved.Path != "" {
 		for _, unmount := range j.pool.InFlight("", j.resolved.Path) {
 			if err := j.pool.Await(context.Background(), unmount); err != nil {
@@ -30,7 +33,8 @@ func (j *job) delegate() error {
 	}
 	var result error
 	err := j.runOnWorker("clean up", func(t *worker.Task) error {
-		// mount-utils would delete it, also on the retry of a call that had refused to.
+		// mount-utils would delete a file that contains data. That includes the case where an earlier
+		// call unmounted the file and refused to delete it, and this call is the retry.
 		if info, err := os.Lstat(j.absolute); err == nil && info.Mode().IsRegular() && info.Size() > 0 {
 			return remove.ErrHasData
 		}
@@ -43,8 +47,10 @@ func (j *job) delegate() error {
 	return result
 }
 
-// pathForWorker is the path as it was given, which a mock expects, unless it is relative and the
-// worker has another working directory than the caller.
+// pathForWorker returns the path to give to the mounter, and must be called on the worker. That is
+// normally the path as the caller gave it, which is what a mock expects. But a relative path would
+// name another file if the worker's working directory differs from that of the caller's thread. In
+// that case pathForWorker returns the absolute path.
 func (j *job) pathForWorker() string {
 	if absolute, _ := rootpath.Absolute(j.path, rootpath.Rules{ReadOnly: true}); absolute != j.absolute {
 		return j.absolute
@@ -52,11 +58,13 @@ func (j *job) pathForWorker() string {
 	return j.path
 }
 
+// callMountUtils calls mount-utils' CleanupMountWithForce or CleanupMountPoint, whichever the job
+// replaces. It does not call either if path is missing or ctx has ended.
 func (j *job) callMountUtils(ctx context.Context, path string) error {
 	switch exists, err := mountutils.PathExists(path); {
 	case !exists && err == nil:
-		return nil // mount-utils would print a warning
-	case ctx.Err() != nil: // the stat was blocked, and the call has returned
+		return nil // mount-utils would also return nil, but would log a warning
+	case ctx.Err() != nil: // the stat was blocked for so long that the caller has stopped waiting
 		return ctx.Err()
 	case j.mounter == nil:
 		return j.failure(errNoMounter)
@@ -66,12 +74,15 @@ func (j *job) callMountUtils(ctx context.Context, path string) error {
 	return mountutils.CleanupMountPoint(path, j.mounter, j.extensive)
 }
 
-// requireMounterAgrees makes the check that mount-utils makes after its unmount, once the kernel
-// has no mount on the path. The removal would detach what the mounter still has elsewhere.
+// requireMounterAgrees returns an error if the kernel has no mount on the path, but the custom mounter
+// says that the path is still mounted. mount-utils makes the same check after its unmount. The mounter
+// may see a mount in another namespace, which removing the mount point would detach.
 func (j *job) requireMounterAgrees() error {
 	if isStockMounter(j.mounter) {
 		return nil
 	}
+	// While the kernel has a mount on the path, there is nothing to ask. This is the case when the
+	// function runs as a guard before the unmount.
 	if now, err := j.resolve(); err != nil || now.Mounted {
 		return err
 	}
@@ -87,6 +98,8 @@ func (j *job) requireMounterAgrees() error {
 	})
 }
 
+// mounterSaysMounted reports whether the mounter considers path a mount point. It chooses the check as
+// mount-utils does, and returns false without asking if the mounter says that the check can be skipped.
 func (j *job) mounterSaysMounted(path string) (bool, error) {
 	switch {
 	case j.mounter.CanSafelySkipMountPointCheck():

@@ -8,8 +8,10 @@ import (
 	"github.com/teardown/teardown/internal/fault"
 )
 
-// errnoPhrases are how umount words an errno, in lower case. util-linux has words of its own for
-// some. For the others, and in BusyBox, they are glibc's or musl's.
+// errnoPhrases maps the messages of the umount program, in lower case, to errnos. util-linux has its
+// own wording for some errnos. For the others, and always in BusyBox, the message is the strerror text
+// of glibc or musl. The first match wins, so "block devices are not permitted" has to come before "not
+// permitted".
 var errnoPhrases = []struct {
 	text  string
 	errno syscall.Errno
@@ -36,8 +38,12 @@ var errnoPhrases = []struct {
 	{"host is unreachable", syscall.EHOSTUNREACH},
 }
 
-// withErrno recovers the errno that running umount loses, and quotes the message,
-// which has several lines and the raw path in it.
+// withErrno converts an error from a mount-utils mounter's unmount of path. It returns nil for nil.
+//
+// mount-utils runs the umount program and returns only its output. withErrno recovers the errno from
+// that text, so that errors.Is(err, syscall.EBUSY) works and a busy mount is retried. It quotes a
+// message that contains control characters, since the output has several lines and includes the raw
+// path. It also marks the error with fault.ErrPlainOnly, so that no hint suggests Detach.
 func withErrno(err error, path string) error {
 	if err == nil {
 		return nil
@@ -46,12 +52,15 @@ func withErrno(err error, path string) error {
 	if strings.ContainsFunc(text, func(r rune) bool { return r < ' ' || r == 0x7f }) {
 		text = fault.Quote(text)
 	}
-	if errno := syscall.Errno(0); !errors.As(err, &errno) {
+	var errno syscall.Errno
+	if !errors.As(err, &errno) {
+		// Remove the path first, or a directory named "is busy" would be read as EBUSY.
 		err = errors.Join(err, errnoIn(strings.ReplaceAll(err.Error(), path, "")))
 	}
 	return fault.Wrap(fault.New(err, text, fault.Hint(err)), fault.ErrPlainOnly)
 }
 
+// errnoIn returns the errno of the first entry of errnoPhrases that occurs in message, or nil.
 func errnoIn(message string) error {
 	for _, phrase := range errnoPhrases {
 		if strings.Contains(strings.ToLower(message), phrase.text) {

@@ -16,20 +16,22 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// The mount program notes the options that the kernel does not know, such as _netdev, in a
-// file with one line for each mount. The umount program takes the line out again:
+// The mount program records options that the kernel does not know, such as _netdev, in
+// /run/mount/utab, and the umount program removes the record again. This package unmounts without
+// running umount, so it has to remove the record itself. The file has one line for each such mount:
 //
 //	SRC=/dev/sdb TARGET=/var/lib/kubelet/a\040b ROOT=/ OPTS=_netdev
 
-// updateUtab takes out the target's lines if nothing is mounted there any more. As with umount, a
-// file that cannot be written fails no call: the mount has gone, and a retry would not help.
+// updateUtab removes the lines for target from utab, unless target is still a mount point. It ignores
+// all errors, as umount does: the unmount itself has succeeded, and a retry would not help.
 func updateUtab(pool *worker.Pool, target string) {
 	utab := cmp.Or(os.Getenv("LIBMOUNT_UTAB"), "/run/mount/utab")
 	_ = pool.RunExclusive(context.Background(), worker.Work{Name: "update utab for " + target}, func(t *worker.Task) error {
 		if _, found := utabWithout(utab, target); !found {
 			return nil
 		}
-		// libmount locks this file, since it replaces the other.
+		// Take the lock that libmount, the library behind mount and umount, takes. The lock is on a
+		// separate file because every update replaces utab with a new file.
 		lock, err := os.OpenFile(utab+".lock", os.O_RDWR|os.O_CREATE, 0o644)
 		if err != nil {
 			return err
@@ -38,10 +40,12 @@ func updateUtab(pool *worker.Pool, target string) {
 		if err := sys.Retry(func() error { return unix.Flock(int(lock.Fd()), unix.LOCK_EX) }); err != nil {
 			return err
 		}
-		// Asked under the lock, so that the line of a mount that has just been made stays.
+		// Check for a mount only while holding the lock. Otherwise mount could mount the target again and
+		// add its line right after the check, and that new line would be removed.
 		if mounted, err := isMountPoint(t, target); mounted || err != nil {
 			return err
 		}
+		// Read the file again, since it may have changed before the lock was taken.
 		if rest, found := utabWithout(utab, target); found && t.Ctx.Err() == nil {
 			return replaceFile(utab, rest)
 		}
@@ -49,7 +53,8 @@ func updateUtab(pool *worker.Pool, target string) {
 	})
 }
 
-// utabWithout returns the text of the file without the target's lines, and whether it has any.
+// utabWithout reads the file utab and returns its text without the lines for target. found reports
+// whether there were any such lines, and is false if the file cannot be read.
 func utabWithout(utab, target string) (rest string, found bool) {
 	text, err := os.ReadFile(utab)
 	if err != nil {
@@ -65,7 +70,8 @@ func utabWithout(utab, target string) (rest string, found bool) {
 	return kept.String(), kept.Len() < len(text)
 }
 
-// isMountPoint asks the mount nothing.
+// isMountPoint reports whether the kernel has a mount on path, and returns false for a missing path. It
+// sends no request to the mounted filesystem, which may be hung.
 func isMountPoint(t *worker.Task, path string) (mounted bool, err error) {
 	dir, name, err := sys.OpenPathParent(path)
 	if err == nil {
@@ -78,7 +84,8 @@ func isMountPoint(t *worker.Task, path string) (mounted bool, err error) {
 	return mounted, err
 }
 
-// replaceFile renames a new file into place, because libmount reads without the lock.
+// replaceFile replaces the contents of path atomically, by renaming a new file over it. libmount reads
+// utab without taking the lock, and must never see a half-written file.
 func replaceFile(path, text string) error {
 	file, err := os.CreateTemp(filepath.Dir(path), filepath.Base(path)+".")
 	if err != nil {
