@@ -17,77 +17,91 @@ import (
 	"github.com/teardown/teardown/internal/mounttree"
 )
 
-// This file has what /sys shows of block devices. Without /sys there seem to be none.
+// This file reads information about block devices from /sys. If /sys is not mounted, the functions
+// find no devices and return no error.
 
 const blockDir = "/sys/class/block/"
 
-// LoopFiles returns the path of each loop device's backing file, by the device's name.
+// LoopFiles maps the name of each loop device that is in use, such as "loop0", to the path of the
+// device's backing file.
 func LoopFiles() (map[string]string, error) {
-	var r sysfs
+	var sysfs sysfsReader
 	files := map[string]string{}
-	for _, name := range r.list("/sys/block") {
+	for _, name := range sysfs.list("/sys/block") {
 		if !strings.HasPrefix(name, "loop") {
 			continue
 		}
-		if file := r.read(blockDir + name + "/loop/backing_file"); file != "" {
+		if file := sysfs.read(blockDir + name + "/loop/backing_file"); file != "" {
 			files[name] = file
 		}
 	}
-	return files, r.err
+	return files, sysfs.err
 }
 
-// BlockName returns the kernel's name for a device number, such as "sdb1", or "".
+// BlockName returns the kernel's name for a block device number, such as "sdb1". It returns "" if
+// /sys does not list the device.
 func BlockName(device uint64) string {
 	link, _ := Readlink(unix.AT_FDCWD, fmt.Sprintf("/sys/dev/block/%d:%d", unix.Major(device), unix.Minor(device)))
 	_, name := path.Split(link)
 	return name
 }
 
-// A BlockStack is a block device, its partitions, and all the devices that are built on those.
+// A BlockStack is a block device, its partitions, and all the devices that are built on any of
+// them. An example is sdb, its partition sdb1, and an LVM volume on sdb1.
 type BlockStack struct {
-	// Numbers and Nodes have each one's device number, and its usual paths in /dev.
+	// Numbers holds the device number of every device in the stack.
 	Numbers map[uint64]bool
-	Nodes   map[string]bool
-	// Above has the paths of the devices that are built on another, as by device-mapper or md.
+	// Nodes holds the usual /dev paths of every device in the stack. If one of the devices belongs
+	// to a btrfs filesystem, Nodes also holds the other devices of that filesystem.
+	Nodes map[string]bool
+	// Above lists the /dev paths of the devices that are built on another device of the stack, as
+	// device-mapper and md devices are.
 	Above []string
 }
 
-// StackOn returns the stack on the device with that name.
+// StackOn returns the BlockStack whose bottom device has the given kernel name, such as "sdb". The
+// stack is empty if name is "" or the device does not exist.
 func StackOn(name string) (BlockStack, error) {
-	var r sysfs
+	var sysfs sysfsReader
 	s := BlockStack{Numbers: map[uint64]bool{}, Nodes: map[string]bool{}}
 	if name != "" {
-		s.add(&r, name)
+		s.add(&sysfs, name)
 	}
-	return s, r.err
+	return s, sysfs.err
 }
 
-func (s *BlockStack) add(r *sysfs, name string) {
+// add adds the named device to the stack, and then, recursively, the device's partitions and the
+// devices that are built on it.
+func (s *BlockStack) add(sysfs *sysfsReader, name string) {
 	var major, minor uint32
-	if _, err := fmt.Sscanf(r.read(blockDir+name+"/dev"), "%d:%d", &major, &minor); err != nil {
+	if _, err := fmt.Sscanf(sysfs.read(blockDir+name+"/dev"), "%d:%d", &major, &minor); err != nil {
 		return
 	}
 	s.Numbers[unix.Mkdev(major, minor)] = true
-	// The table names only one of the devices of a btrfs.
+	// A btrfs filesystem can span several devices, and the mount table gives only one of them as
+	// the mount's source. Record them all, so that Holds recognizes the mount by any of them.
 	members := []string{name}
 	if found, _ := filepath.Glob("/sys/fs/btrfs/*/devices/" + name); len(found) > 0 {
-		members = r.list(path.Dir(found[0]))
+		members = sysfs.list(path.Dir(found[0]))
 	}
-	for _, each := range members {
-		s.Nodes["/dev/"+each], s.Nodes[r.node(each)] = true, true
+	for _, member := range members {
+		s.Nodes["/dev/"+member] = true
+		s.Nodes[sysfs.devPath(member)] = true
 	}
-	for _, entry := range r.list(blockDir + name) {
-		if strings.HasPrefix(entry, name) { // a partition
-			s.add(r, entry)
+	for _, entry := range sysfs.list(blockDir + name) {
+		if strings.HasPrefix(entry, name) { // a partition, such as sdb1 in the directory of sdb
+			s.add(sysfs, entry)
 		}
 	}
-	for _, holder := range r.list(blockDir + name + "/holders") {
-		s.Above = append(s.Above, r.node(holder))
-		s.add(r, holder)
+	for _, above := range sysfs.list(blockDir + name + "/holders") {
+		s.Above = append(s.Above, sysfs.devPath(above))
+		s.add(sysfs, above)
 	}
 }
 
-// LoopsOn returns the loop devices that are set up on a device of the stack, which they do not claim.
+// LoopsOn returns the /dev paths of the loop devices whose backing file is a device of the stack,
+// as after "losetup -f /dev/sdb". A loop device does not open its backing device exclusively, so
+// neither BlockStack.Above nor an open with O_EXCL reveals it.
 func LoopsOn(s BlockStack) (nodes []string, err error) {
 	files, err := LoopFiles()
 	for _, name := range slices.Sorted(maps.Keys(files)) {
@@ -98,37 +112,44 @@ func LoopsOn(s BlockStack) (nodes []string, err error) {
 	return nodes, err
 }
 
-// Holds reports whether m is a mount of a filesystem in the stack. btrfs has device numbers of its own.
+// Holds reports whether m's filesystem is stored on a device of the stack. A btrfs mount is matched
+// by its source path, because the device number that btrfs reports is not that of a block device.
 func (s BlockStack) Holds(m *mounttree.Mount) bool {
 	return s.Numbers[unix.Mkdev(m.Major, m.Minor)] || m.FSType == "btrfs" && s.Nodes[m.Source]
 }
 
-// sysfs reads as empty what is not there, since a device may go at any moment.
-type sysfs struct{ err error }
+// A sysfsReader reads files and directories in /sys. It treats a missing or forbidden one as empty,
+// because a device can be removed at any moment.
+type sysfsReader struct {
+	err error // the first failure that had another cause, such as EMFILE
+}
 
-func (r *sysfs) note(err error) {
+// recordError stores the errno of a failed read in r.err, unless an error is stored already or the
+// errno only means that the file or its device is missing or forbidden.
+func (r *sysfsReader) recordError(err error) {
 	if !fault.IsAny(err, unix.ENODEV, unix.ENXIO) {
-		r.err = cmp.Or(r.err, unlessAbsent(errors.Unwrap(err)))
+		r.err = cmp.Or(r.err, ignoreAbsent(errors.Unwrap(err)))
 	}
 }
 
-func (r *sysfs) read(file string) string {
+func (r *sysfsReader) read(file string) string {
 	text, err := os.ReadFile(file)
-	r.note(err)
+	r.recordError(err)
 	return strings.TrimSuffix(string(text), "\n")
 }
 
-func (r *sysfs) list(dir string) (names []string) {
+func (r *sysfsReader) list(dir string) (names []string) {
 	entries, err := os.ReadDir(dir)
-	r.note(err)
+	r.recordError(err)
 	for _, entry := range entries {
 		names = append(names, entry.Name())
 	}
 	return names
 }
 
-// node returns the path by which people know a device.
-func (r *sysfs) node(name string) string {
+// devPath returns the path under which users know the named device: /dev/mapper/vg-data for a
+// device-mapper device such as dm-0, and /dev/<name> for any other device.
+func (r *sysfsReader) devPath(name string) string {
 	if mapped := r.read(blockDir + name + "/dm/name"); mapped != "" {
 		return "/dev/mapper/" + mapped
 	}

@@ -1,9 +1,7 @@
 package sys
 
 import (
-	"encoding/binary"
 	"fmt"
-	"iter"
 	"sync"
 	"sync/atomic"
 
@@ -12,13 +10,19 @@ import (
 	"github.com/teardown/teardown/internal/fault"
 )
 
-// Retry repeats a call for as long as it is interrupted.
+// This file has the rules for making a system call and for interpreting its errno, and the plain
+// wrappers that need nothing more than those rules.
+
+// noFD is the value of a file descriptor variable that holds no descriptor.
+const noFD = -1
+
+// Retry runs call until it returns something other than EINTR.
 func Retry(call func() error) error {
 	_, err := RetryCount(func() (int, error) { return 0, call() })
 	return err
 }
 
-// RetryCount is Retry for a call that returns a descriptor or a length.
+// RetryCount runs a call that returns a descriptor or a length until the error is not EINTR.
 func RetryCount(call func() (int, error)) (int, error) {
 	for {
 		if n, err := call(); err != unix.EINTR {
@@ -27,154 +31,116 @@ func RetryCount(call func() (int, error)) (int, error) {
 	}
 }
 
-// An optional is a system call that came with that release of Linux, and that a sandbox may forbid.
-// Only ENOSYS is remembered: EPERM may be about one file or one thread.
-type optional struct {
-	major, minor int
-	absent       atomic.Bool
+// An optionalSyscall is a system call that older kernels lack and that a sandbox may forbid.
+type optionalSyscall struct {
+	major, minor int // the Linux release that added the call
+	// gaveENOSYS is set once the call has failed with ENOSYS, so that it is not made again. EPERM
+	// is not remembered, because it may apply to only one file or one thread.
+	gaveENOSYS atomic.Bool
 }
 
 var (
-	statxCall     = optional{major: 4, minor: 11}
-	openTreeCall  = optional{major: 5, minor: 2}
-	openat2Call   = optional{major: 5, minor: 6}
-	pidfdCalls    = optional{major: 5, minor: 6}
-	statmountCall = optional{major: 6, minor: 8} // and listmount
+	statxCall     = optionalSyscall{major: 4, minor: 11}
+	openTreeCall  = optionalSyscall{major: 5, minor: 2}
+	openat2Call   = optionalSyscall{major: 5, minor: 6}
+	pidfdCalls    = optionalSyscall{major: 5, minor: 6} // pidfd_open together with pidfd_getfd
+	statmountCall = optionalSyscall{major: 6, minor: 8} // statmount and listmount
 )
 
-// try never makes a call that is newer than the kernel. A seccomp filter of the kernel's age
-// does not know it either, and systemd's kills the process for that.
-func (o *optional) try(call func() (int, error)) (int, error) {
-	if o.absent.Load() || !KernelAtLeast(o.major, o.minor) {
-		return none, unix.ENOSYS
+// try runs call, which makes the system call, and retries EINTR. It returns ENOSYS without running
+// call if the kernel's release is older than the system call, or if the call gave ENOSYS before.
+//
+// Trying the call on an old kernel to see whether it fails would not be safe. A seccomp filter that
+// is as old as the kernel does not know the call either, and may kill the process for it. For
+// example, on RHEL 8 (Linux 4.18) openat2 kills a systemd unit that has SystemCallFilter= set.
+func (o *optionalSyscall) try(call func() (int, error)) (int, error) {
+	if o.gaveENOSYS.Load() || !KernelAtLeast(o.major, o.minor) {
+		return noFD, unix.ENOSYS
 	}
 	n, err := RetryCount(call)
 	if err == unix.ENOSYS {
-		o.absent.Store(true)
+		o.gaveENOSYS.Store(true)
 	}
 	return n, err
 }
 
-func unavailable(err error) bool { return err == unix.ENOSYS || err == unix.EPERM }
+// isSyscallUnavailable reports whether err is what an old kernel (ENOSYS) or a seccomp filter
+// (ENOSYS or EPERM) returns for a system call that it does not offer. Callers then use a fallback.
+func isSyscallUnavailable(err error) bool { return err == unix.ENOSYS || err == unix.EPERM }
 
-// absent reports whether err says that this system lacks something, or forbids it.
-// Any other error is a failure to look, and must never read as "nothing there".
-func absent(err error) bool {
-	return fault.IsAny(err, unix.ENOSYS, unix.EPERM, unix.EACCES, unix.ENOENT, unix.ENOTDIR, unix.EOPNOTSUPP, unix.EOVERFLOW, unix.EINVAL)
+// isAbsent reports whether err means that a file or a feature is missing or forbidden on this
+// system. Other errors, such as EMFILE and EIO, mean that the check itself failed. Callers must
+// report those errors and not conclude that there was nothing to find.
+func isAbsent(err error) bool {
+	return fault.IsAny(err,
+		unix.ENOSYS, unix.EPERM, unix.EACCES, unix.ENOENT, unix.ENOTDIR, unix.EOPNOTSUPP, unix.EOVERFLOW, unix.EINVAL)
 }
 
-// IsOutOfResources reports whether err is for want of descriptors or memory, and so says
-// nothing about what was looked at.
-func IsOutOfResources(err error) bool {
-	return err == unix.EMFILE || err == unix.ENFILE || err == unix.ENOMEM
-}
-
-func unlessAbsent(err error) error {
-	if err == nil || absent(err) {
+// ignoreAbsent returns nil if err only means that a file or a feature is missing or forbidden, and
+// returns any other error unchanged.
+func ignoreAbsent(err error) error {
+	if err == nil || isAbsent(err) {
 		return nil
 	}
 	return err
 }
 
-// Close closes a descriptor that was not written to.
+// IsOutOfResources reports whether err means that file descriptors or memory ran out. Such an error
+// says nothing about the file that the failed call was given.
+func IsOutOfResources(err error) bool {
+	return err == unix.EMFILE || err == unix.ENFILE || err == unix.ENOMEM
+}
+
+// KernelAtLeast reports whether the release that uname(2) gives is major.minor or later.
+func KernelAtLeast(major, minor int) bool {
+	haveMajor, haveMinor := kernelRelease()
+	return haveMajor > major || haveMajor == major && haveMinor >= minor
+}
+
+// kernelRelease returns the first two numbers of the kernel's release. If uname fails, it returns
+// 0.0, so that no optional system call is tried.
+var kernelRelease = sync.OnceValues(func() (major, minor int) {
+	var name unix.Utsname
+	_ = unix.Uname(&name)
+	_, _ = fmt.Sscanf(unix.ByteSliceToString(name.Release[:]), "%d.%d", &major, &minor)
+	return major, minor
+})
+
+// Close closes fd and ignores any error. Use it only for descriptors that were not written to.
 func Close(fd int) { _ = unix.Close(fd) }
 
-// Open opens name in dir.
+// Open opens name relative to dir with openat(2), adding O_CLOEXEC to flags.
 func Open(dir int, name string, flags int) (int, error) {
 	return RetryCount(func() (int, error) { return unix.Openat(dir, name, flags|unix.O_CLOEXEC, 0) })
 }
 
-// OpenPath opens name itself, be it a symlink, without reading it or asking its
-// filesystem anything. Without O_DIRECTORY an automount is not triggered.
-func OpenPath(dir int, name string) (int, error) { return Open(dir, name, unix.O_PATH|unix.O_NOFOLLOW) }
-
-// Dup duplicates a descriptor.
+// Dup returns a close-on-exec duplicate of fd.
 func Dup(fd int) (int, error) { return unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0) }
 
-// CloseKeepingNumber closes what fd stands for, but keeps its number taken by something that no path
-// leads through. So it is safe while another thread may still use that number.
+// CloseKeepingNumber releases the file that fd refers to, but keeps the descriptor number in use by
+// replacing the file with an eventfd. The caller must still close fd later. If no eventfd can be
+// created, fd is left unchanged.
+//
+// Unlike Close, this is safe while another thread may be about to use /proc/self/fd/<fd>/name.
+// That lookup fails with ENOTDIR. After a Close, the number could be reused for another directory,
+// and the lookup would reach an unrelated file.
 func CloseKeepingNumber(fd int) {
-	if inert, err := unix.Eventfd(0, unix.EFD_CLOEXEC); err == nil {
-		_ = unix.Dup3(inert, fd, unix.O_CLOEXEC)
-		Close(inert)
+	if placeholder, err := unix.Eventfd(0, unix.EFD_CLOEXEC); err == nil {
+		_ = unix.Dup3(placeholder, fd, unix.O_CLOEXEC)
+		Close(placeholder)
 	}
 }
 
-// Readlink reads the symlink name in dir.
+// Readlink returns the target of the symlink name in dir.
 func Readlink(dir int, name string) (string, error) {
 	var buffer [unix.PathMax]byte
 	n, err := RetryCount(func() (int, error) { return unix.Readlinkat(dir, name, buffer[:]) })
 	return string(buffer[:max(n, 0)]), err
 }
 
-// Stat is fstat. It asks the server of a network filesystem.
+// Stat calls fstat(2). On a network filesystem that contacts the server, and blocks if the server
+// is hung.
 func Stat(fd int) (st unix.Stat_t, err error) {
 	err = Retry(func() error { return unix.Fstat(fd, &st) })
 	return st, err
 }
-
-// KernelAtLeast goes by the release that uname gives.
-func KernelAtLeast(major, minor int) bool {
-	haveMajor, haveMinor := release()
-	return haveMajor > major || haveMajor == major && haveMinor >= minor
-}
-
-var release = sync.OnceValues(func() (major, minor int) {
-	var name unix.Utsname
-	_ = unix.Uname(&name) // a failure reads as 0.0
-	_, _ = fmt.Sscanf(unix.ByteSliceToString(name.Release[:]), "%d.%d", &major, &minor)
-	return major, minor
-})
-
-// An DirEntry is one name in a directory.
-type DirEntry struct {
-	Name  string
-	Inode uint64 // of the entry itself, whatever is mounted on it
-	Type  uint8  // a DT_ value; some filesystems only ever give DT_UNKNOWN
-	Next  int64  // where to seek to continue the listing after this entry
-}
-
-// A Batch is the result of one getdents call. It is empty at the end of a listing.
-type Batch []byte
-
-// ReadBatch reads the next entries of dir into buffer.
-func ReadBatch(dir int, buffer []byte) (Batch, error) {
-	n, err := RetryCount(func() (int, error) { return unix.Getdents(dir, buffer) })
-	return buffer[:max(n, 0)], err
-}
-
-// ReadDir visits the entries of dir other than "." and "..", for as long as visit wants more.
-func ReadDir(dir int, buffer []byte, visit func(DirEntry) (more bool)) error {
-	for {
-		batch, err := ReadBatch(dir, buffer)
-		if len(batch) == 0 {
-			return err
-		}
-		for entry := range batch.Entries() {
-			if !entry.IsDot() && !visit(entry) {
-				return nil
-			}
-		}
-	}
-}
-
-// Entries yields the batch's entries, "." and ".." included.
-func (b Batch) Entries() iter.Seq[DirEntry] {
-	// The layout of struct linux_dirent64, the same on every architecture.
-	const offsetAt, lengthAt, typeAt, nameAt = 8, 16, 18, 19
-	return func(yield func(DirEntry) bool) {
-		for rest := b; len(rest) > 0; {
-			record := rest[:binary.NativeEndian.Uint16(rest[lengthAt:])]
-			rest = rest[len(record):]
-			if !yield(DirEntry{unix.ByteSliceToString(record[nameAt:]), binary.NativeEndian.Uint64(record), record[typeAt], int64(binary.NativeEndian.Uint64(record[offsetAt:]))}) {
-				return
-			}
-		}
-	}
-}
-
-// IsDot reports whether the entry is "." or "..".
-func (e DirEntry) IsDot() bool { return e.Name == "." || e.Name == ".." }
-
-// MayBeDir reports whether the listing allows that the entry is a directory.
-func (e DirEntry) MayBeDir() bool { return e.Type == unix.DT_DIR || e.Type == unix.DT_UNKNOWN }

@@ -6,71 +6,93 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// This file has every system call by which the library changes a mount or a file. A test keeps it so.
+// This file has every system call with which unmounting and removal change a mount or a file.
+// TestSourceHasDestructiveCallsInOneFile fails if such a call appears in another file.
 
-// Unmount is umount2. It is not repeated after EINTR, since the caller has to check its context first.
+// Unmount calls umount2(2). It does not retry EINTR, because the caller must check that its context
+// has not ended before each new attempt.
 func Unmount(path string, flags int) error { return unix.Unmount(path, flags) }
 
-// MakeRslave is mount --make-rslave.
+// MakeRslave does what "mount --make-rslave path" does. Afterwards, unmounts inside the mount at
+// path do not propagate to other mounts. See mount_namespaces(7).
 func MakeRslave(path string) error { return unix.Mount("", path, "", unix.MS_REC|unix.MS_SLAVE, "") }
 
-// Unlink removes a non-directory. On a mount point it fails with EBUSY.
+// Unlink removes name, which must not be a directory, from dir. It fails with EBUSY if name is a
+// mount point in the calling thread's mount namespace. If name is a mount point only in other
+// namespaces, Unlink succeeds and the kernel detaches those mounts (vfs_unlink in fs/namei.c).
 func Unlink(dir int, name string) error {
 	return Retry(func() error { return unix.Unlinkat(dir, name, 0) })
 }
 
-// Rmdir removes an empty directory. On a mount point it fails with EBUSY.
+// Rmdir removes the empty directory name from dir. It fails with EBUSY if name is a mount point in
+// the calling thread's mount namespace. If name is a mount point only in other namespaces, Rmdir
+// succeeds and the kernel detaches those mounts (vfs_rmdir in fs/namei.c).
 func Rmdir(dir int, name string) error {
 	return Retry(func() error { return unix.Unlinkat(dir, name, unix.AT_REMOVEDIR) })
 }
 
-// GrantOwnerAccess gives a directory's owner all rights to it, and reports
-// whether that changed it. fd may be a pin.
-func (v *Namespace) GrantOwnerAccess(fd int) bool {
+// GrantOwnerAccess does "chmod u+rwx" on the directory fd, and reports whether it changed the mode.
+// It does nothing if fd is not a directory. fd may be an O_PATH descriptor.
+func (ns *Namespace) GrantOwnerAccess(fd int) bool {
 	st, err := Stat(fd)
 	if err != nil || st.Mode&unix.S_IFMT != unix.S_IFDIR || st.Mode&unix.S_IRWXU == unix.S_IRWXU {
 		return false
 	}
-	path, err := v.ProcFDPath(fd) // fchmod takes no pin, and an unreadable directory gives nothing better
+	// Change the mode through /proc/self/fd. fchmod(2) rejects O_PATH descriptors, and a directory
+	// without read permission can be opened only with O_PATH.
+	path, err := ns.ProcFDPath(fd)
 	return err == nil && unix.Chmod(path, st.Mode&^unix.S_IFMT|unix.S_IRWXU) == nil
 }
 
-// ClearLockFlags clears the immutable and append-only flags, and reports whether
-// that changed anything. It leaves a file with other hard links alone, because
-// they share the flags. fd may be a pin.
-func (v *Namespace) ClearLockFlags(fd int) bool {
-	return v.ifLocked(fd, func(file int, flags uint32) bool {
+// ClearLockFlags clears the immutable and append-only flags of fd, as "chattr -i -a" does, and
+// reports whether it cleared any. fd may be an O_PATH descriptor.
+//
+// A file with several hard links is left unchanged. The flags belong to the inode, so clearing them
+// would also unprotect the other links, which may lie outside the directory being removed.
+func (ns *Namespace) ClearLockFlags(fd int) bool {
+	return ns.withLockedFile(fd, func(file int, flags uint32) bool {
 		st, err := Stat(file)
-		return err == nil && (st.Mode&unix.S_IFMT == unix.S_IFDIR || st.Nlink <= 1) &&
-			unix.IoctlSetPointerInt(file, unix.FS_IOC_SETFLAGS, int(flags&^lockFlags)) == nil
+		if err != nil {
+			return false
+		}
+		hasOtherLinks := st.Mode&unix.S_IFMT != unix.S_IFDIR && st.Nlink > 1
+		return !hasOtherLinks && unix.IoctlSetPointerInt(file, unix.FS_IOC_SETFLAGS, int(flags&^lockFlags)) == nil
 	})
 }
 
 // SubvolumeInode is the inode number of the top directory of every btrfs subvolume.
 const SubvolumeInode = 256
 
+// These constants come from linux/btrfs.h. An ioctl request number is made of a direction (read or
+// write), the argument's size (8 bytes), a type (0x94 for btrfs) and a command number.
 const (
-	// The direction bits differ between architectures. These requests have the same ones
-	// as those for an inode's flags.
-	direction         = 0xe0000000
-	getSubvolumeFlags = unix.FS_IOC_GETFLAGS&direction | 8<<16 | 0x94<<8 | 25
-	setSubvolumeFlags = unix.FS_IOC_SETFLAGS&direction | 8<<16 | 0x94<<8 | 26
-	readOnlySubvolume = 1 << 1
+	// The encoding of the direction differs between architectures, so the requests below copy it
+	// from FS_IOC_GETFLAGS and FS_IOC_SETFLAGS, which have the same directions.
+	ioctlDirectionMask = 0xe0000000
+
+	getSubvolumeFlags = unix.FS_IOC_GETFLAGS&ioctlDirectionMask | 8<<16 | 0x94<<8 | 25 // BTRFS_IOC_SUBVOL_GETFLAGS
+	setSubvolumeFlags = unix.FS_IOC_SETFLAGS&ioctlDirectionMask | 8<<16 | 0x94<<8 | 26 // BTRFS_IOC_SUBVOL_SETFLAGS
+	readOnlySubvolume = 1 << 1                                                         // BTRFS_SUBVOL_RDONLY
 )
 
-func subvolumeFlags(dir int, request uintptr, flags *uint64) bool {
+// subvolumeFlagsIoctl gets or sets the flags of the btrfs subvolume whose top directory is dir, and
+// reports whether the ioctl succeeded.
+func subvolumeFlagsIoctl(dir int, request uintptr, flags *uint64) bool {
 	_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(dir), request, uintptr(unsafe.Pointer(flags)))
 	return errno == 0
 }
 
-// IsReadOnlySubvolume reports whether an open directory on btrfs is the top of one.
+// IsReadOnlySubvolume reports whether dir, an open directory on btrfs, is the top directory of a
+// read-only subvolume.
 func IsReadOnlySubvolume(dir int) bool {
 	var flags uint64
-	return subvolumeFlags(dir, getSubvolumeFlags, &flags) && flags&readOnlySubvolume != 0
+	return subvolumeFlagsIoctl(dir, getSubvolumeFlags, &flags) && flags&readOnlySubvolume != 0
 }
 
-// MakeSubvolumeWritable reports whether it has changed the subvolume whose top is dir.
+// MakeSubvolumeWritable clears the read-only flag of the btrfs subvolume whose top directory is
+// dir. It reports whether the subvolume was read-only and has become writable.
 func MakeSubvolumeWritable(dir int) bool {
-	var none uint64 // no other flag can be set
-	return IsReadOnlySubvolume(dir) && subvolumeFlags(dir, setSubvolumeFlags, &none)
+	// Read-only is the only flag that a subvolume can have, so writing 0 clears nothing else.
+	var noFlags uint64
+	return IsReadOnlySubvolume(dir) && subvolumeFlagsIoctl(dir, setSubvolumeFlags, &noFlags)
 }

@@ -9,12 +9,12 @@ import (
 )
 
 // This only reads, so it needs no throwaway host.
-func TestEachWayToAMountIDAgreesWithTheTable(t *testing.T) {
-	view, err := CurrentNamespace()
+func TestEachSourceOfAMountIDAgreesWithTheTable(t *testing.T) {
+	ns, err := CurrentNamespace()
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer view.Close()
+	defer ns.Close()
 	fd, err := OpenPath(unix.AT_FDCWD, "/dev/null")
 	if err != nil {
 		t.Fatal(err)
@@ -26,11 +26,11 @@ func TestEachWayToAMountIDAgreesWithTheTable(t *testing.T) {
 	}
 	slices.Reverse(around) // so that the top of a stack wins
 	want := slices.MaxFunc(around, func(a, b *mountinfo.Info) int { return len(a.Mountpoint) - len(b.Mountpoint) })
-	for name, way := range map[string]func(int) (uint64, error){"fdinfo": view.mountIDByFdinfo, "handle": mountIDByHandle, "statx": mountIDByStatx} {
-		if id, err := way(fd); id != uint64(want.ID) && (id != 0 || name == "fdinfo") {
+	for name, method := range map[string]func(int) (uint64, error){"fdinfo": ns.mountIDByFdinfo, "handle": mountIDByHandle, "statx": mountIDByStatx} {
+		if id, err := method(fd); id != uint64(want.ID) && (id != 0 || name == "fdinfo") {
 			t.Errorf("%s: got %d, %v, want %d", name, id, err, want.ID)
 		}
-		if _, err := way(-1); err == nil {
+		if _, err := method(-1); err == nil {
 			t.Errorf("%s has an answer for a bad descriptor", name)
 		}
 	}

@@ -9,55 +9,80 @@ import (
 	"github.com/teardown/teardown/internal/mounttree"
 )
 
-const pinDir = unix.O_PATH | unix.O_DIRECTORY
+// This file opens paths without following symlinks or entering other mounts by accident.
+//
+// The functions named OpenPath... return O_PATH descriptors (see open(2)). Such a descriptor cannot
+// be read or written. It keeps referring to the same file on the same mount, even if the path is
+// later renamed, replaced by a symlink or mounted over. It keeps that mount busy until it is closed.
 
+// pathDirFlags are the open flags for an O_PATH descriptor of a directory.
+const pathDirFlags = unix.O_PATH | unix.O_DIRECTORY
+
+// resolveCached is the RESOLVE_CACHED flag of openat2(2), added in Linux 5.12. It makes the call
+// fail with EAGAIN unless the lookup can be completed from the kernel's cache alone.
+const resolveCached = 0x20
+
+// openat2 calls openat2(2), adding O_CLOEXEC to flags. It fails with ENOSYS before Linux 5.6.
 func openat2(dir int, path string, flags int, resolve uint64) (int, error) {
 	how := unix.OpenHow{Flags: uint64(flags | unix.O_CLOEXEC), Resolve: resolve}
 	return openat2Call.try(func() (int, error) { return unix.Openat2(dir, path, &how) })
 }
 
-// OpenPathDir opens the directory at an absolute path of any length, through no
-// symlink. Where it meets one it fails with ELOOP or ENOTDIR.
+// OpenPath returns an O_PATH descriptor of name in dir. If name is a symlink, the descriptor refers
+// to the symlink itself. If name is a mount point, the descriptor refers to the root directory of
+// the topmost mount. The filesystem is not asked to open the file, so this works on a hung NFS or
+// FUSE mount. O_DIRECTORY is left out because it would trigger an automount.
+func OpenPath(dir int, name string) (int, error) { return Open(dir, name, unix.O_PATH|unix.O_NOFOLLOW) }
+
+// OpenPathDir returns an O_PATH descriptor of the directory at an absolute path, which may be longer
+// than PATH_MAX. It fails with ELOOP or ENOTDIR if any element of the path is a symlink, so that a
+// directory that was replaced by a symlink cannot redirect the caller.
 func OpenPathDir(path string) (int, error) {
-	dir, err := openat2(unix.AT_FDCWD, path, pinDir, unix.RESOLVE_NO_SYMLINKS)
-	if !unavailable(err) && err != unix.ENAMETOOLONG {
+	dir, err := openat2(unix.AT_FDCWD, path, pathDirFlags, unix.RESOLVE_NO_SYMLINKS)
+	if !isSyscallUnavailable(err) && err != unix.ENAMETOOLONG {
 		return dir, err
 	}
-	dir, err = Open(unix.AT_FDCWD, "/", pinDir)
+	// openat2 is unavailable, or the path is too long for one call. Open one element at a time.
+	dir, err = Open(unix.AT_FDCWD, "/", pathDirFlags)
 	for name := range strings.SplitSeq(path, "/") {
 		if err == nil && name != "" {
 			parent := dir
-			dir, err = Open(parent, name, pinDir|unix.O_NOFOLLOW)
+			dir, err = Open(parent, name, pathDirFlags|unix.O_NOFOLLOW)
 			Close(parent)
 		}
 	}
 	return dir, err
 }
 
-// OpenPathParent is PinDir for the directory that holds the last element of a clean path.
+// OpenPathParent returns an O_PATH descriptor of the parent directory of a clean absolute path, and
+// the path's last element. It fails if the parent's path contains a symlink.
 func OpenPathParent(path string) (dir int, name string, err error) {
 	parent, name := mounttree.Split(path)
 	dir, err = OpenPathDir(parent)
 	return dir, name, err
 }
 
-// OpenPathSubdir opens the directory name in dir, which is on that mount, and returns the mount that
-// it is on: 0 where there are no mount IDs. On anything else, a symlink included, it fails with ENOTDIR.
-func (v *Namespace) OpenPathSubdir(dir int, mount uint64, name string) (fd int, on uint64, err error) {
-	fd, err = openat2(dir, name, pinDir|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV)
-	if err != unix.EXDEV && !unavailable(err) {
-		return fd, mount, err
+// OpenPathSubdir returns an O_PATH descriptor of the directory name in dir, and the ID of the mount
+// that the descriptor is on. That ID differs from dirMountID, the ID of dir's mount, if name is a
+// mount point. On a system that gives no mount IDs, dirMountID must be 0 and the result is 0 too.
+// OpenPathSubdir fails with ENOTDIR if name is a symlink or any other non-directory.
+func (ns *Namespace) OpenPathSubdir(dir int, dirMountID uint64, name string) (fd int, mountID uint64, err error) {
+	// If the open succeeds with RESOLVE_NO_XDEV, name is on dir's mount and no ID needs to be read.
+	fd, err = openat2(dir, name, pathDirFlags|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV)
+	if err != unix.EXDEV && !isSyscallUnavailable(err) {
+		return fd, dirMountID, err
 	}
-	if fd, err = Open(dir, name, pinDir|unix.O_NOFOLLOW); err != nil || mount == 0 {
+	if fd, err = Open(dir, name, pathDirFlags|unix.O_NOFOLLOW); err != nil || dirMountID == 0 {
 		return fd, 0, err
 	}
-	if on, err = v.MountID(fd); err != nil {
+	if mountID, err = ns.MountID(fd); err != nil {
 		Close(fd)
 	}
-	return fd, on, err
+	return fd, mountID, err
 }
 
-// OpenPathAbs is Pin for a clean absolute path that has no symlinks in its parents.
+// OpenPathAbs returns an O_PATH descriptor of the file at a clean absolute path. It fails if one of
+// the parent directories is a symlink. If the last element is a symlink, it opens the symlink itself.
 func OpenPathAbs(path string) (int, error) {
 	dir, name, err := OpenPathParent(path)
 	if err != nil || name == "" {
@@ -67,176 +92,184 @@ func OpenPathAbs(path string) (int, error) {
 	return OpenPath(dir, name)
 }
 
-// OpenPathBelow opens the directory at a relative path of any length, through no symlink
-// and no mount. It has no fallback for kernels without openat2.
+// OpenPathBelow returns an O_PATH descriptor of the directory at a path relative to dir. The path
+// may be longer than PATH_MAX. The call fails if the path contains a symlink or a mount point. It
+// also fails where openat2 is unavailable, as it has no fallback.
 func OpenPathBelow(dir int, path string) (int, error) {
-	pin, err := Dup(dir)
+	fd, err := Dup(dir)
 	for err == nil && path != "" {
+		// Each call to openat2 gets as many whole elements as fit in PATH_MAX.
 		end := len(path)
 		if end >= unix.PathMax {
 			end = strings.LastIndexByte(path[:unix.PathMax], '/')
 		}
-		above := pin
-		pin, err = openat2(above, path[:end], unix.O_PATH, unix.RESOLVE_NO_XDEV|unix.RESOLVE_NO_SYMLINKS)
+		above := fd
+		fd, err = openat2(above, path[:end], unix.O_PATH, unix.RESOLVE_NO_XDEV|unix.RESOLVE_NO_SYMLINKS)
 		Close(above)
 		path = strings.TrimPrefix(path[end:], "/")
-	}
-	return pin, err
-}
-
-// OpenPathInMount is Pin for a single element or "..", and is the boundary check: it
-// fails with EXDEV if name is on another mount than dir, which is never asked anything.
-func (v *Namespace) OpenPathInMount(dir int, name string) (int, error) {
-	fd, err := openat2(dir, name, unix.O_PATH|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV)
-	if unavailable(err) {
-		return v.pinByMountID(dir, name)
 	}
 	return fd, err
 }
 
-const resolveCached = 0x20 // Linux 5.12
-
-// MayBeMountedElsewhere reports whether name may be a mount point in another namespace, or by
-// another path. It is false for one that shows a mount here, which the kernel refuses to remove.
-func MayBeMountedElsewhere(dir int, name string) bool {
-	// For a file this fails with ENOTDIR only once the lookup has passed, and so saves a descriptor.
-	pin, err := openat2(dir, name, pinDir|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV|resolveCached)
-	if err == unix.EAGAIN {
-		pin, err = OpenPathIfNeverMounted(dir, name)
+// OpenPathInMount returns an O_PATH descriptor of name in dir, and fails with EXDEV if name is on a
+// different mount than dir. name is a single path element or "..". A symlink is not followed.
+//
+// This is the check that keeps the removal walk out of other mounts, including bind mounts from the
+// same disk. With RESOLVE_NO_XDEV (see openat2(2)) the kernel refuses to enter the other mount, so a
+// hung filesystem there cannot block the call.
+//
+// Where openat2 is unavailable (before Linux 5.6, or in a sandbox), OpenPathInMount compares mount
+// IDs from fdinfo, name_to_handle_at or statx instead. If none of those gives an ID, it fails with
+// ErrNoMountID, and the removal is refused.
+func (ns *Namespace) OpenPathInMount(dir int, name string) (int, error) {
+	fd, err := openat2(dir, name, unix.O_PATH|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV)
+	if isSyscallUnavailable(err) {
+		return ns.openPathComparingMountIDs(dir, name)
 	}
-	if err == nil {
-		Close(pin)
-	}
-	return err != nil && err != unix.ENOTDIR && err != unix.EXDEV && err != unix.ENOENT
+	return fd, err
 }
 
-// OpenPathIfNeverMounted is Pin for an entry that is no mount point by any path, in any
-// namespace. It fails with EXDEV if a mount shows there, and with EAGAIN if it cannot
-// rule out one that does not. It has no fallback for kernels before 5.12.
-func OpenPathIfNeverMounted(dir int, name string) (int, error) {
-	// Under RESOLVE_NO_XDEV a lockless lookup gives up at any entry that is mounted on,
-	// through whichever mount. RESOLVE_CACHED turns that into EAGAIN, as it does a
-	// cache miss, or a mount made anywhere on the machine during the lookup.
-	const flags, tries = unix.O_PATH | unix.O_NOFOLLOW, 8
-	for range tries {
-		pin, err := openat2(dir, name, flags, unix.RESOLVE_NO_XDEV|resolveCached)
-		if err != unix.EAGAIN {
-			return pin, err
-		}
-		if pin, err = openat2(dir, name, flags, unix.RESOLVE_NO_XDEV); err != nil {
-			return -1, err
-		}
-		Close(pin)
-	}
-	return -1, unix.EAGAIN
-}
-
-// OpenDirInMount is PinInMount for a directory that is to be listed. On anything
-// else, a symlink included, it fails with ENOTDIR.
-func (v *Namespace) OpenDirInMount(dir int, name string) (int, error) {
-	// One openat2 with O_DIRECTORY would do, but older kernels trigger an automount
-	// before RESOLVE_NO_XDEV refuses it.
-	pin, err := v.OpenPathInMount(dir, name)
-	if err != nil {
-		return -1, err
-	}
-	defer Close(pin)
-	return ReopenDir(pin)
-}
-
-// ReopenDir opens the very directory that was pinned, whatever has been
-// mounted on it since.
-func ReopenDir(pin int) (int, error) { return Open(pin, ".", unix.O_RDONLY|unix.O_DIRECTORY) }
-
-// pinByMountID stands in for RESOLVE_NO_XDEV (Linux 5.6). Device numbers cannot:
-// a bind from the same disk keeps its number, and a btrfs subvolume changes it.
-func (v *Namespace) pinByMountID(dir int, name string) (int, error) {
-	pin, err := OpenPath(dir, name)
+// openPathComparingMountIDs is the fallback for RESOLVE_NO_XDEV. It opens name in dir with O_PATH,
+// and fails with EXDEV unless the new descriptor has the same mount ID as dir.
+//
+// Comparing st_dev, as "rm --one-file-system" does, would be wrong in both directions. A bind mount
+// from the same disk has the same st_dev, and would be emptied. A btrfs subvolume has a different
+// st_dev although it is not a mount, and would be left behind.
+func (ns *Namespace) openPathComparingMountIDs(dir int, name string) (int, error) {
+	fd, err := OpenPath(dir, name)
 	if IsUnopenableMountRoot(dir, err) {
-		return -1, unix.EXDEV
+		return noFD, unix.EXDEV
 	} else if err != nil {
-		return -1, err
+		return noFD, err
 	}
-	here, hereErr := v.MountID(dir)
-	there, thereErr := v.MountID(pin)
-	if hereErr == nil && thereErr == nil && there == here {
-		return pin, nil
+	dirMountID, dirErr := ns.MountID(dir)
+	entryMountID, entryErr := ns.MountID(fd)
+	if dirErr == nil && entryErr == nil && entryMountID == dirMountID {
+		return fd, nil
 	}
-	Close(pin)
-	return -1, cmp.Or(hereErr, thereErr, error(unix.EXDEV))
+	Close(fd)
+	return noFD, cmp.Or(dirErr, entryErr, error(unix.EXDEV))
 }
 
-// IsUnopenableMountRoot reports whether Pin failed for a name in dir the way it does on the
-// root of an NFSv3 mount whose export has been deleted or withdrawn.
-func IsUnopenableMountRoot(dir int, pinErr error) bool {
-	if pinErr != unix.ESTALE && pinErr != unix.EACCES {
+// IsUnopenableMountRoot reports whether lookupErr, the error from looking up a name in dir, suggests
+// that the name is the mount point of a broken NFSv3 mount. Even an O_PATH open of such a mount
+// fails: with ESTALE if the exported directory was deleted, and with EACCES if the export was
+// withdrawn. umount2 can still unmount it.
+func IsUnopenableMountRoot(dir int, lookupErr error) bool {
+	if lookupErr != unix.ESTALE && lookupErr != unix.EACCES {
 		return false
 	}
-	self, err := OpenPath(dir, ".") // or is it dir that refuses?
+	// The same errors occur if dir itself is stale or not searchable. Opening "." fails then too.
+	self, err := OpenPath(dir, ".")
 	if err == nil {
 		Close(self)
 	}
 	return err == nil
 }
 
-// IsMountPoint reports whether something is mounted on name in dir.
-func (v *Namespace) IsMountPoint(dir int, name string) (bool, error) {
-	pin, err := v.OpenPathInMount(dir, name)
+// OpenDirInMount opens the directory name in dir for reading its entries. It fails with EXDEV if
+// name is on a different mount than dir, and with ENOTDIR if name is a symlink or any other
+// non-directory.
+func (ns *Namespace) OpenDirInMount(dir int, name string) (int, error) {
+	// Open with O_PATH first, and then reopen. A single openat2 with O_DIRECTORY is not enough,
+	// because older kernels trigger an automount before RESOLVE_NO_XDEV refuses to enter it.
+	pathFD, err := ns.OpenPathInMount(dir, name)
+	if err != nil {
+		return noFD, err
+	}
+	defer Close(pathFD)
+	return ReopenDir(pathFD)
+}
+
+// ReopenDir opens the directory that the O_PATH descriptor pathFD refers to, for reading its entries.
+// A lookup of "." does not enter a mount that was placed on the directory after pathFD was opened.
+func ReopenDir(pathFD int) (int, error) { return Open(pathFD, ".", unix.O_RDONLY|unix.O_DIRECTORY) }
+
+// IsMountPoint reports whether a lookup of name in dir enters another mount.
+func (ns *Namespace) IsMountPoint(dir int, name string) (bool, error) {
+	fd, err := ns.OpenPathInMount(dir, name)
 	if err == unix.EXDEV {
 		return true, nil
 	}
 	if err == nil {
-		Close(pin)
+		Close(fd)
 	}
 	return false, err
 }
 
-// HidesNoMount reports whether it is sure that the mount point name in dir is a file or an
-// empty directory, so that no mount can lie hidden there. It looks through a bind of dir
-// that has none of its mounts and is attached nowhere (Linux 5.2, CAP_SYS_ADMIN).
+// MayBeMountedElsewhere reports whether name in dir may be a mount point that is not visible through
+// dir: in another mount namespace, or under another bind mount of the same directory. Callers ask
+// before they remove an entry, because the removal would detach other namespaces' mounts on it.
+//
+// The result is true whenever the kernel cannot rule that out, and so always before Linux 5.12. It
+// is false if name is missing. It is also false if a mount on name is visible through dir, because
+// the kernel refuses to remove such an entry.
+func MayBeMountedElsewhere(dir int, name string) bool {
+	// This is a fast path for the cached lookup that OpenPathIfNeverMounted explains. O_DIRECTORY
+	// saves opening and closing a descriptor for each regular file: the kernel returns ENOTDIR only
+	// after the lookup has succeeded, so ENOTDIR also proves that nothing is mounted on name.
+	fd, err := openat2(dir, name, pathDirFlags|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV|resolveCached)
+	if err == unix.EAGAIN {
+		fd, err = OpenPathIfNeverMounted(dir, name)
+	}
+	if err == nil {
+		Close(fd)
+	}
+	return err != nil && err != unix.ENOTDIR && err != unix.EXDEV && err != unix.ENOENT
+}
+
+// OpenPathIfNeverMounted returns an O_PATH descriptor of name in dir, provided that name is not
+// currently a mount point under any path in any mount namespace. It fails with EXDEV if a mount on
+// name is visible through dir, and with EAGAIN if it cannot rule out a mount that is not visible.
+// It always fails before Linux 5.12.
+//
+// This relies on an undocumented detail of the kernel. With RESOLVE_NO_XDEV, the lockless (RCU) path
+// walk gives up at any dentry that has a mount on it, in whichever namespace (__follow_mount_rcu in
+// fs/namei.c). With RESOLVE_CACHED, the kernel then returns EAGAIN instead of redoing the walk with
+// locks.
+func OpenPathIfNeverMounted(dir int, name string) (int, error) {
+	// EAGAIN has two harmless causes as well: name is not in the dentry cache, or some mount on the
+	// machine changed during the lookup. So try several times before returning EAGAIN.
+	const tries = 8
+	const flags = unix.O_PATH | unix.O_NOFOLLOW
+	for range tries {
+		fd, err := openat2(dir, name, flags, unix.RESOLVE_NO_XDEV|resolveCached)
+		if err != unix.EAGAIN {
+			return fd, err
+		}
+		// An ordinary lookup brings name into the cache, and gives EXDEV for a visible mount.
+		if fd, err = openat2(dir, name, flags, unix.RESOLVE_NO_XDEV); err != nil {
+			return noFD, err
+		}
+		Close(fd)
+	}
+	return noFD, unix.EAGAIN
+}
+
+// HidesNoMount reports whether the mount point name in dir is, underneath its mounts, an empty
+// directory or a non-directory. If so, no mount can be hidden below it, as a/b is here:
+//
+//	mount -t tmpfs tmpfs a/b
+//	mount -t tmpfs tmpfs a
+//
+// To see underneath, HidesNoMount makes a non-recursive bind mount of dir with open_tree, which is
+// not attached to any path. That needs Linux 5.2 and CAP_SYS_ADMIN. On any failure it returns false.
 func HidesNoMount(dir int, name string) bool {
 	const flags = unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_EMPTY_PATH
-	bare, err := openTreeCall.try(func() (int, error) { return unix.OpenTree(dir, "", flags) })
+	bind, err := openTreeCall.try(func() (int, error) { return unix.OpenTree(dir, "", flags) })
 	if err != nil {
 		return false
 	}
-	defer Close(bare)
-	beneath, err := Open(bare, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW)
+	defer Close(bind)
+	underneath, err := Open(bind, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW)
 	if err != nil {
 		return err == unix.ENOTDIR
 	}
-	defer Close(beneath)
+	defer Close(underneath)
 	empty := true
-	err = ReadDir(beneath, make([]byte, 512), func(DirEntry) bool {
+	err = ReadDir(underneath, make([]byte, 512), func(DirEntry) bool {
 		empty = false
 		return false
 	})
 	return empty && err == nil
-}
-
-const lockFlags = 0x10 | 0x20 // immutable, append-only
-
-// HasLockFlags reports whether a file or directory is known to be immutable or append-only.
-// fd may be a pin.
-func (v *Namespace) HasLockFlags(fd int) bool {
-	return v.ifLocked(fd, func(int, uint32) bool { return true })
-}
-
-// ifLocked opens no device or FIFO, since that can have effects.
-func (v *Namespace) ifLocked(fd int, use func(file int, flags uint32) bool) bool {
-	st, err := Stat(fd)
-	if kind := st.Mode & unix.S_IFMT; err != nil || kind != unix.S_IFDIR && kind != unix.S_IFREG {
-		return false
-	}
-	path, err := v.ProcFDPath(fd)
-	if err != nil {
-		return false
-	}
-	file, err := Open(unix.AT_FDCWD, path, unix.O_RDONLY|unix.O_NONBLOCK)
-	if err != nil {
-		return false
-	}
-	defer Close(file)
-	flags, err := unix.IoctlGetUint32(file, unix.FS_IOC_GETFLAGS)
-	return err == nil && flags&lockFlags != 0 && use(file, flags)
 }

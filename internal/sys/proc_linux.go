@@ -13,97 +13,113 @@ import (
 	"github.com/teardown/teardown/internal/fault"
 )
 
-// This file has what is learnt from /proc, and from other processes.
-
-// HasProc reports whether there is a /proc that shows this process, and so a mount table.
-func (v *Namespace) HasProc() bool { return v.proc != none }
-
-// OpenProc opens a path in the view's /proc.
-func (v *Namespace) OpenProc(path string, flags int) (int, error) {
-	if v.proc == none {
-		return none, errNoProc
-	}
-	return Open(v.proc, path, flags)
-}
-
-// ReadProcLink reads a link in the view's /proc.
-func (v *Namespace) ReadProcLink(path string) (string, error) {
-	if v.proc == none {
-		return "", errNoProc
-	}
-	return Readlink(v.proc, path)
-}
+// This file reads /proc through the descriptor that a Namespace holds. It avoids the path "/proc",
+// because in the caller's mount namespace that path may be missing, or may show another PID
+// namespace.
 
 var errNoProc = fault.New(unix.ENOENT, "no /proc that shows this process is mounted", "mount /proc")
 
-// OpenThreadFile opens one of the calling thread's files in /proc.
-func (v *Namespace) OpenThreadFile(name string, flags int) (int, error) {
-	fd, err := v.OpenProc("thread-self/"+name, flags)
+// HasProc reports whether a /proc that shows this process was found. Without one, the mount table
+// cannot be read.
+func (ns *Namespace) HasProc() bool { return ns.procFD != noFD }
+
+// OpenProc opens a path that is relative to /proc, such as "1/mountinfo".
+func (ns *Namespace) OpenProc(path string, flags int) (int, error) {
+	if ns.procFD == noFD {
+		return noFD, errNoProc
+	}
+	return Open(ns.procFD, path, flags)
+}
+
+// ReadProcLink returns the target of a symlink whose path is relative to /proc, such as "1/cwd".
+func (ns *Namespace) ReadProcLink(path string) (string, error) {
+	if ns.procFD == noFD {
+		return "", errNoProc
+	}
+	return Readlink(ns.procFD, path)
+}
+
+// OpenThreadFile opens /proc/thread-self/<name>. /proc/self would describe the main thread, which
+// may be in a different mount namespace than the calling thread.
+func (ns *Namespace) OpenThreadFile(name string, flags int) (int, error) {
+	fd, err := ns.OpenProc("thread-self/"+name, flags)
 	if err != unix.ENOENT {
 		return fd, err
 	}
-	// There is no thread-self before Linux 3.17.
+	// /proc/thread-self does not exist before Linux 3.17, so use the thread's ID. Lock the thread,
+	// so that the goroutine does not move to another thread between gettid and the open.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	return v.OpenProc(fmt.Sprintf("self/task/%d/%s", unix.Gettid(), name), flags)
+	return ns.OpenProc(fmt.Sprintf("self/task/%d/%s", unix.Gettid(), name), flags)
 }
 
-// ProcFDPath returns a path that leads to fd, for calls that take no descriptor. It
-// is valid on a goroutine that Go started.
-func (v *Namespace) ProcFDPath(fd int) (string, error) {
+// ProcFDPath returns the path of fd in /proc/self/fd, for system calls such as umount2 that accept
+// only a path. The path is valid only on a goroutine that was started by Namespace.Go.
+func (ns *Namespace) ProcFDPath(fd int) (string, error) {
 	switch {
-	case v.proc == none:
+	case ns.procFD == noFD:
 		return "", errNoProc
-	case v.root == none:
+	case ns.rootFD == noFD:
 		return "/proc/self/fd/" + strconv.Itoa(fd), nil
 	}
+	// The goroutine's thread has entered the caller's namespace, where "/proc" may be unusable. The
+	// path is relative, because Namespace.enter made a usable /proc the thread's working directory.
 	return "self/fd/" + strconv.Itoa(fd), nil
 }
 
-// RealPath returns the path of fd as the mount table would spell it, or "" if it has
-// none or /proc cannot tell.
-func (v *Namespace) RealPath(fd int) (string, error) {
-	if v.proc == none {
+// RealPath returns the absolute path of fd without symlinks, which is the form that the mount table
+// uses. It returns "" and no error if /proc is unavailable, if the path is too long for /proc to
+// show, or if the path ends in " (deleted)", which is how /proc shows a deleted file.
+func (ns *Namespace) RealPath(fd int) (string, error) {
+	if ns.procFD == noFD {
 		return "", nil
 	}
-	name, err := Readlink(v.proc, "self/fd/"+strconv.Itoa(fd))
+	name, err := Readlink(ns.procFD, "self/fd/"+strconv.Itoa(fd))
 	if err == unix.ENAMETOOLONG || strings.HasSuffix(name, " (deleted)") {
 		return "", nil
 	}
-	return name, unlessAbsent(err)
+	return name, ignoreAbsent(err)
 }
 
-// WorkingDirectory returns a way for any thread to pin the calling one's working
-// directory, for as long as that thread stays locked. Opening "." can block.
-func (v *Namespace) WorkingDirectory() (pin func() (int, error)) {
-	if v.proc == none {
+// WorkingDirectory returns a function that opens the calling thread's working directory with O_PATH.
+// The open can block on a hung filesystem, so it is left to a function that a worker thread can run.
+// The function is valid while the calling goroutine stays locked to its thread. Without /proc, the
+// function opens the working directory of whichever thread runs it.
+func (ns *Namespace) WorkingDirectory() (open func() (int, error)) {
+	if ns.procFD == noFD {
 		return func() (int, error) { return OpenPath(unix.AT_FDCWD, ".") }
 	}
-	thread, err := Readlink(v.proc, "thread-self")
-	if err != nil { // before Linux 3.17
+	thread, err := Readlink(ns.procFD, "thread-self")
+	if err != nil { // /proc/thread-self does not exist before Linux 3.17
 		thread = "self/task/" + strconv.Itoa(unix.Gettid())
 	}
-	return func() (int, error) { return v.OpenProc(thread+"/cwd", unix.O_PATH) }
+	return func() (int, error) { return ns.OpenProc(thread+"/cwd", unix.O_PATH) }
 }
 
-// HasNoSeccompFilter reports whether the calling thread is known to have no seccomp filter.
-// One that does not know a system call may kill the process for it, as systemd's do.
-func (v *Namespace) HasNoSeccompFilter() bool {
-	mode, err := v.status("Seccomp")
+// HasNoSeccompFilter reports whether /proc shows that the calling thread runs without seccomp. It
+// returns false if the thread's status cannot be read.
+//
+// statmount, listmount, kcmp and pidfd_getfd may be called only if the result is true. A filter that
+// does not allow one of those calls may kill the process instead of returning an error, as systemd's
+// SystemCallFilter= does. So under any filter the library reads the whole mount table even for a
+// small directory, and its search for the processes that keep a mount busy finds less.
+func (ns *Namespace) HasNoSeccompFilter() bool {
+	mode, err := ns.threadStatusField("Seccomp")
 	return err == nil && (mode == "" || mode == "0")
 }
 
-// Capable reports whether the calling thread is known to have a capability, in its
-// own user namespace.
-func (v *Namespace) Capable(capability int) bool {
-	effective, _ := v.status("CapEff")
+// Capable reports whether the calling thread has an effective capability, such as CAP_SYS_ADMIN, in
+// the thread's user namespace. It returns false if the thread's status cannot be read.
+func (ns *Namespace) Capable(capability int) bool {
+	effective, _ := ns.threadStatusField("CapEff")
 	set, _ := strconv.ParseUint(effective, 16, 64)
 	return set&(1<<capability) != 0
 }
 
-// status returns one field of the calling thread's status, or "" if this kernel has none such.
-func (v *Namespace) status(field string) (string, error) {
-	fd, err := v.OpenThreadFile("status", unix.O_RDONLY)
+// threadStatusField returns the value of one field of /proc/thread-self/status, or "" if this kernel
+// does not have the field.
+func (ns *Namespace) threadStatusField(field string) (string, error) {
+	fd, err := ns.OpenThreadFile("status", unix.O_RDONLY)
 	if err != nil {
 		return "", err
 	}
@@ -113,38 +129,4 @@ func (v *Namespace) status(field string) (string, error) {
 	_, rest, _ := strings.Cut(string(status), "\n"+field+":\t")
 	value, _, _ := strings.Cut(rest, "\n")
 	return value, err
-}
-
-// These calls are aimed at other processes. None may be made under a seccomp filter.
-
-// SameFDTable reports whether two threads are known to have one table of descriptors.
-func SameFDTable(tid, other int) bool { const kcmpFiles = 2; return share(tid, other, kcmpFiles) }
-
-// SameRootAndCwd reports whether two threads are known to have one root and working directory.
-func SameRootAndCwd(tid, other int) bool { const kcmpFS = 3; return share(tid, other, kcmpFS) }
-
-func share(tid, other int, what uintptr) bool {
-	order, _, errno := unix.Syscall6(unix.SYS_KCMP, uintptr(tid), uintptr(other), what, 0, 0, 0)
-	return errno == 0 && order == 0
-}
-
-// OpenPathOfSocket pins the file that a process's Unix socket is bound to, without a lookup.
-// It needs Linux 5.6, CAP_NET_ADMIN and the right to trace the process.
-func OpenPathOfSocket(pid, fd int) (int, error) {
-	const siocUnixFile = unix.SIOCPROTOPRIVATE
-	process, err := pidfdCalls.try(func() (int, error) { return unix.PidfdOpen(pid, 0) })
-	if err != nil {
-		return -1, err
-	}
-	defer Close(process)
-	socket, err := unix.PidfdGetfd(process, fd, 0)
-	if err != nil {
-		return -1, err
-	}
-	defer Close(socket)
-	// The number may be another file's by now, to which this request means something else.
-	if domain, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_DOMAIN); domain != unix.AF_UNIX {
-		return -1, unix.EBADF
-	}
-	return unix.IoctlRetInt(socket, siocUnixFile)
 }

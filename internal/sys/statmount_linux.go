@@ -9,22 +9,27 @@ import (
 	"github.com/teardown/teardown/internal/mounttree"
 )
 
-// mountRequest is struct mnt_id_req, as of Linux 6.8.
+// This file wraps statmount and listmount (Linux 6.8), which describe and list mounts without a read
+// of the whole mount table. Both calls identify a mount by its unique ID, which the kernel never
+// reuses. Neither call is made under a seccomp filter, because the filter may kill the process.
+
+// mountRequest is struct mnt_id_req from linux/mount.h, as of Linux 6.8.
 type mountRequest struct {
-	size, _   uint32
-	id, param uint64
+	size, _ uint32
+	id      uint64 // the unique ID of the mount to describe, or of the mount to list below
+	param   uint64 // for statmount, the fields wanted; for listmount, the last ID already listed
 }
 
-// statmountReply is struct statmount. Its strings are given as offsets into the
-// text that follows it.
+// statmountReply is struct statmount from linux/mount.h, with unused fields left blank. The fields
+// fstype, fsRoot, path and source are offsets of strings in the buffer that follows the struct.
 type statmountReply struct {
 	_                 [2]uint32
-	mask              uint64
+	mask              uint64 // which groups of fields the kernel filled in
 	major, minor      uint32
 	_                 uint64
 	_, fstype         uint32
 	_, _              uint64
-	id, parentID      uint32
+	id, parentID      uint32 // the reusable IDs that mountinfo shows
 	_, _              uint64
 	peerGroup, master uint64
 	propagateFrom     uint64
@@ -34,17 +39,20 @@ type statmountReply struct {
 	_                 [48]uint64
 }
 
+// These bits select groups of fields in a statmount request, and in statmountReply.mask.
 const (
-	statmountSuperblock = 0x01
-	statmountBasics     = 0x02
-	statmountMaster     = 0x04
-	statmountFSRoot     = 0x08
-	statmountPath       = 0x10
-	statmountFSType     = 0x20
-	statmountSource     = 0x200
+	statmountSuperblock    = 0x01  // STATMOUNT_SB_BASIC
+	statmountBasics        = 0x02  // STATMOUNT_MNT_BASIC
+	statmountPropagateFrom = 0x04  // STATMOUNT_PROPAGATE_FROM
+	statmountFSRoot        = 0x08  // STATMOUNT_MNT_ROOT
+	statmountPath          = 0x10  // STATMOUNT_MNT_POINT
+	statmountFSType        = 0x20  // STATMOUNT_FS_TYPE
+	statmountSource        = 0x200 // STATMOUNT_SB_SOURCE
 )
 
-func mountCall(number uintptr, id, param uint64, reply unsafe.Pointer, size uintptr) (int, error) {
+// mountSyscall calls statmount or listmount, as chosen by number. The two take the same arguments,
+// except that size is in bytes for statmount and in IDs for listmount.
+func mountSyscall(number uintptr, id, param uint64, reply unsafe.Pointer, size uintptr) (int, error) {
 	request := mountRequest{size: uint32(unsafe.Sizeof(mountRequest{})), id: id, param: param}
 	return statmountCall.try(func() (int, error) {
 		n, _, errno := unix.Syscall6(number, uintptr(unsafe.Pointer(&request)), uintptr(reply), size, 0, 0, 0)
@@ -55,30 +63,37 @@ func mountCall(number uintptr, id, param uint64, reply unsafe.Pointer, size uint
 	})
 }
 
-// listmount fails with ENOSYS where that may not be called.
-func (v *Namespace) listmount(parent, after uint64, ids []uint64) ([]uint64, error) {
-	if !v.hasStatmount() {
+// listmount fills ids with the unique IDs of the mounts below parent whose IDs are greater than
+// after, and returns the filled part. It fails with ENOSYS if the kernel lacks listmount or a
+// seccomp filter is present.
+func (ns *Namespace) listmount(parent, after uint64, ids []uint64) ([]uint64, error) {
+	if !ns.hasStatmount() {
 		return nil, unix.ENOSYS
 	}
-	n, err := mountCall(unix.SYS_LISTMOUNT, parent, after, unsafe.Pointer(&ids[0]), uintptr(len(ids)))
+	n, err := mountSyscall(unix.SYS_LISTMOUNT, parent, after, unsafe.Pointer(&ids[0]), uintptr(len(ids)))
 	return ids[:n], err
 }
 
-// findStatmount reports whether statmount and listmount exist and are safe to call.
-func (v *Namespace) findStatmount() bool {
-	if !v.HasNoSeccompFilter() {
+// detectStatmount reports whether statmount and listmount exist and are safe to call. They count as
+// unsafe under any seccomp filter, because a filter that does not know them may kill the process.
+func (ns *Namespace) detectStatmount() bool {
+	if !ns.HasNoSeccompFilter() {
 		return false
 	}
-	_, err := mountCall(unix.SYS_STATMOUNT, 0, 0, nil, 0)
-	return !unavailable(err)
+	// The request is invalid on purpose. Any error other than ENOSYS or EPERM shows that the call exists.
+	_, err := mountSyscall(unix.SYS_STATMOUNT, 0, 0, nil, 0)
+	return !isSyscallUnavailable(err)
 }
 
-// StatMount describes the mount that fd is on without reading the mount table
-// (Linux 6.8). Source is empty before 6.13, and FSType has no subtype. The result is
-// false on any failure: the table is always there to ask.
-func (v *Namespace) StatMount(fd int) (mounttree.Mount, bool) {
-	const wanted = statmountSuperblock | statmountBasics | statmountMaster | statmountFSRoot | statmountPath | statmountFSType
-	if !v.hasStatmount() { // which spares older kernels a statx on a mount that may be dead
+// StatMount describes the mount that fd is on, without reading the mount table. The bool is false on
+// any failure, and callers then read the table instead. Unlike in the table, FSType has no subtype
+// ("fuse" instead of "fuse.sshfs"), and Source is empty before Linux 6.13.
+func (ns *Namespace) StatMount(fd int) (mounttree.Mount, bool) {
+	const required = statmountSuperblock | statmountBasics | statmountPropagateFrom |
+		statmountFSRoot | statmountPath | statmountFSType
+	// Check for statmount first, because UniqueMountID below can block on a hung filesystem, and
+	// its result is useless without statmount.
+	if !ns.hasStatmount() {
 		return mounttree.Mount{}, false
 	}
 	id := UniqueMountIDByHandle(fd)
@@ -86,88 +101,74 @@ func (v *Namespace) StatMount(fd int) (mounttree.Mount, bool) {
 		id, _ = UniqueMountID(fd, "")
 	}
 	reply := new(struct {
-		statmountReply
-		text [1024]byte // longer paths fail with EOVERFLOW
+		fields statmountReply
+		text   [1024]byte // statmount fails with EOVERFLOW if the strings do not fit
 	})
-	if _, err := mountCall(unix.SYS_STATMOUNT, id, wanted|statmountSource, unsafe.Pointer(reply), unsafe.Sizeof(*reply)); err != nil || reply.mask&wanted != wanted {
+	fields := &reply.fields
+	_, err := mountSyscall(unix.SYS_STATMOUNT, id, required|statmountSource, unsafe.Pointer(reply), unsafe.Sizeof(*reply))
+	if err != nil || fields.mask&required != required {
 		return mounttree.Mount{}, false
 	}
 	text := func(offset uint32) string { return unix.ByteSliceToString(reply.text[offset:]) }
 	m := mounttree.Mount{
-		ID: uint64(reply.id), ParentID: uint64(reply.parentID), UniqueID: id,
-		Path: text(reply.path), FSRoot: text(reply.fsRoot), FSType: text(reply.fstype),
-		Major: reply.major, Minor: reply.minor, PeerGroup: reply.peerGroup, Master: cmp.Or(reply.propagateFrom, reply.master),
+		ID:        uint64(fields.id),
+		ParentID:  uint64(fields.parentID),
+		UniqueID:  id,
+		Path:      text(fields.path),
+		FSRoot:    text(fields.fsRoot),
+		FSType:    text(fields.fstype),
+		Major:     fields.major,
+		Minor:     fields.minor,
+		PeerGroup: fields.peerGroup,
+		Master:    cmp.Or(fields.propagateFrom, fields.master),
 	}
-	if reply.mask&statmountSource != 0 {
-		m.Source = text(reply.source)
+	if fields.mask&statmountSource != 0 {
+		m.Source = text(fields.source)
 	}
-	return m, m.Path != "" // empty for the mount that a chroot lies on
+	// The path is empty if the mount point lies outside the thread's "/", as it does for the mount
+	// that contains a chroot directory. Treat that as a failure.
+	return m, m.Path != ""
 }
 
-// MountinfoID returns mountinfo's ID for a unique one, without touching the mount. It
-// fails with ENOENT if that has gone, and with ENOSYS if there is no statmount, or a security
-// module hides this mount from it.
-func (v *Namespace) MountinfoID(unique uint64) (uint64, error) {
-	if !v.hasStatmount() {
+// MountinfoID converts a unique mount ID to the reusable ID that mountinfo shows for the same mount.
+// It does not access the mounted filesystem, so it cannot block on it. It fails with ENOENT if the
+// mount is no longer in this namespace.
+//
+// It fails with ENOSYS if statmount cannot be used, or if a security module hides this one mount
+// from statmount (security_sb_statfs, called by do_statmount in fs/namespace.c). In both cases
+// callers identify the mount by its reusable ID alone.
+func (ns *Namespace) MountinfoID(uniqueID uint64) (uint64, error) {
+	if !ns.hasStatmount() {
 		return 0, unix.ENOSYS
 	}
 	var reply statmountReply
-	_, err := mountCall(unix.SYS_STATMOUNT, unique, statmountBasics, unsafe.Pointer(&reply), unsafe.Sizeof(reply))
+	_, err := mountSyscall(unix.SYS_STATMOUNT, uniqueID, statmountBasics, unsafe.Pointer(&reply), unsafe.Sizeof(reply))
 	if err == unix.EACCES || err == unix.EPERM {
 		return 0, unix.ENOSYS
 	}
 	return uint64(reply.id), err
 }
 
-// ListMounts returns the unique IDs of the next mounts after the given one, in the
-// order of mountinfo. It fails with ENOSYS if there is no listmount.
-func (v *Namespace) ListMounts(after uint64, ids []uint64) ([]uint64, error) {
+// ListMounts fills ids with the namespace's next unique mount IDs that are greater than after, and
+// returns the filled part. The IDs come in the same order as the lines of mountinfo. ListMounts
+// fails with ENOSYS if the kernel lacks listmount or a seccomp filter is present.
+func (ns *Namespace) ListMounts(after uint64, ids []uint64) ([]uint64, error) {
 	const wholeTable = ^uint64(0) // LSMT_ROOT
-	return v.listmount(wholeTable, after, ids)
+	return ns.listmount(wholeTable, after, ids)
 }
 
-// HasNoMountAfter reports whether it is sure that no mount here is newer than the one that had
-// that unique ID.
-func (v *Namespace) HasNoMountAfter(unique uint64) bool {
-	newer, err := v.ListMounts(unique, make([]uint64, 1))
+// HasNoMountAfter reports whether no mount in the namespace has a unique ID greater than uniqueID.
+// Unique IDs only increase, so true means that no existing mount was created after the mount with
+// that ID. The result is false if listmount fails.
+func (ns *Namespace) HasNoMountAfter(uniqueID uint64) bool {
+	newer, err := ns.ListMounts(uniqueID, make([]uint64, 1))
 	return len(newer) == 0 && err == nil
 }
 
-// IsChildless reports whether it is sure that nothing is mounted in the mount with that
-// unique ID. The kernel goes through the whole namespace for this, ten times faster than for mountinfo.
-func (v *Namespace) IsChildless(unique uint64) bool {
-	children, err := v.listmount(unique, 0, make([]uint64, 1))
+// IsChildless reports whether nothing is mounted inside the mount with the given unique ID. The
+// result is false if listmount fails. The kernel scans every mount in the namespace to answer, but
+// that is about ten times faster than generating mountinfo.
+func (ns *Namespace) IsChildless(uniqueID uint64) bool {
+	children, err := ns.listmount(uniqueID, 0, make([]uint64, 1))
 	return len(children) == 0 && err == nil
-}
-
-// A Watch is an open mount table. It knows whether any mount of the namespace has
-// come, gone or moved, and finds that out without reading it or touching a mount.
-type Watch int
-
-// Changed speaks of the time since it was last called, or since the watch began.
-func (w Watch) Changed() bool {
-	events, err := unix.Poll([]unix.PollFd{{Fd: int32(w), Events: unix.POLLPRI}}, 0)
-	return events != 0 || err != nil
-}
-
-// Watch begins a watch, until Unwatch. To open one costs as much as a check and a mark
-// together, so they are used again.
-func (v *Namespace) Watch() (Watch, error) {
-	select {
-	case w := <-v.watches:
-		w.Changed()
-		return w, nil
-	default:
-		fd, err := v.OpenThreadFile("mountinfo", unix.O_RDONLY)
-		return Watch(fd), err
-	}
-}
-
-// Unwatch ends a watch.
-func (v *Namespace) Unwatch(w Watch) {
-	select {
-	case v.watches <- w:
-	default:
-		Close(int(w))
-	}
 }
