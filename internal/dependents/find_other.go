@@ -8,5 +8,5 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// Find finds none, since nothing is deleted here.
+// Find returns an empty Result, because the library deletes nothing on systems other than Linux.
 func Find(*worker.Task, *mounttree.Tree, kernel.Listing) (Result, error) { return Result{}, nil }
