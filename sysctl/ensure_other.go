@@ -4,4 +4,7 @@ package sysctl
 
 import "errors"
 
-func (config) ensure() (Status, error) { return 0, failure("read", "/proc/sys", errors.ErrUnsupported) }
+// ensure always fails, because the setting exists only on Linux.
+func (config) ensure() (Status, error) {
+	return 0, pathError("read", "/proc/sys", errors.ErrUnsupported)
+}

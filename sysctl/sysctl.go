@@ -1,8 +1,13 @@
-// Package sysctl turns on fs.may_detach_mounts, which exists only on RHEL 7's kernels.
+// Package sysctl turns on the kernel setting fs.may_detach_mounts, which exists only in the kernels of
+// RHEL 7.
 //
-// There, without it, a directory cannot be removed while it is a mount point in any
-// other mount namespace, so a container that has a copy of a volume's mount makes
-// the teardown fail with EBUSY. Other kernels always behave as if it were on.
+// While the setting is off, a directory cannot be removed if it is a mount point in any other mount
+// namespace. A container that holds a stale copy of a volume's mount then makes the removal of the
+// volume's directory fail with EBUSY. Other kernels always behave as if the setting were on.
+//
+// Call [EnsureMayDetachMounts] once at startup. It is safe to call on any Linux kernel. It writes only
+// to /proc/sys/fs/may_detach_mounts and, with [Persist], to /etc/sysctl.d. The package does not
+// unmount anything, and does not depend on the packages mount and cleanup.
 package sysctl
 
 import (
@@ -13,15 +18,19 @@ import (
 	"github.com/teardown/teardown/internal/fault"
 )
 
-// A Status says what [EnsureMayDetachMounts] found. It is zero if that is not known.
+// This file has the API; read it first. ensure_linux.go changes the setting, and persist_linux.go
+// writes the drop-in file. Of the project's packages, sysctl imports only internal/fault.
+
+// A Status says in which state [EnsureMayDetachMounts] found the setting. The zero Status means
+// that the setting could not be checked or turned on, and always comes with an error.
 type Status int
 
 const (
-	// Absent means that the kernel has no such setting, and needs none.
+	// Absent means that the kernel does not have the setting, so nothing needs to be done.
 	Absent Status = iota + 1
-	// AlreadySet means that it was on.
+	// AlreadySet means that the setting was already on.
 	AlreadySet
-	// Changed means that it was off and now is on.
+	// Changed means that the setting was off and has been turned on.
 	Changed
 )
 
@@ -38,19 +47,23 @@ func (s Status) String() string {
 	return "unknown"
 }
 
-// EnsureMayDetachMounts sets fs.may_detach_mounts to 1 where it exists.
+// EnsureMayDetachMounts sets fs.may_detach_mounts to 1 if the kernel has that setting, and returns
+// the state in which it found the setting.
 //
-// A value of 1 is not written again, so a read-only /proc/sys is fine then. A write
-// is read back. A missing /proc/sys is an error rather than [Absent], since nothing
-// is known then. If only [Persist] fails, the status is returned with the error.
+// If the value is already 1, it is not written again, so the call succeeds even if /proc/sys is
+// read-only. After a write, the value is read back to confirm the change. If /proc/sys itself is
+// missing, the result is an error rather than [Absent], because it is then unknown whether the kernel
+// has the setting. If the setting is on but the file for [Persist] cannot be written, both the
+// status and the error are returned.
 //
-// Errors hold an [*fs.PathError] and never match [fs.ErrNotExist]. Off Linux the
-// error matches [errors.ErrUnsupported].
+// Every error wraps an [*fs.PathError], and none matches [fs.ErrNotExist]. An invalid option gives
+// an error that matches [fs.ErrInvalid]. On systems other than Linux, the error matches
+// [errors.ErrUnsupported].
 func EnsureMayDetachMounts(opts ...Option) (Status, error) {
 	var c config
 	for _, opt := range opts {
 		if opt.apply == nil {
-			return 0, failure("configure", "/", fault.Invalid("an Option is the zero value"))
+			return 0, pathError("configure", "/", fault.Invalid("an Option is the zero value"))
 		}
 		if err := opt.apply(&c); err != nil {
 			return 0, err
@@ -59,37 +72,46 @@ func EnsureMayDetachMounts(opts ...Option) (Status, error) {
 	return c.ensure()
 }
 
-// An Option changes what [EnsureMayDetachMounts] does.
+// An Option configures [EnsureMayDetachMounts]. Create one with [WithRoot] or [Persist]; the zero
+// Option is invalid.
 type Option struct{ apply func(*config) error }
 
 type config struct {
-	root    string // empty for /
+	root    string // the directory given to WithRoot, or "" to use "/"
 	persist bool
 }
 
-// WithRoot finds proc/sys and etc/sysctl.d under dir: the host seen at /host, or a
-// test's directory. No symlink may lead out of dir.
+// WithRoot makes [EnsureMayDetachMounts] use dir/proc/sys and dir/etc/sysctl.d instead of /proc/sys
+// and /etc/sysctl.d. Use it in a pod that has the host's filesystem mounted on a path such as /host,
+// or in a test. Unless dir is "/", following a symlink that is absolute or leads out of dir is an
+// error. It is also an error if dir is empty, or if WithRoot is given twice with different values.
 func WithRoot(dir string) Option {
 	return Option{func(c *config) error {
 		switch {
 		case dir == "" || strings.ContainsRune(dir, 0):
-			return failure("use root", dir, fault.Invalid("the path is empty or contains a NUL byte"))
+			return pathError("use root", dir, fault.Invalid("the path is empty or contains a NUL byte"))
 		case c.root != "" && c.root != dir:
-			return failure("use root", dir, fault.Invalid("WithRoot was given twice, with different values"))
+			return pathError("use root", dir, fault.Invalid("WithRoot was given twice, with different values"))
 		}
 		c.root = dir
 		return nil
 	}}
 }
 
-// Persist also writes /etc/sysctl.d/99-teardown-may-detach-mounts.conf, atomically,
-// so that the setting outlasts a reboot. Nothing is written where it is [Absent].
+// Persist makes [EnsureMayDetachMounts] also write /etc/sysctl.d/99-teardown-may-detach-mounts.conf,
+// so that the setting is turned on again after a reboot. The file is replaced atomically, and is left
+// alone if it already has the right content. No file is written if the status is [Absent].
 func Persist() Option {
-	return Option{func(c *config) error { c.persist = true; return nil }}
+	return Option{func(c *config) error {
+		c.persist = true
+		return nil
+	}}
 }
 
-func failure(op, path string, cause error) error {
-	if inner, ok := cause.(*fs.PathError); ok { //nolint:errorlint // only a direct one repeats the path
+// pathError returns an error that wraps an *fs.PathError and quotes the path in its message. If cause
+// is itself an *fs.PathError, only its inner error is kept, so that the message has just one path.
+func pathError(op, path string, cause error) error {
+	if inner, ok := cause.(*fs.PathError); ok { //nolint:errorlint // only an outermost PathError is replaced
 		cause = inner.Err
 	}
 	return fault.New(&fs.PathError{Op: op, Path: path, Err: cause}, fmt.Sprintf("%s %q: %v", op, path, cause), "")

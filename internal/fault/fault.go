@@ -1,4 +1,9 @@
-// Package fault holds the error rules that all packages share.
+// Package fault builds the errors that the library returns. An error made here has three parts: a
+// text that says what is wrong, an optional hint that says what to do next, and the errno and
+// sentinels that it matches with errors.Is. Such an error never matches fs.ErrNotExist.
+//
+// The package imports no other package of the project and makes no system calls. Read fault.go first.
+// list.go collects the many failures of one call into a single error.
 package fault
 
 import (
@@ -10,7 +15,7 @@ import (
 	"syscall"
 )
 
-// The sentinels. The public packages export and document them.
+// These are the sentinel errors that the packages mount and cleanup export and document.
 var (
 	ErrMountsRemain      = errors.New("mounts remain")
 	ErrPropagation       = errors.New("propagation cannot be cut")
@@ -20,69 +25,79 @@ var (
 	ErrGuardRefused      = errors.New("guard refused")
 )
 
-// Sentinels that no public package exports.
+// These sentinel errors are used only inside the library.
 var (
-	// ErrNotPermitted marks the kernel's refusal of the caller, rather than of one mount.
+	// ErrNotPermitted means that the process is not allowed to unmount anything, for example because
+	// it lacks CAP_SYS_ADMIN. The failure is not specific to one mount.
 	ErrNotPermitted = errors.New("no right to unmount")
-	// ErrPlainOnly marks the failures of a mounter that can neither detach nor force.
+	// ErrPlainOnly is attached to the errors of a mounter that supports neither lazy nor forced
+	// unmounts, such as kubemount's, so that the hint does not suggest the Detach option.
 	ErrPlainOnly = errors.New("plain unmounts only")
 )
 
-// cause is an error that also matches some sentinels, and never fs.ErrNotExist:
-// callers ignore that one, so a stray ENOENT would turn a failure into success.
-// That is why it has Is and As in place of Unwrap.
-type cause struct {
+// A detailedError gives an underlying error a new text, a hint, and further sentinels to match.
+//
+// It never matches fs.ErrNotExist, even if the underlying error is ENOENT. Callers commonly take
+// fs.ErrNotExist to mean "already gone", so an ENOENT from some intermediate step would make a failed
+// teardown look successful. For that reason the type has Is and As methods but no Unwrap method,
+// through which errors.Is would reach the ENOENT.
+type detailedError struct {
 	text  string
 	hint  string
-	err   error
-	kinds []error
+	err   error   // the underlying error
+	kinds []error // sentinels that match in addition to err
 }
 
-func (c *cause) Error() string { return c.text }
+func (e *detailedError) Error() string { return e.text }
 
-func (c *cause) Is(target error) bool {
+func (e *detailedError) Is(target error) bool {
 	if target == fs.ErrNotExist {
 		return false
 	}
-	return slices.Contains(c.kinds, target) || errors.Is(c.err, target)
+	return slices.Contains(e.kinds, target) || errors.Is(e.err, target)
 }
 
-func (c *cause) As(target any) bool { return errors.As(c.err, target) }
+func (e *detailedError) As(target any) bool { return errors.As(e.err, target) }
 
-// New returns an error that says text and matches err. The text says what is wrong, and
-// names no option. The hint, which may be empty, says what to do next.
+// New returns an error whose message is text and that matches whatever err matches, except
+// fs.ErrNotExist. The text should say what is wrong. The hint, which may be empty, says what to do
+// next. Names of options belong only in the hint, which mount.WithoutHints can remove.
 func New(err error, text, hint string) error {
-	return &cause{text: text, hint: hint, err: err}
+	return &detailedError{text: text, hint: hint, err: err}
 }
 
-// Prefix returns err with a phrase before its text, which says what was being done.
+// Prefix returns an error with the message "phrase: err" that matches err and keeps err's hint. The
+// phrase says what was being done.
 func Prefix(phrase string, err error) error { return New(err, phrase+": "+err.Error(), Hint(err)) }
 
-// Because returns err with a reason after its text, and a hint.
+// Because returns an error with the message "err: reason" that matches err and has the given hint.
 func Because(err error, reason, hint string) error { return New(err, err.Error()+": "+reason, hint) }
 
-// IsAny reports whether err matches one of the kinds.
+// IsAny reports whether errors.Is(err, kind) is true for at least one of kinds.
 func IsAny(err error, kinds ...error) bool {
 	return slices.ContainsFunc(kinds, func(kind error) bool { return errors.Is(err, kind) })
 }
 
-// Invalid returns an error that says text and matches fs.ErrInvalid.
+// Invalid returns an error whose message is text and that matches fs.ErrInvalid.
 func Invalid(text string) error { return New(fs.ErrInvalid, text, "") }
 
-// Wrap returns err, matching kinds as well and fs.ErrNotExist no longer.
+// Wrap returns an error with err's message and hint that matches both err and each of kinds. The
+// result never matches fs.ErrNotExist, so Wrap is also used without kinds, just to remove that match.
 func Wrap(err error, kinds ...error) error {
-	return &cause{text: err.Error(), hint: Hint(err), err: err, kinds: kinds}
+	return &detailedError{text: err.Error(), hint: Hint(err), err: err, kinds: kinds}
 }
 
-// Hint returns the hint that err was made with, or that of a bare errno.
+// Hint returns the advice on what to do about err. If err is or wraps an error made by this package,
+// that error's hint is returned. Otherwise Hint returns the standard hint for err's errno, or "".
 func Hint(err error) string {
-	if c := new(cause); errors.As(err, &c) {
-		return c.hint
+	if detailed := new(detailedError); errors.As(err, &detailed) {
+		return detailed.hint
 	}
 	return errnoHints[Errno(err)]
 }
 
-// Quote quotes text that came from outside, unless it is a plain word.
+// Quote makes untrusted text safe to include in a message. It returns text as a quoted Go string if
+// text contains a space or a character that needs escaping, and returns text unchanged otherwise.
 func Quote(text string) string {
 	if quoted := strconv.Quote(text); quoted[1:len(quoted)-1] != text || strings.Contains(text, " ") {
 		return quoted
@@ -90,19 +105,19 @@ func Quote(text string) string {
 	return text
 }
 
-// errnoHints are for the errnos that mean the same whichever system call gives them. Those
-// that do not, such as EBUSY and EPERM, are explained where the call is made.
+// errnoHints holds the standard hints for errnos that mean the same from every system call. Errnos
+// whose meaning depends on the call, such as EBUSY and EPERM, get their hints where the call is made.
 var errnoHints = map[syscall.Errno]string{
 	syscall.EACCES:       "check this user's rights to the directories on the way, the security module's log, and a share's export",
 	syscall.EIO:          "a disk, filesystem or server on the way has failed: see the kernel log (dmesg)",
-	syscall.ESTALE:       "a share on the way is no longer exported, or was changed on its server: try again, or unmount that share",
-	syscall.ENOTCONN:     lostServer,
-	syscall.ECONNABORTED: lostServer,
-	syscall.ETIMEDOUT:    lostServer,
-	syscall.EHOSTDOWN:    lostServer,
-	syscall.EHOSTUNREACH: lostServer,
-	syscall.ENOSPC:       noRoom,
-	syscall.EDQUOT:       noRoom,
+	syscall.ESTALE:       staleHandleHint,
+	syscall.ENOTCONN:     lostServerHint,
+	syscall.ECONNABORTED: lostServerHint,
+	syscall.ETIMEDOUT:    lostServerHint,
+	syscall.EHOSTDOWN:    lostServerHint,
+	syscall.EHOSTUNREACH: lostServerHint,
+	syscall.ENOSPC:       noSpaceHint,
+	syscall.EDQUOT:       noSpaceHint,
 	syscall.EMFILE:       "raise this process's limit on open files (ulimit -n)",
 	syscall.ENFILE:       "raise the machine's limit on open files (fs.file-max)",
 	syscall.ENOMEM:       "free some memory, or raise this process's limit, and try again",
@@ -112,11 +127,12 @@ var errnoHints = map[syscall.Errno]string{
 }
 
 const (
-	lostServer = "a network or FUSE mount on the way has lost its server: bring that back, or unmount that mount"
-	noRoom     = "an overlay or a copy-on-write filesystem needs room even to delete: free some, or raise the quota"
+	staleHandleHint = "a share on the way is no longer exported, or was changed on its server: try again, or unmount that share"
+	lostServerHint  = "a network or FUSE mount on the way has lost its server: bring that back, or unmount that mount"
+	noSpaceHint     = "an overlay or a copy-on-write filesystem needs room even to delete: free some, or raise the quota"
 )
 
-// Errno returns the errno that err matches, or 0.
+// Errno returns the first errno that errors.As finds in err, or 0 if there is none.
 func Errno(err error) (errno syscall.Errno) {
 	errors.As(err, &errno)
 	return errno

@@ -11,39 +11,50 @@ import (
 	"go.uber.org/multierr"
 )
 
-// MaxListed is how many failures are reported one by one.
+// MaxListed is the number of failures that a List reports individually. Further ones are only counted.
 const MaxListed = 100
 
+// sentinels are the errors that errors.Is must still find in a List's error when the failure that
+// matched them was beyond MaxListed.
 var sentinels = []error{
 	ErrMountsRemain, ErrPropagation, ErrInFlight, ErrMountBoundary, ErrNetworkFilesystem,
 	ErrGuardRefused, context.Canceled, context.DeadlineExceeded,
 }
 
-// A List collects the failures of one call, in bounded memory.
+// A List collects the failures of one call. Its memory use is bounded, because it stores at most
+// MaxListed failures and only counts the rest. The zero List is empty and ready to use.
 type List struct {
-	listed   []*failure
-	byCause  map[likeness]*failure
-	unlisted failure // stands for those past the limit, and matches their sentinels and errnos
+	listed []*failure            // in the order in which they were added
+	byKey  map[groupKey]*failure // the same failures as in listed
+	// unlisted summarizes the failures beyond MaxListed. Its cause joins their sentinels and errnos.
+	unlisted failure
 }
 
+// A failure is one reported error. It may stand for many paths that failed for the same reason.
 type failure struct {
-	likeness likeness
-	path     string
-	cause    error
-	paths    int // how many fail this way
+	key       groupKey
+	path      string // of all the paths that failed for this reason, the one that sorts first
+	cause     error  // the error for path
+	pathCount int    // how many paths failed for this reason
 }
 
-// Failures with the same likeness have one cause.
-type likeness struct{ op, place, what string }
+// A groupKey decides which failures are reported as one: those with equal keys.
+type groupKey struct {
+	op    string // the operation that failed, such as "unmount"
+	place string // the path that failed, or the place that was given to AddGrouped
+	text  string // the error's message; from AddGrouped, the message and hint without digits
+}
 
-// Add records a failure, unless the very same one is recorded already.
+// Add records that op failed on path. It does nothing if a failure with the same op, path and message
+// is listed already.
 func (l *List) Add(op, path string, cause error) {
-	if key := (likeness{op, path, cause.Error()}); l.byCause[key] == nil {
-		l.add(failure{key, path, cause, 1})
+	key := groupKey{op: op, place: path, text: cause.Error()}
+	if l.byKey[key] == nil {
+		l.add(failure{key: key, path: path, cause: cause, pathCount: 1})
 	}
 }
 
-// Check is Add for an error that may be nil, and reports whether it is.
+// Check records err, as Add does, if err is not nil. It returns true if err is nil.
 func (l *List) Check(op, path string, err error) bool {
 	if err != nil {
 		l.Add(op, path, err)
@@ -51,47 +62,58 @@ func (l *List) Check(op, path string, err error) bool {
 	return err == nil
 }
 
-// AddGrouped is Add for a cause that can fail many paths. Failures in one place that read the same
-// but for numbers, such as a user's, are reported once, with a count, for the path that sorts first.
+// AddGrouped records a failure whose cause may affect many paths, such as a read-only filesystem.
+// place names what the paths have in common, such as that filesystem's mount point, and may be "".
+//
+// Failures are grouped if they have the same op and place, and their messages and hints differ only
+// in digits, such as a user ID. A group is reported as one error, with the number of paths and the
+// path that sorts first.
 func (l *List) AddGrouped(op, place, path string, cause error) {
-	words := strings.FieldsFunc(cause.Error()+Hint(cause), unicode.IsDigit)
-	l.add(failure{likeness{op, place, strings.Join(words, "")}, path, cause, 1})
+	withoutDigits := strings.Join(strings.FieldsFunc(cause.Error()+Hint(cause), unicode.IsDigit), "")
+	key := groupKey{op: op, place: place, text: withoutDigits}
+	l.add(failure{key: key, path: path, cause: cause, pathCount: 1})
 }
 
-// Merge adds the failures of another list. One that this list has for the same path is not
-// counted again: the removal of a root meets all that has failed in a root inside it.
+// Merge adds the failures of other to l. It skips a failure that l already lists for the same path.
+// Such duplicates arise with nested roots: removing /a fails again on every file that could not be
+// removed from /a/b.
 func (l *List) Merge(other *List) {
 	for _, f := range other.listed {
-		if known := l.byCause[f.likeness]; known == nil || known.path != f.path {
+		if known := l.byKey[f.key]; known == nil || known.path != f.path {
 			l.add(*f)
 		}
 	}
-	if other.unlisted.paths > 0 {
-		l.count(other.unlisted)
+	if other.unlisted.pathCount > 0 {
+		l.addUnlisted(other.unlisted)
 	}
 }
 
+// add merges f into the listed failure with the same key. If there is none, add lists f separately,
+// or only counts f if the list is full.
 func (l *List) add(f failure) {
-	switch first := l.byCause[f.likeness]; {
-	case first != nil:
-		first.paths += f.paths
-		if f.path < first.path {
-			first.path, first.cause = f.path, f.cause
+	switch group := l.byKey[f.key]; {
+	case group != nil:
+		group.pathCount += f.pathCount
+		if f.path < group.path {
+			group.path = f.path
+			group.cause = f.cause
 		}
 	case len(l.listed) < MaxListed:
-		if l.byCause == nil {
-			l.byCause = map[likeness]*failure{}
+		if l.byKey == nil {
+			l.byKey = map[groupKey]*failure{}
 		}
 		l.listed = append(l.listed, &f)
-		l.byCause[f.likeness] = &f
+		l.byKey[f.key] = &f
 	default:
-		l.count(f)
+		l.addUnlisted(f)
 	}
 }
 
-func (l *List) count(f failure) {
-	l.unlisted.likeness = f.likeness
-	l.unlisted.paths += f.paths
+// addUnlisted counts f in the summary of the failures beyond MaxListed. It keeps the sentinels and
+// the errno that f matches, so that errors.Is still finds them in the result of Err.
+func (l *List) addUnlisted(f failure) {
+	l.unlisted.key = f.key
+	l.unlisted.pathCount += f.pathCount
 	for _, kind := range append(slices.Clip(sentinels), Errno(f.cause)) {
 		if errors.Is(f.cause, kind) && !errors.Is(l.unlisted.cause, kind) {
 			l.unlisted.cause = errors.Join(l.unlisted.cause, kind)
@@ -99,22 +121,24 @@ func (l *List) count(f failure) {
 	}
 }
 
-// Len returns how many errors there are, counting those that are not listed.
-func (l *List) Len() int { return len(l.listed) + l.unlisted.paths }
+// Len returns the number of listed failures, in which a group counts once, plus the number of paths
+// that failed beyond MaxListed.
+func (l *List) Len() int { return len(l.listed) + l.unlisted.pathCount }
 
-// Err combines the failures, each in the type that describe gives it. Those past the limit
-// become one error about root.
-func (l *List) Err(root string, describe func(op, path string, cause error) error) (err error) {
+// Err combines the failures into one error with multierr, and returns nil if there are none. It calls
+// newError to convert each failure to the caller's error type. The failures beyond MaxListed become
+// one final error, which gives their number and has root as its path.
+func (l *List) Err(root string, newError func(op, path string, cause error) error) (err error) {
 	for _, f := range l.listed {
 		cause := f.cause
-		if f.paths > 1 {
-			cause = New(cause, fmt.Sprintf("%v (%d paths fail this way)", cause, f.paths), Hint(cause))
+		if f.pathCount > 1 {
+			cause = New(cause, fmt.Sprintf("%v (%d paths fail this way)", cause, f.pathCount), Hint(cause))
 		}
-		err = multierr.Append(err, describe(f.likeness.op, f.path, cause))
+		err = multierr.Append(err, newError(f.key.op, f.path, cause))
 	}
-	if rest := l.unlisted; rest.paths > 0 {
-		cause := New(rest.cause, fmt.Sprintf("%d more failures are not listed", rest.paths), "")
-		err = multierr.Append(err, describe(rest.likeness.op, root, cause))
+	if rest := l.unlisted; rest.pathCount > 0 {
+		cause := New(rest.cause, fmt.Sprintf("%d more failures are not listed", rest.pathCount), "")
+		err = multierr.Append(err, newError(rest.key.op, root, cause))
 	}
 	return err
 }

@@ -1,4 +1,3 @@
-// Package namespace runs a function in another mount namespace.
 package namespace
 
 import (
@@ -15,23 +14,28 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// Run calls f on a new thread in the namespace at path. If f panics or ends its
-// goroutine, so does Run.
+// Run calls f on a new thread in the mount namespace at path, such as /proc/1/ns/mnt, and waits for f
+// to return. If f panics or calls runtime.Goexit, Run does the same on the calling goroutine.
+//
+// If ctx ends before the thread has entered the namespace, Run returns an error and f is never
+// called. Once f has started, Run waits for it regardless of ctx.
 func Run(ctx context.Context, path string, f func()) error {
-	namespace, err := open(ctx, path)
+	namespace, err := openNamespace(ctx, path)
 	if err != nil {
 		return err
 	}
-	entered, done := make(chan error), make(chan func(), 1)
+	// entered is unbuffered, so f starts only if Run has received the result of setns and will wait.
+	entered := make(chan error)
+	done := make(chan func(), 1)
 	sys.GoOnOwnThread(func(err error) {
 		if err == nil {
-			err = explain(unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNS))
+			err = explainSetnsError(unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNS))
 		}
 		namespace.Close()
 		select {
 		case entered <- err:
 			if err == nil {
-				call(f, done)
+				callAndReportExit(f, done)
 			}
 		case <-ctx.Done():
 		}
@@ -42,31 +46,40 @@ func Run(ctx context.Context, path string, f func()) error {
 		return ctx.Err()
 	}
 	if err == nil {
-		(<-done)()
+		repeatExit := <-done
+		repeatExit()
 	}
 	return err
 }
 
-// call sends a function that ends the way f did.
-func call(f func(), done chan<- func()) {
-	ending := runtime.Goexit
+// callAndReportExit calls f, and then sends on done a function with which another goroutine can end
+// as f did. That function returns if f returned, panics with the same value if f panicked, and calls
+// runtime.Goexit if f did.
+func callAndReportExit(f func(), done chan<- func()) {
+	// If f neither returns nor panics, it has called runtime.Goexit, as t.Fatal does.
+	repeatExit := runtime.Goexit
 	defer func() {
 		if value := recover(); value != nil {
-			ending = func() { panic(value) }
+			repeatExit = func() { panic(value) }
 		}
-		done <- ending
+		done <- repeatExit
 	}()
 	f()
-	ending = func() {}
+	repeatExit = func() {}
 }
 
-func open(ctx context.Context, path string) (*os.File, error) {
+// openNamespace opens the namespace file at path. The open runs on a worker goroutine, so that
+// openNamespace can return when ctx ends even if the path leads through a hung mount.
+func openNamespace(ctx context.Context, path string) (*os.File, error) {
 	path, err := rootpath.Absolute(path, rootpath.Rules{})
 	if err != nil {
 		return nil, err
 	}
-	var file *os.File // closed by its finalizer if the job wakes too late
+	// If the open completes after openNamespace has given up, the finalizer of os.File closes the
+	// descriptor.
+	var file *os.File
 	err = worker.RunWithoutPool(ctx, worker.Work{Name: "open " + path}, func(*worker.Task) error {
+		// The flags make the open harmless if path names a FIFO or a terminal by mistake.
 		fd, err := sys.Open(unix.AT_FDCWD, path, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY)
 		if err == nil {
 			file = os.NewFile(uintptr(fd), path)
@@ -79,7 +92,9 @@ func open(ctx context.Context, path string) (*os.File, error) {
 	return file, nil
 }
 
-func explain(err error) error {
+// explainSetnsError adds a hint to the errors of setns(2) that the user can correct. It returns any
+// other error, and nil, unchanged.
+func explainSetnsError(err error) error {
 	switch err {
 	case unix.EINVAL:
 		return fault.Wrap(fault.New(err, "it is not a mount namespace", "give a path such as /proc/1/ns/mnt"), fs.ErrInvalid)

@@ -1,6 +1,5 @@
 //go:build !linux
 
-// Package namespace runs a function in another mount namespace.
 package namespace
 
 import (
@@ -8,5 +7,5 @@ import (
 	"errors"
 )
 
-// Run is not supported.
+// Run returns errors.ErrUnsupported, because only Linux has mount namespaces.
 func Run(context.Context, string, func()) error { return errors.ErrUnsupported }
