@@ -33,7 +33,7 @@ type Config struct {
 	// Finally, if set, is called by cleanup after its work on a root, whatever the result.
 	Finally func(pool *worker.Pool, root string)
 
-	given []string
+	settingsGiven []string
 }
 
 // A Policy says how hard a mount is tried.
@@ -96,14 +96,14 @@ func (c *Config) Apply(opt Option, onTree bool) error {
 }
 
 // AllowOverrides lets the options from here on change what those before have set.
-func (c *Config) AllowOverrides() { c.given, c.Listeners = nil, slices.Clip(c.Listeners) }
+func (c *Config) AllowOverrides() { c.settingsGiven, c.Listeners = nil, slices.Clip(c.Listeners) }
 
 // CheckConflict notes that a setting is given, and fails if it was before and the values differ.
 func (c *Config) CheckConflict(name string, same bool) error {
-	if !same && slices.Contains(c.given, name) {
+	if !same && slices.Contains(c.settingsGiven, name) {
 		return fault.Invalid(name + " was given twice, with different values")
 	}
-	c.given = append(c.given, name)
+	c.settingsGiven = append(c.settingsGiven, name)
 	return nil
 }
 

@@ -26,26 +26,26 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// An engine is one Unmount.
-type engine struct {
-	*Job
+// An unmountLoop is one Unmount.
+type unmountLoop struct {
+	job  *Job
 	pool *worker.Pool
 	// tasksCtx ends with the Unmount. A blocked task that wakes after that starts nothing more.
 	tasksCtx context.Context
-	shares   *shares
+	network  *networkChecker
 
 	// The attempts that have started and not ended. Those that are not pending were left behind.
 	tasks    []*worker.Task
 	attempts map[*worker.Task]*attempt
 	pending  int
 
-	records   map[key]*record
-	twins     map[key]twin // by the outside mount; kept only for listeners
-	looks     int
-	surprises int       // looks that found mounts nobody expected
-	troubled  bool      // some attempt has failed or blocked
-	firstBusy time.Time // when the one retry budget began
-	lastForce time.Time // when a forced unmount last returned
+	records    map[mountKey]*record
+	twins      map[mountKey]twinPair // by the outside mount; kept only for listeners
+	listings   int
+	arrivals   int       // looks that found mounts nobody expected
+	anyFailed  bool      // some attempt has failed or blocked
+	retryStart time.Time // when the one retry budget began
+	lastForce  time.Time // when a forced unmount last returned
 }
 
 // Unmount unmounts the tree. It adds no failure only if the last look found nothing to take but
@@ -54,37 +54,37 @@ type engine struct {
 func (j *Job) Unmount(refuses func() bool) {
 	ctx, cancel := context.WithCancel(j.ctx)
 	defer cancel()
-	e := &engine{
-		Job: j, pool: j.first.Pool, tasksCtx: ctx, shares: &shares{ctx: ctx, questions: map[topic]*question{}},
-		attempts: map[*worker.Task]*attempt{}, twins: map[key]twin{},
+	e := &unmountLoop{
+		job: j, pool: j.first.Pool, tasksCtx: ctx, network: &networkChecker{ctx: ctx, checks: map[checkKey]*check{}},
+		attempts: map[*worker.Task]*attempt{}, twins: map[mountKey]twinPair{},
 	}
-	done, interruption := e.loop(refuses)
-	if e.looks == 0 {
+	done, interruption := e.run(refuses)
+	if e.listings == 0 {
 		j.failures.Add("unmount", j.first.Root.Path, interruption)
 		return
 	}
 	cancel()
 	e.pool.WaitBriefly(e.tasks...)
 	e.wait(0)
-	e.announceCopies(e.Tree.Table)
+	e.announceRemainingTwins(e.job.Tree.Table)
 	if !done {
 		e.report(interruption)
 	}
 }
 
-// loop ends when the work is done, when nothing is left to try, or with what interrupted it.
-func (e *engine) loop(refuses func() bool) (done bool, interruption error) {
+// run ends when the work is done, when nothing is left to try, or with what interrupted it.
+func (e *unmountLoop) run(refuses func() bool) (done bool, interruption error) {
 	for {
-		if err := e.lookAgain(); err != nil {
+		if err := e.refresh(); err != nil {
 			return false, err
 		}
-		if e.looks == 1 && refuses != nil && refuses() {
+		if e.listings == 1 && refuses != nil && refuses() {
 			return true, nil
 		}
-		tried, changed := e.pass()
-		changed = e.awaitWoken() || changed
-		if tried && e.ctx.Err() != nil {
-			return false, e.ctx.Err()
+		tried, changed := e.runPass()
+		changed = e.awaitAfterForce() || changed
+		if tried && e.job.ctx.Err() != nil {
+			return false, e.job.ctx.Err()
 		}
 		pause, hope := e.nextPass()
 		switch {
@@ -92,57 +92,57 @@ func (e *engine) loop(refuses func() bool) (done bool, interruption error) {
 			e.wait(e.pauseForArrivals())
 		case hope:
 			e.wait(pause)
-		case slices.ContainsFunc(e.tasks, e.isRescuing):
+		case slices.ContainsFunc(e.tasks, e.isLiveFallback):
 			e.wait(min(longestBlockedPause, e.pool.StallTimeout))
-		case tried, e.Listing.VisibleOnly:
+		case tried, e.job.Listing.VisibleOnly:
 			// Look once more. A new child may be why a mount was busy, and a kept one may
 			// have children that are to go.
 		default:
 			// An unmount can have left the table while its filesystem is still being
 			// written. It may be another call's. Once it has ended, the look is stale.
-			unmounts := e.inFlight()
+			unmounts := e.job.inFlight()
 			if len(unmounts) == 0 && !e.wait(0) {
-				return len(e.Tree.UnmountOrder) == 0, nil
+				return len(e.job.Tree.UnmountOrder) == 0, nil
 			}
-			if slices.ContainsFunc(unmounts, func(t *worker.Task) bool { return e.await(t) != nil }) {
-				return false, e.ctx.Err()
+			if slices.ContainsFunc(unmounts, func(t *worker.Task) bool { return e.job.await(t) != nil }) {
+				return false, e.job.ctx.Err()
 			}
 			e.wait(0)
 		}
 	}
 }
 
-func (e *engine) lookAgain() error {
+func (e *unmountLoop) refresh() error {
 	var earlier []*mounttree.Node
-	if e.looks > 0 {
-		earlier = e.Tree.UnmountOrder
+	if e.listings > 0 {
+		earlier = e.job.Tree.UnmountOrder
 	}
-	expectsMore := e.looks == 0 || e.Listing.VisibleOnly
-	if err := e.look(e.depthNeeded()); err != nil {
+	expectsMore := e.listings == 0 || e.job.Listing.VisibleOnly
+	if err := e.job.loadTree(e.depthNeeded()); err != nil {
 		return err
 	}
-	if i := slices.IndexFunc(e.Tree.UnmountOrder, func(n *mounttree.Node) bool { return n.OuterMount != nil }); i >= 0 && e.first.Config.AsMountUtils {
-		e.looks = 0 // this one error says it all
-		return diagnose.MountInsideError(e.Tree.UnmountOrder[i])
+	if i := slices.IndexFunc(e.job.Tree.UnmountOrder, func(n *mounttree.Node) bool { return n.OuterMount != nil }); i >= 0 && e.job.first.Config.AsMountUtils {
+		e.listings = 0 // this one error says it all
+		return diagnose.MountInsideError(e.job.Tree.UnmountOrder[i])
 	}
-	for _, t := range e.Targets {
-		if base := e.Tree.Table.Node(t.Root.MountID); base != nil && base.ToUnmount() {
+	for _, t := range e.job.Targets {
+		if base := e.job.Tree.Table.Node(t.Root.MountID); base != nil && base.ToUnmount() {
 			t.Root.Close() // or its descriptor would keep that mount busy
 		}
 	}
-	e.noteTwins(earlier)
-	e.update(expectsMore)
-	e.abandonPointless()
+	e.rememberTwins(earlier)
+	e.updateRecords(expectsMore)
+	e.cancelObsoleteAttempts()
 	return nil
 }
 
-func (e *engine) depthNeeded() kernel.Depth {
-	switch t := e.first; {
+func (e *unmountLoop) depthNeeded() kernel.Depth {
+	switch t := e.job.first; {
 	case len(e.twins) > 0:
 		return kernel.WholeTable // to tell which of them are left
-	case e.troubled:
+	case e.anyFailed:
 		return kernel.RelatedMounts
-	case e.looks > 0, t.Config.Policy.Detach == FromStart, t.Config.Policy.Force == FromStart, len(e.Targets) > 1:
+	case e.listings > 0, t.Config.Policy.Detach == FromStart, t.Config.Policy.Force == FromStart, len(e.job.Targets) > 1:
 		return kernel.Subtree
 	case len(t.Config.Keep) > 0, t.Config.Strict:
 		return kernel.IndependentMounts
@@ -150,25 +150,25 @@ func (e *engine) depthNeeded() kernel.Depth {
 	return kernel.VisibleMounts
 }
 
-// pass takes down as much of the last look's tree as it can. A mount is attempted as soon
+// runPass takes down as much of the last look's tree as it can. A mount is attempted as soon
 // as its children and whatever hid it have gone. It reports whether anything was attempted,
 // and whether the table may have changed.
-func (e *engine) pass() (tried, changed bool) {
-	order := newSchedule(e.Tree)
+func (e *unmountLoop) runPass() (tried, changed bool) {
+	order := newSchedule(e.job.Tree)
 	offer := func(leaves []*mounttree.Node) {
 		for _, a := range order.add(e.attemptsOn(leaves)) {
-			a.record.err, a.record.blocked, a.record.refused = e.uncuttable(a.node), 0, true
+			a.record.history.err, a.record.history.blockedFor, a.record.refused = e.job.propagationError(a.node), 0, true
 		}
 	}
-	offer(e.Tree.Leaves())
+	offer(e.job.Tree.Leaves())
 	// A caller's mounter is promised one call at a time. And where branches can change what
 	// becomes of each other, the result has to be the same every time.
-	atOnce := kernelAttempts
-	if e.Mounter != nil || e.Tree.OrderMatters() {
+	atOnce := parallelAttempts
+	if e.job.Mounter != nil || e.job.Tree.OrderMatters() {
 		atOnce = 1
 	}
 	for {
-		for e.ctx.Err() == nil && e.pending < atOnce {
+		for e.job.ctx.Err() == nil && e.pending < atOnce {
 			a := order.next(e.pending)
 			if a == nil {
 				break
@@ -178,40 +178,40 @@ func (e *engine) pass() (tried, changed bool) {
 		if e.pending == 0 {
 			return tried, changed
 		}
-		r, _ := e.next(context.Background()) // each attempt ends or is left behind, whatever becomes of ctx
+		r, _ := e.nextResult(context.Background()) // each attempt ends or is left behind, whatever becomes of ctx
 		tried = true
-		changed = changed || !r.yielded && (e.Listing.VisibleOnly || !errors.Is(r.err, syscall.EBUSY))
+		changed = changed || !r.skipped && (e.job.Listing.VisibleOnly || !errors.Is(r.err, syscall.EBUSY))
 		switch {
 		case r.late:
-			e.noteLate(r)
-		case r.cut:
-			e.noteCut(r, order.cutEnded(r.node, r.err == nil))
+			e.recordLate(r)
+		case r.attempt.makeRslave:
+			e.recordRslave(r, order.rslaveEnded(r.attempt.node, r.err == nil))
 		default:
-			e.note(r, e.Listing.VisibleOnly)
+			e.recordUnmount(r, e.job.Listing.VisibleOnly)
 			if r.err == nil {
-				offer(order.freedBy(r.node))
+				offer(order.leavesAfter(r.attempt.node))
 			}
 		}
 	}
 }
 
-// noteLate takes in the result of an attempt that was left behind. It frees no other
+// recordLate takes in the result of an attempt that was left behind. It frees no other
 // mount: the next look does that.
-func (e *engine) noteLate(r result) {
+func (e *unmountLoop) recordLate(r result) {
 	switch {
 	case isCancellation(r.err): // that it was blocked says more
-	case r.cut:
-		e.noteCut(r, nil)
+	case r.attempt.makeRslave:
+		e.recordRslave(r, nil)
 	default:
-		e.note(r, false)
+		e.recordUnmount(r, false)
 	}
 }
 
-// awaitWoken lets the blocked attempts return that force has just ended, and reports whether any
+// awaitAfterForce lets the blocked attempts return that force has just ended, and reports whether any
 // has. They need that under IfBlocked, where force comes when they have used up all their time.
-func (e *engine) awaitWoken() (woken bool) {
+func (e *unmountLoop) awaitAfterForce() (woken bool) {
 	until := e.lastForce.Add(longestBlockedPause)
-	for len(e.tasks) > 0 && time.Now().Before(until) && e.ctx.Err() == nil {
+	for len(e.tasks) > 0 && time.Now().Before(until) && e.job.ctx.Err() == nil {
 		woken = e.wait(time.Until(until)) || woken
 	}
 	return woken
@@ -219,11 +219,11 @@ func (e *engine) awaitWoken() (woken bool) {
 
 // wait holds back the next look, but not past the end of a blocked attempt or of the context.
 // It reports whether an attempt has ended.
-func (e *engine) wait(pause time.Duration) (ended bool) {
-	ctx, cancel := context.WithTimeout(e.ctx, pause)
+func (e *unmountLoop) wait(pause time.Duration) (ended bool) {
+	ctx, cancel := context.WithTimeout(e.job.ctx, pause)
 	defer cancel()
-	for r, ok := e.next(ctx); ok; r, ok = e.next(ctx) {
-		e.noteLate(r)
+	for r, ok := e.nextResult(ctx); ok; r, ok = e.nextResult(ctx) {
+		e.recordLate(r)
 		ended = true
 		cancel()
 	}

@@ -11,18 +11,18 @@ type schedule struct {
 	tree   *mounttree.Tree
 	strict bool // an unmount that waits for a cut is under strict isolation
 
-	ready        []*attempt // the last is next
-	childrenGone map[*mounttree.Node]int
-	hides        map[*mounttree.Node][]*mounttree.Node
-	awaitingCut  map[*mounttree.Node][]*attempt
-	isCut        map[*mounttree.Node]bool
-	nextCut      int // where in the tree's Enclosures to look first
+	ready             []*attempt // the last is next
+	childrenUnmounted map[*mounttree.Node]int
+	hides             map[*mounttree.Node][]*mounttree.Node
+	awaitingRslave    map[*mounttree.Node][]*attempt
+	isRslave          map[*mounttree.Node]bool
+	nextOuter         int // where in the tree's Enclosures to look first
 }
 
 func newSchedule(tree *mounttree.Tree) *schedule {
 	s := &schedule{
-		tree: tree, childrenGone: map[*mounttree.Node]int{}, hides: map[*mounttree.Node][]*mounttree.Node{},
-		awaitingCut: map[*mounttree.Node][]*attempt{}, isCut: map[*mounttree.Node]bool{},
+		tree: tree, childrenUnmounted: map[*mounttree.Node]int{}, hides: map[*mounttree.Node][]*mounttree.Node{},
+		awaitingRslave: map[*mounttree.Node][]*attempt{}, isRslave: map[*mounttree.Node]bool{},
 	}
 	for _, n := range tree.UnmountOrder {
 		if n.HiddenBy != nil {
@@ -39,8 +39,8 @@ func (s *schedule) add(unmounts []*attempt) (refused []*attempt) {
 		switch target, ok := a.node.RslaveTarget(a.mode); {
 		case !ok:
 			refused = append(refused, a)
-		case target != nil && !s.isCut[target]:
-			s.awaitingCut[target] = append(s.awaitingCut[target], a)
+		case target != nil && !s.isRslave[target]:
+			s.awaitingRslave[target] = append(s.awaitingRslave[target], a)
 			s.strict = s.strict || a.node.Root.Strict
 		default:
 			s.ready = append(s.ready, a)
@@ -55,39 +55,39 @@ func (s *schedule) add(unmounts []*attempt) (refused []*attempt) {
 // and the innermost comes first. Strict isolation wants the opposite: no unmount while a
 // cut is due.
 func (s *schedule) next(pending int) *attempt {
-	cutDue := len(s.awaitingCut) > 0
+	cutDue := len(s.awaitingRslave) > 0
 	if last := len(s.ready) - 1; last >= 0 && (!s.strict || !cutDue) {
 		a := s.ready[last]
 		s.ready = s.ready[:last]
 		return a
 	}
 	for cutDue && pending == 0 {
-		target := s.tree.OuterMounts[s.nextCut]
-		if s.nextCut = (s.nextCut + 1) % len(s.tree.OuterMounts); s.awaitingCut[target] != nil {
-			return &attempt{node: target, cut: true}
+		target := s.tree.OuterMounts[s.nextOuter]
+		if s.nextOuter = (s.nextOuter + 1) % len(s.tree.OuterMounts); s.awaitingRslave[target] != nil {
+			return &attempt{node: target, makeRslave: true}
 		}
 	}
 	return nil
 }
 
-// cutEnded makes the unmounts that waited for it ready. If it failed it returns them instead.
-func (s *schedule) cutEnded(target *mounttree.Node, ok bool) (stopped []*attempt) {
-	waiting := s.awaitingCut[target]
-	if delete(s.awaitingCut, target); !ok {
+// rslaveEnded makes the unmounts that waited for it ready. If it failed it returns them instead.
+func (s *schedule) rslaveEnded(target *mounttree.Node, ok bool) (stopped []*attempt) {
+	waiting := s.awaitingRslave[target]
+	if delete(s.awaitingRslave, target); !ok {
 		return waiting
 	}
-	s.isCut[target] = true
+	s.isRslave[target] = true
 	s.ready = append(s.ready, waiting...)
 	return nil
 }
 
-// freedBy returns the mounts that waited for nothing but the one that has gone.
-func (s *schedule) freedBy(gone *mounttree.Node) (leaves []*mounttree.Node) {
+// leavesAfter returns the mounts that waited for nothing but the one that has gone.
+func (s *schedule) leavesAfter(gone *mounttree.Node) (leaves []*mounttree.Node) {
 	for _, hidden := range s.hides[gone] {
 		leaves = hidden.Leaves(leaves)
 	}
 	if parent := gone.Parent; parent != nil && parent.ToUnmount() {
-		if s.childrenGone[parent]++; s.childrenGone[parent] == len(parent.Children) {
+		if s.childrenUnmounted[parent]++; s.childrenUnmounted[parent] == len(parent.Children) {
 			leaves = append(leaves, parent)
 		}
 	}

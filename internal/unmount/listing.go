@@ -87,7 +87,7 @@ func NewJob(ctx context.Context, failures *fault.List, targets ...*Target) *Job 
 // ListTree finds the tree that Unmount would set out to take, and reports whether it could.
 func (j *Job) ListTree() bool {
 	before := j.failures.Len()
-	j.failures.Check("list mounts", j.first.Root.Path, j.look(kernel.RelatedMounts))
+	j.failures.Check("list mounts", j.first.Root.Path, j.loadTree(kernel.RelatedMounts))
 	return j.failures.Len() == before
 }
 
@@ -97,7 +97,7 @@ func (j *Job) PredictRefusals() {
 	for _, n := range j.Tree.UnmountOrder {
 		if _, ok := n.RslaveTarget(mounttree.Mode{}); !ok && !refused[n.Path] && !j.Tree.DeferToRemoval(n) {
 			refused[n.Path] = true
-			j.failures.Add("unmount", n.Path, fault.Wrap(j.uncuttable(n), fault.ErrMountsRemain))
+			j.failures.Add("unmount", n.Path, fault.Wrap(j.propagationError(n), fault.ErrMountsRemain))
 		}
 	}
 }
@@ -131,8 +131,8 @@ func (j *Job) Table() (*mounttree.Table, error) {
 	return j.list(kernel.WholeTable, func(*worker.Task) error { return nil })
 }
 
-// look finds the tree, to that depth at least. The predicates of Keep run here, on the calling goroutine.
-func (j *Job) look(depth kernel.Depth) error {
+// loadTree finds the tree, to that depth at least. The predicates of Keep run here, on the calling goroutine.
+func (j *Job) loadTree(depth kernel.Depth) error {
 	var replaced []*Target
 	standing := slices.DeleteFunc(slices.Clone(j.Targets), func(t *Target) bool { return t.Replaced })
 	table, err := j.list(depth, func(t *worker.Task) error {
@@ -154,7 +154,7 @@ func (j *Job) look(depth kernel.Depth) error {
 		target.Replaced = true
 	}
 	if len(replaced) > 0 { // only a whole table that is read afterwards tells why
-		return j.look(kernel.WholeTable)
+		return j.loadTree(kernel.WholeTable)
 	}
 	for _, target := range j.Targets {
 		// If somebody has unmounted what held the root, its mounts have gone with that.
@@ -165,7 +165,7 @@ func (j *Job) look(depth kernel.Depth) error {
 	s := mounttree.Selection{Roots: j.roots(), MountPointOnly: j.first.Config.MountPointOnly, Keep: func(m mounttree.Mount) bool {
 		return slices.ContainsFunc(j.first.Config.Keep, func(keep func(mounttree.Mount) bool) bool { return keep(m) })
 	}}
-	s.Allows = func(n *mounttree.Node) mounttree.Mode { return j.targetOf(n).allows() }
+	s.Allows = func(n *mounttree.Node) mounttree.Mode { return j.targetOf(n).allowedModes() }
 	if !j.Mounter.InMemory() { // a fake's mounts outlive the removal of their mount points
 		s.Removes = j.first.Config.Removes
 	}
@@ -189,7 +189,7 @@ func (j *Job) list(depth kernel.Depth, after func(*worker.Task) error) (*mounttr
 	for _, t := range j.Targets {
 		scope.NeedSources = scope.NeedSources || len(t.Config.Keep)+len(t.Config.Listeners) > 0
 		scope.NeedDependents = scope.NeedDependents || t.NeedDependents
-		mode.Detach, mode.Force = mode.Detach || t.allows().Detach, mode.Force || t.allows().Force
+		mode.Detach, mode.Force = mode.Detach || t.allowedModes().Detach, mode.Force || t.allowedModes().Force
 		for !mounttree.Within(t.Root.Path, around) {
 			around, _ = mounttree.Split(around)
 		}
@@ -213,10 +213,10 @@ func (j *Job) list(depth kernel.Depth, after func(*worker.Task) error) (*mounttr
 		return nil, err
 	}
 	j.Listing = listing
-	return j.link(listing.Mounts)
+	return j.buildTable(listing.Mounts)
 }
 
-func (j *Job) link(mounts []mounttree.Mount) (*mounttree.Table, error) {
+func (j *Job) buildTable(mounts []mounttree.Mount) (*mounttree.Table, error) {
 	if j.Mounter != nil {
 		j.Mounter.listed = true
 		if i := slices.IndexFunc(mounts, func(m mounttree.Mount) bool { return !mounttree.IsClean(m.Path) }); i >= 0 {
@@ -228,14 +228,14 @@ func (j *Job) link(mounts []mounttree.Mount) (*mounttree.Table, error) {
 		return nil, fault.Invalid("the mounter listed two mounts with the same ID")
 	}
 	for _, t := range j.Targets {
-		t.ListedPath = j.spelling(table, t.Root)
+		t.ListedPath = j.listedPath(table, t.Root)
 		j.byPath[t.ListedPath] = t
 	}
 	return table, nil
 }
 
-// spelling is for a fake that was told of /var/folders/x where that is /private/var/folders/x.
-func (j *Job) spelling(table *mounttree.Table, root rootpath.Root) string {
+// listedPath is for a fake that was told of /var/folders/x where that is /private/var/folders/x.
+func (j *Job) listedPath(table *mounttree.Table, root rootpath.Root) string {
 	if j.Mounter == nil || root.GivenPath == "" || root.GivenPath == root.Path || table.HasMountWithin(root.Path) {
 		return root.Path
 	}
@@ -275,7 +275,7 @@ func (j *Job) await(unmount *worker.Task) error {
 	return cmp.Or(mounttree.Nearest(j.byPath, unmount.Work.Mount.Path), j.first).Pool.Await(j.ctx, unmount)
 }
 
-func (t *Target) allows() mounttree.Mode {
+func (t *Target) allowedModes() mounttree.Mode {
 	return mounttree.Mode{Detach: t.Config.Policy.Detach != Never, Force: t.Config.Policy.Force != Never}
 }
 
