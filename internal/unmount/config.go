@@ -1,51 +1,61 @@
 package unmount
 
 import (
-	"context"
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
-	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// A Config is what the options of package mount add up to. They document the fields.
+// A Config is the result of applying the options of package mount, which describes each option in
+// full.
 type Config struct {
-	Policy                       Policy
-	KeepRoot, FollowRoot, Strict bool
-	Keep                         []func(mounttree.Mount) bool
-	Listeners                    []func(kind string, m mounttree.Mount, err error)
-	Mounter                      *Mounter // nil for the kernel
+	Policy     Policy
+	KeepRoot   bool // unmount only what is strictly below the root
+	FollowRoot bool // if the root is a symlink, work on its target
+	Strict     bool // StrictIsolation: make mounts recursive slaves before unmounting inside them
+	// Keep has the functions given to mount.Keep. A mount stays if any of them returns true for it.
+	Keep []func(mounttree.Mount) bool
+	// Listeners has the functions that receive events, one for each mount.OnEvent.
+	Listeners []func(kind string, m mounttree.Mount, err error)
+	// Mounter is the custom mounter, or nil to call the kernel directly.
+	Mounter *Mounter
 
-	// No exported option sets the rest: packages cleanup and kubemount do.
+	// The next four fields have no exported option. Packages cleanup and kubemount set them.
 
-	// MountPointOnly limits the tree to the mounts on the root itself, and those inside them.
+	// MountPointOnly limits the tree to the mounts whose mount point is the root itself, and the
+	// mounts inside those.
 	MountPointOnly bool
-	// AsMountUtils fails, before anything is touched, if a layer has a mount inside. It also
-	// makes cleanup refuse a symlink that leads nowhere, which mount-utils leaves.
+	// AsMountUtils imitates k8s.io/mount-utils in two ways. Job.Unmount fails as soon as a listing
+	// shows a mount inside one of the mounts on the root. And package cleanup refuses a root that is
+	// a dangling symlink, because mount-utils does not remove such a link.
 	AsMountUtils bool
-	// Removes says which of the root's entries the caller is going to remove. With it, Run
-	// may succeed and leave mounts to that removal: see mounttree.Leftover.
+	// Removes, if set, reports whether the caller is going to remove the entry at path afterwards.
+	// Job.Unmount may then succeed with stacked mounts still on that entry, because the removal will
+	// detach them. See mounttree.DeferredMountPoint.
 	Removes func(path string) bool
-	// Finally, if set, is called by cleanup after its work on a root, whatever the result.
+	// Finally, if set, is called by package cleanup after its work on a root, even if the work
+	// failed.
 	Finally func(pool *worker.Pool, root string)
 
+	// settingsGiven has the names of the settings that options have set so far, for CheckConflict.
 	settingsGiven []string
 }
 
-// A Policy says how hard a mount is tried.
+// A Policy says how long a mount is tried, and which umount2 flags may be used.
 type Policy struct {
-	RetryBusy, StallTimeout time.Duration
-	Detach, Force           When
+	RetryBusy    time.Duration // how long busy mounts are retried, as one budget for the whole call
+	StallTimeout time.Duration // how long one blocked system call is waited for
+	Detach       When          // when to use MNT_DETACH
+	Force        When          // when to use MNT_FORCE
 }
 
-// When converts to and from mount.When.
+// When says when MNT_DETACH or MNT_FORCE is used. It converts to and from mount.When.
 type When int
 
-// These follow mount's constants.
+// These constants must have the same values as the constants of package mount, which documents them.
 const (
 	Never When = iota
 	AsFallback
@@ -53,38 +63,30 @@ const (
 	IfBlocked
 )
 
-// The kinds of event, which package mount documents.
-const (
-	Unmounted      = "unmounted"
-	Detached       = "detached"
-	Forced         = "forced"
-	Retrying       = "retrying"
-	InFlight       = "in flight"
-	PropagationCut = "propagation cut"
-	CopyLeft       = "copy left"
-)
-
-// An OptionID is a mount.Option, in the form that package cleanup can apply too.
+// An Option is the underlying type of mount.Option. It is declared here so that package cleanup can
+// apply a mount.Option too.
 type Option struct {
-	name     string // for messages
-	forTrees bool   // it means nothing to the functions that ask about one path
+	name     string // the name of the function that made the option, for error messages
+	forTrees bool   // whether the option is invalid for functions on a single path, such as IsMountPoint
 	apply    func(*Config) error
 }
 
-// NewOption returns an option that calls apply.
+// NewOption returns an option that calls apply. If forTrees is set, only the functions that work on a
+// whole tree of mounts accept the option.
 func NewOption(name string, forTrees bool, apply func(*Config) error) Option {
 	return Option{name, forTrees, apply}
 }
 
-// Name is that of the function which made the option.
+// Name returns the name of the function that made the option, such as "Detach".
 func (o Option) Name() string { return o.name }
 
-// NewConfig returns the defaults.
+// NewConfig returns a Config with the default settings.
 func NewConfig() Config {
 	return Config{Policy: Policy{RetryBusy: 2 * time.Second, StallTimeout: worker.DefaultStallTimeout}}
 }
 
-// Apply applies an option, for a function that works on a tree or on one path.
+// Apply applies opt to c. onTree says whether the calling function works on a whole tree of mounts.
+// If it does not, Apply rejects an option that is only for trees.
 func (c *Config) Apply(opt Option, onTree bool) error {
 	switch {
 	case opt.apply == nil:
@@ -95,66 +97,22 @@ func (c *Config) Apply(opt Option, onTree bool) error {
 	return opt.apply(c)
 }
 
-// AllowOverrides lets the options from here on change what those before have set.
-func (c *Config) AllowOverrides() { c.settingsGiven, c.Listeners = nil, slices.Clip(c.Listeners) }
+// AllowOverrides lets later options change the settings of earlier options without a conflict.
+// Package cleanup calls it on a copy of the call's Config, before it applies the options of one
+// target.
+func (c *Config) AllowOverrides() {
+	c.settingsGiven = nil
+	// Clip the slice, so that appending a listener cannot write to the array of another copy of c.
+	c.Listeners = slices.Clip(c.Listeners)
+}
 
-// CheckConflict notes that a setting is given, and fails if it was before and the values differ.
+// CheckConflict notes that an option has set the named setting. It returns an error if an earlier
+// option gave the setting a different value. same says whether the new value equals the previous
+// value.
 func (c *Config) CheckConflict(name string, same bool) error {
 	if !same && slices.Contains(c.settingsGiven, name) {
 		return fault.Invalid(name + " was given twice, with different values")
 	}
 	c.settingsGiven = append(c.settingsGiven, name)
 	return nil
-}
-
-// A Mounter is a mount.Mounter other than the system's, for the time of one call.
-type Mounter struct {
-	Calls interface {
-		List(ctx context.Context, root string, mode mounttree.Mode) ([]mounttree.Mount, error)
-		Unmount(ctx context.Context, m mounttree.Mount, mode mounttree.Mode) error
-		MakeSlave(ctx context.Context, m mounttree.Mount) error
-	}
-	// OptionID stands for the value that WithMounter returned, which can always be compared.
-	OptionID *int
-
-	listed   bool // List has been called
-	declared atomic.Pointer[Fake]
-}
-
-// A Fake is what a fake says of itself. Any mounter that says nothing counts as the
-// machine's, and shares the kernel's record of what is in flight.
-type Fake struct {
-	// Name tells one fake from another.
-	Name string
-	// ResolveRoot, if set, says that its paths are not the machine's. It is given what a path came to on
-	// disk where that is not the path as spelled, and returns the root to work on.
-	ResolveRoot func(ctx context.Context, pool *worker.Pool, given string, rules rootpath.Rules, onDisk rootpath.Root, err error) (rootpath.Root, error)
-}
-
-type listingKey struct{}
-
-// DeclareFake is for a mounter's List to call with its context, and so passes through any wrapper.
-// The system's mounter declares the zero Simulation, which overrules a fake beside it.
-func DeclareFake(ctx context.Context, s Fake) {
-	if m, ok := ctx.Value(listingKey{}).(*Mounter); ok && !m.declared.CompareAndSwap(nil, &s) && s.Name == "" {
-		m.declared.Store(&s)
-	}
-}
-
-// Fake returns what the mounter has declared so far.
-func (m *Mounter) Fake() Fake {
-	if m == nil || m.declared.Load() == nil {
-		return Fake{}
-	}
-	return *m.declared.Load()
-}
-
-// InMemory reports whether the mounter is mounttest's, or is made of that.
-func (m *Mounter) InMemory() bool { return m.Fake().ResolveRoot != nil }
-
-// Is reports whether both stand for one mounter, as far as == can tell. That panics on a
-// struct that holds a func.
-func (m *Mounter) Is(other *Mounter) (same bool) {
-	defer func() { _ = recover() }()
-	return m == other || m != nil && other != nil && (m.OptionID == other.OptionID || m.Calls == other.Calls)
 }

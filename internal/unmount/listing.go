@@ -4,11 +4,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"maps"
-	"path/filepath"
 	"slices"
 
-	"github.com/teardown/teardown/internal/dependents"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/mounttree"
@@ -16,136 +13,28 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// A Target is one root, with the options for its mounts.
-type Target struct {
-	Config Config
-	Root   rootpath.Root
-	Pool   *worker.Pool // with its stall timeout
-	// InOuterTree is set if its mounts are in the tree of another target, so that only its options count.
-	InOuterTree bool
-	// NeedDependents and Cleared are as in kernel.Scope.
-	NeedDependents bool
-	CheckedUpToID  uint64
-
-	// Each look sets these: the root's path as the mounter spells it, and whether that has come
-	// to lead to another directory.
-	ListedPath string
-	Replaced   bool
-}
-
-// Resolve sets the target's root, which is to be closed, and its pool.
-func (t *Target) Resolve(ctx context.Context, pool *worker.Pool, given string, rules rootpath.Rules) (err error) {
-	if err := rootpath.Validate(given, rules); err != nil {
-		return err
-	}
-	if t.Config.Mounter == nil && !kernel.Supported {
-		return errors.ErrUnsupported
-	}
-	t.Pool = pool.WithStallTimeout(t.Config.Policy.StallTimeout)
-	t.Pool.HasCustomMounter = t.Config.Mounter != nil
-	t.Root, err = rootpath.Resolve(ctx, t.Pool, given, rules)
-	// To spell a relative path takes a stat of the working directory, which may be hung.
-	if t.Config.Mounter == nil || err == nil && !t.Root.IsSymlink && filepath.IsAbs(given) && t.Root.Path == rootpath.CleanAbs(given) {
-		return err
-	}
-	// The disk disagrees with the spelling, so it matters already whether the mounter is a fake.
-	if !t.Config.Mounter.listed {
-		_, _ = NewJob(ctx, nil, &Target{Config: t.Config, Pool: t.Pool, Root: rootpath.Root{Path: cmp.Or(t.Root.Path, "/")}}).Table()
-	}
-	if t.Config.Mounter.InMemory() {
-		t.Root, err = t.Config.Mounter.Fake().ResolveRoot(ctx, t.Pool, given, rules, t.Root, err)
-	}
-	return err
-}
-
-// A Job is the work on any number of targets that have one mounter.
-type Job struct {
-	Mounter *Mounter
-	Targets []*Target // outer roots first
-	// These are as the last look saw them.
-	Tree    *mounttree.Tree
-	Listing kernel.Listing
-
-	ctx      context.Context
-	failures *fault.List
-	first    *Target // has the settings that are the same for all
-	byPath   map[string]*Target
-
-	dependents   dependents.Result
-	dependentsOf *mounttree.Tree
-}
-
-// NewJob returns a job that adds what goes wrong to failures.
-func NewJob(ctx context.Context, failures *fault.List, targets ...*Target) *Job {
-	j := &Job{Mounter: targets[0].Config.Mounter, Targets: targets, ctx: ctx, failures: failures, first: targets[0], byPath: map[string]*Target{}}
-	for _, t := range targets {
-		j.byPath[t.Root.Path] = t
-	}
-	return j
-}
-
-// ListTree finds the tree that Unmount would set out to take, and reports whether it could.
+// ListTree lists the mounts, and sets j.Tree to the mounts that Unmount would try to unmount. It
+// changes no mount. It reports whether it succeeded; if not, it has added a failure.
 func (j *Job) ListTree() bool {
 	before := j.failures.Len()
 	j.failures.Check("list mounts", j.first.Root.Path, j.loadTree(kernel.RelatedMounts))
 	return j.failures.Len() == before
 }
 
-// PredictRefusals adds a failure for each mount of the last look that Unmount would refuse.
-func (j *Job) PredictRefusals() {
-	refused := map[string]bool{} // the top layer speaks for its stack
-	for _, n := range j.Tree.UnmountOrder {
-		if _, ok := n.RslaveTarget(mounttree.Mode{}); !ok && !refused[n.Path] && !j.Tree.DeferToRemoval(n) {
-			refused[n.Path] = true
-			j.failures.Add("unmount", n.Path, fault.Wrap(j.propagationError(n), fault.ErrMountsRemain))
-		}
-	}
-}
-
-// NeedDependents returns the mounts of the last look that are not to go, and have data in the roots.
-func (j *Job) Dependents() (dependents.Result, error) {
-	tree, listing := j.Tree, j.Listing
-	if j.dependentsOf == tree {
-		return j.dependents, nil
-	}
-	for _, t := range j.Targets {
-		if t.InOuterTree && !t.Replaced {
-			tree.AddInnerRoot(t.ListedPath)
-		}
-	}
-	var found dependents.Result
-	work := worker.Work{Name: "find dependents of " + j.first.Root.Path, ViaMountID: j.first.Root.ViaMountID}
-	err := j.first.Pool.RunExclusive(j.ctx, work, func(t *worker.Task) (err error) {
-		found, err = dependents.Find(t, tree, listing)
-		return err
-	})
-	if err != nil {
-		return dependents.Result{}, fault.Prefix("cannot tell whether a mount is stored in it", err)
-	}
-	j.dependents, j.dependentsOf = found, tree
-	return found, nil
-}
-
-// Table returns the whole table, and sets each target's Listed.
+// Table returns the whole mount table. It sets j.Listing and each target's ListedPath, but not
+// j.Tree.
 func (j *Job) Table() (*mounttree.Table, error) {
 	return j.list(kernel.WholeTable, func(*worker.Task) error { return nil })
 }
 
-// loadTree finds the tree, to that depth at least. The predicates of Keep run here, on the calling goroutine.
+// loadTree lists the mounts to at least the given depth, checks that no root has been replaced, and
+// sets j.Tree. A target whose root has been replaced is marked, and its root is left out of the tree.
 func (j *Job) loadTree(depth kernel.Depth) error {
 	var replaced []*Target
-	standing := slices.DeleteFunc(slices.Clone(j.Targets), func(t *Target) bool { return t.Replaced })
-	table, err := j.list(depth, func(t *worker.Task) error {
-		// The table lists only paths. Check that ours still lead to the directories we resolved.
-		for _, target := range standing {
-			t.NoteProgress()
-			if err := cmp.Or(t.Ctx.Err(), target.Root.CheckUnchanged(t)); errors.Is(err, rootpath.ErrReplaced) {
-				replaced = append(replaced, target)
-			} else if err != nil {
-				return err
-			}
-		}
-		return nil
+	toCheck := slices.DeleteFunc(slices.Clone(j.Targets), func(t *Target) bool { return t.Replaced })
+	table, err := j.list(depth, func(t *worker.Task) (err error) {
+		replaced, err = findReplaced(t, toCheck)
+		return err
 	})
 	if err != nil {
 		return err
@@ -153,47 +42,101 @@ func (j *Job) loadTree(depth kernel.Depth) error {
 	for _, target := range replaced {
 		target.Replaced = true
 	}
-	if len(replaced) > 0 { // only a whole table that is read afterwards tells why
+	if len(replaced) > 0 {
+		// The root may have been replaced after this listing was made. reportReplaced needs a whole
+		// table that is newer than the replacement, so list again.
 		return j.loadTree(kernel.WholeTable)
 	}
-	for _, target := range j.Targets {
-		// If somebody has unmounted what held the root, its mounts have gone with that.
-		if target.Replaced && (table.Node(target.Root.MountID) != nil || !target.InOuterTree && table.HasMountWithin(target.ListedPath)) {
-			j.failures.Add("verify", target.Root.Path, rootpath.ErrReplaced)
-		}
-	}
-	s := mounttree.Selection{Roots: j.roots(), MountPointOnly: j.first.Config.MountPointOnly, Keep: func(m mounttree.Mount) bool {
-		return slices.ContainsFunc(j.first.Config.Keep, func(keep func(mounttree.Mount) bool) bool { return keep(m) })
-	}}
-	s.Allows = func(n *mounttree.Node) mounttree.Mode { return j.targetOf(n).allowedModes() }
-	if !j.Mounter.InMemory() { // a fake's mounts outlive the removal of their mount points
-		s.Removes = j.first.Config.Removes
-	}
-	j.Tree = table.Select(s, j.Tree)
+	j.reportReplaced(table)
+	// Select calls the caller's Keep functions, so it runs on the calling goroutine and not on a
+	// worker.
+	j.Tree = table.Select(j.selection(), j.Tree)
 	return nil
 }
 
-// roots returns those that have a tree of their own.
+// findReplaced returns the targets whose paths no longer lead to the directories that were resolved.
+// A listing identifies mounts by path. Without this check, "mv /data /old; mv /other /data" would
+// make the mounts that were under /other look like mounts under the root /data.
+func findReplaced(t *worker.Task, targets []*Target) (replaced []*Target, err error) {
+	for _, target := range targets {
+		t.NoteProgress()
+		err := cmp.Or(t.Ctx.Err(), target.Root.CheckUnchanged(t))
+		if errors.Is(err, rootpath.ErrReplaced) {
+			replaced = append(replaced, target)
+		} else if err != nil {
+			return nil, err
+		}
+	}
+	return replaced, nil
+}
+
+// reportReplaced adds a failure for each target whose root has been replaced, with one exception. If
+// the mount that contained the root has been unmounted, the mounts under the root were unmounted
+// too. That is no failure, unless there are other mounts at the root's path that no outer target
+// will unmount.
+func (j *Job) reportReplaced(table *mounttree.Table) {
+	for _, target := range j.Targets {
+		if !target.Replaced {
+			continue
+		}
+		containingMountRemains := table.Node(target.Root.MountID) != nil
+		if containingMountRemains || !target.InOuterTree && table.HasMountWithin(target.ListedPath) {
+			j.failures.Add("verify", target.Root.Path, rootpath.ErrReplaced)
+		}
+	}
+}
+
+// selection translates the targets and their options into the rules by which mounttree selects the
+// tree.
+func (j *Job) selection() mounttree.Selection {
+	s := mounttree.Selection{
+		Roots:          j.roots(),
+		MountPointOnly: j.first.Config.MountPointOnly,
+		Keep: func(m mounttree.Mount) bool {
+			return slices.ContainsFunc(j.first.Config.Keep, func(keep func(mounttree.Mount) bool) bool { return keep(m) })
+		},
+		Allows: func(n *mounttree.Node) mounttree.Mode { return j.targetOf(n).allowedModes() },
+	}
+	// Removing a mount point on disk does not detach the mounts of an in-memory fake, so none of a
+	// fake's mounts can be left to that removal.
+	if !j.Mounter.InMemory() {
+		s.Removes = j.first.Config.Removes
+	}
+	return s
+}
+
+// roots returns the roots from which the tree is selected. It leaves out the roots that have been
+// replaced, and those whose mounts are already in the tree of an outer root.
 func (j *Job) roots() (roots []*mounttree.Root) {
 	for _, t := range j.Targets {
 		if !t.InOuterTree && !t.Replaced {
-			roots = append(roots, &mounttree.Root{Path: cmp.Or(t.ListedPath, t.Root.Path), KeepRoot: t.Config.KeepRoot, Strict: t.Config.Strict})
+			path := cmp.Or(t.ListedPath, t.Root.Path)
+			roots = append(roots, &mounttree.Root{Path: path, KeepRoot: t.Config.KeepRoot, Strict: t.Config.Strict})
 		}
 	}
 	return roots
 }
 
-// list asks the mounter once for all targets, and then calls after on the same worker.
+// list makes one listing for all targets, stores it in j.Listing, and returns it as a table. The
+// listing is made on a worker, because it may block. If it succeeds, the same worker then calls
+// after.
 func (j *Job) list(depth kernel.Depth, after func(*worker.Task) error) (*mounttree.Table, error) {
-	scope, around, mode := kernel.Scope{Roots: j.roots(), Depth: depth, CheckedUpToID: j.first.CheckedUpToID}, j.first.Root.Path, mounttree.Mode{}
+	// The kernel is asked with scope. A custom mounter is given a directory at or above all roots,
+	// and every umount2 flag that some target allows.
+	scope := kernel.Scope{Roots: j.roots(), Depth: depth, CheckedUpToID: j.first.CheckedUpToID}
+	commonDir := j.first.Root.Path
+	var modes mounttree.Mode
 	for _, t := range j.Targets {
+		// Keep functions and listeners get to see the mounts, so the Source fields must be filled in.
 		scope.NeedSources = scope.NeedSources || len(t.Config.Keep)+len(t.Config.Listeners) > 0
 		scope.NeedDependents = scope.NeedDependents || t.NeedDependents
-		mode.Detach, mode.Force = mode.Detach || t.allowedModes().Detach, mode.Force || t.allowedModes().Force
-		for !mounttree.Within(t.Root.Path, around) {
-			around, _ = mounttree.Split(around)
+		modes.Detach = modes.Detach || t.allowedModes().Detach
+		modes.Force = modes.Force || t.allowedModes().Force
+		for !mounttree.Within(t.Root.Path, commonDir) {
+			commonDir, _ = mounttree.Split(commonDir)
 		}
 	}
+
 	var listing kernel.Listing
 	mounter := j.Mounter
 	work := worker.Work{Name: "list " + j.first.Root.Path, FakeName: mounter.Fake().Name, ViaMountID: j.first.Root.ViaMountID}
@@ -201,7 +144,9 @@ func (j *Job) list(depth kernel.Depth, after func(*worker.Task) error) (*mounttr
 		if mounter == nil {
 			listing, err = kernel.List(t, scope)
 		} else {
-			listing.All, err = mounter.Calls.List(context.WithValue(t.Ctx, listingKey{}, mounter), around, mode)
+			// The context carries the mounter, so that a fake can call DeclareFake from its List.
+			ctx := context.WithValue(t.Ctx, listingKey{}, mounter)
+			listing.All, err = mounter.Calls.List(ctx, commonDir, modes)
 			listing.Mounts = listing.All
 		}
 		if err != nil {
@@ -216,6 +161,9 @@ func (j *Job) list(depth kernel.Depth, after func(*worker.Task) error) (*mounttr
 	return j.buildTable(listing.Mounts)
 }
 
+// buildTable links the listed mounts into a table, and sets each target's ListedPath. It rejects a
+// custom mounter's listing that has an unclean path or a duplicate ID, because package mounttree
+// compares paths as strings and finds parents by ID.
 func (j *Job) buildTable(mounts []mounttree.Mount) (*mounttree.Table, error) {
 	if j.Mounter != nil {
 		j.Mounter.listed = true
@@ -234,57 +182,26 @@ func (j *Job) buildTable(mounts []mounttree.Mount) (*mounttree.Table, error) {
 	return table, nil
 }
 
-// listedPath is for a fake that was told of /var/folders/x where that is /private/var/folders/x.
+// listedPath returns the path under which table knows root: the resolved path, or the path as the
+// caller gave it. The kernel always lists resolved paths, but a fake lists the paths that a test
+// gave it. On macOS, for example, a fake may have a mount on /var/folders/x, which resolves to
+// /private/var/folders/x.
 func (j *Job) listedPath(table *mounttree.Table, root rootpath.Root) string {
 	if j.Mounter == nil || root.GivenPath == "" || root.GivenPath == root.Path || table.HasMountWithin(root.Path) {
 		return root.Path
 	}
-	holdsAlone := func(path, other string) bool {
-		holder := table.MountAt(path)
-		return holder != nil && !mounttree.Within(other, holder.Path)
+	if table.HasMountWithin(root.GivenPath) {
+		return root.GivenPath
 	}
-	// In the kernel's table, a mount above the spelled path alone is just where the symlink lies.
-	if table.HasMountWithin(root.GivenPath) || j.Mounter.InMemory() && holdsAlone(root.GivenPath, root.Path) && !holdsAlone(root.Path, root.GivenPath) {
+	// No mount is at or below either path. Use the given path if it alone lies on a mount that does
+	// not contain the other path. This is only for an in-memory fake: in a real mount table, such a
+	// mount is just the filesystem on which the symlink is stored.
+	onSeparateMount := func(path, other string) bool {
+		containing := table.MountAt(path)
+		return containing != nil && !mounttree.Within(other, containing.Path)
+	}
+	if j.Mounter.InMemory() && onSeparateMount(root.GivenPath, root.Path) && !onSeparateMount(root.Path, root.GivenPath) {
 		return root.GivenPath
 	}
 	return root.Path
-}
-
-// targetOf returns the innermost target that a mount of the tree lies in.
-func (j *Job) targetOf(n *mounttree.Node) *Target {
-	if len(j.Targets) == 1 {
-		return j.first
-	}
-	return cmp.Or(mounttree.Nearest(j.byPath, cmp.Or(n.PathInRoot, n.Path)), j.byPath[n.Root.Path], j.first)
-}
-
-// inFlight returns the unmounts in the targets that any call has begun.
-func (j *Job) inFlight() []*worker.Task {
-	return j.first.Pool.InFlight(j.Mounter.Fake().Name, slices.Collect(maps.Keys(j.byPath))...)
-}
-
-// AwaitUnmounts adds a failure for each unmount in the targets that stays in flight. Such a mount
-// may have left the table, while its filesystem is still being written.
-func (j *Job) AwaitUnmounts() {
-	for _, unmount := range j.inFlight() {
-		j.failures.Check("remove", unmount.Work.Mount.Path, j.await(unmount))
-	}
-}
-
-func (j *Job) await(unmount *worker.Task) error {
-	return cmp.Or(mounttree.Nearest(j.byPath, unmount.Work.Mount.Path), j.first).Pool.Await(j.ctx, unmount)
-}
-
-func (t *Target) allowedModes() mounttree.Mode {
-	return mounttree.Mode{Detach: t.Config.Policy.Detach != Never, Force: t.Config.Policy.Force != Never}
-}
-
-func (j *Job) hasListeners() bool {
-	return slices.ContainsFunc(j.Targets, func(t *Target) bool { return len(t.Config.Listeners) > 0 })
-}
-
-func (t *Target) emit(kind string, m mounttree.Mount, err error) {
-	for _, listen := range t.Config.Listeners {
-		listen(kind, m, err)
-	}
 }

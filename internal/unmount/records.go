@@ -9,21 +9,23 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 )
 
-// This file remembers, from one look to the next, what has happened to each mount. It tells the
-// listeners as that happens.
+// Every listing builds a new tree with new nodes. This file remembers what has happened to each mount
+// from one listing to the next.
 
-// freeArrivals is how many looks may find new mounts whatever the retry budget.
+// freeArrivals is how many listings may show unexpected new mounts without drawing on the RetryBusy
+// budget. After that, new mounts are unmounted only while the budget lasts, so the loop ends even if
+// another process never stops mounting.
 const freeArrivals = 3
 
 var errKeepsArriving = fault.New(nil, "mounts keep arriving, or come back after they are unmounted",
 	"stop whatever mounts them, such as the kubelet or a CSI driver")
 
-// The kernel reuses IDs at once, so the path is part of a mount's key.
+// A mountKey identifies a mount across listings. It includes the path, because the kernel gives the
+// ID of an unmounted mount to the next new mount.
 type mountKey struct {
 	id   uint64
 	path string
@@ -31,255 +33,198 @@ type mountKey struct {
 
 func keyOf(m *mounttree.Mount) mountKey { return mountKey{m.ID, m.Path} }
 
+// A record is what the loop remembers about one mount of the tree.
 type record struct {
 	history     history
 	mount       mounttree.Mount
-	target      *Target
-	lastListing int
-	refused     bool // err says why it was not attempted, on the last look's word
-	extraWait   time.Duration
+	target      *Target // the target whose options apply to the mount
+	lastListing int     // the number of the last listing that showed the mount
+	// refused is set if the mount was not tried, because the last listing showed that its unmount may
+	// propagate to a foreign mount. history.err then explains the refusal.
+	refused bool
+	// extraWait is added to the time after which an attempt on this mount counts as blocked. It grows
+	// each time that a blocked attempt ends after all.
+	extraWait time.Duration
 }
 
-// A twinPair is a mount outside the tree, and the mount of the tree at the same site.
-type twinPair struct {
-	outside, inside mounttree.Mount
-	target          *Target
-}
+func (l *unmountLoop) recordOf(n *mounttree.Node) *record { return l.records[keyOf(&n.Mount)] }
 
-func (e *unmountLoop) recordOf(n *mounttree.Node) *record { return e.records[keyOf(&n.Mount)] }
-
-func (r *record) emit(kind string, err error) { r.target.emit(kind, r.mount, err) }
-
-// updateRecords brings the records in line with a fresh look. New mounts are expected if the look
-// before could not see them all.
-func (e *unmountLoop) updateRecords(expected bool) {
-	if e.listings == 0 {
-		e.records = make(map[mountKey]*record, len(e.job.Tree.UnmountOrder))
+// updateRecords makes the records match a new listing: it adds a record for each new mount, and
+// drops the records of the mounts that are no longer in the tree. expectsMore says that new mounts
+// are no sign of another process mounting, because the previous listing was partial or there was
+// none.
+func (l *unmountLoop) updateRecords(expectsMore bool) {
+	mounts := l.job.Tree.UnmountOrder
+	if l.listings == 0 {
+		l.records = make(map[mountKey]*record, len(mounts))
 	}
-	e.listings++
-	var newcomers []*record
-	for _, n := range e.job.Tree.UnmountOrder {
-		r := e.recordOf(n)
-		// A successor is not to be forced or detached for its predecessor's failures.
+	l.listings++
+	var added []*record
+	for _, n := range mounts {
+		r := l.recordOf(n)
+		// A new mount can have the ID and path of an earlier mount. It gets a fresh record, so that
+		// it is not forced or detached because of the earlier mount's failures.
 		if r == nil || r.history.unmounted || !r.mount.Is(&n.Mount) {
-			r = &record{mount: n.Mount, target: e.job.targetOf(n)}
-			e.records[keyOf(&n.Mount)], newcomers = r, append(newcomers, r)
+			r = &record{mount: n.Mount, target: l.job.targetOf(n)}
+			l.records[keyOf(&n.Mount)] = r
+			added = append(added, r)
 		}
-		r.lastListing = e.listings
-		// Children explain an EBUSY, and a refusal is made anew from each look.
+		r.lastListing = l.listings
+		// Forget a refusal, because each listing is judged afresh. Also forget an EBUSY if the mount
+		// has children, because a mount with children is always busy.
 		if r.refused || len(n.Children) > 0 && errors.Is(r.history.err, syscall.EBUSY) {
-			r.history.err, r.refused = nil, false
+			r.history.err = nil
+			r.refused = false
 		}
 	}
-	if len(newcomers) > 0 && !expected {
-		e.arrivals++
+	if len(added) > 0 && !expectsMore {
+		l.noteArrivals(added)
 	}
-	for _, r := range newcomers {
-		if e.arrivals > freeArrivals && !expected && !e.withinRetryBudget(r, time.Now()) {
+	l.forgetVanished()
+}
+
+// noteArrivals counts a listing that showed unexpected new mounts. If that has happened too often and
+// the RetryBusy budget has ended, it gives the new mounts an error, so that they are not tried.
+func (l *unmountLoop) noteArrivals(added []*record) {
+	l.arrivals++
+	if l.arrivals <= freeArrivals {
+		return
+	}
+	for _, r := range added {
+		if !l.withinRetryBudget(r, time.Now()) {
 			r.history.err = errKeepsArriving
 		}
 	}
-	e.forgetVanished()
 }
 
-// pauseForArrivals keeps a contest with something that mounts from taking a whole core.
-func (e *unmountLoop) pauseForArrivals() time.Duration {
-	if e.arrivals <= freeArrivals {
+// pauseForArrivals returns how long to wait before the next listing. The pause is 0 unless new
+// mounts keep appearing. It then grows, so that a race with a process that keeps mounting does not
+// use a whole CPU.
+func (l *unmountLoop) pauseForArrivals() time.Duration {
+	if l.arrivals <= freeArrivals {
 		return 0
 	}
-	return min(Backoff(e.arrivals-freeArrivals), time.Until(e.retryStart.Add(e.job.first.Config.Policy.RetryBusy)))
+	budgetEnd := l.retryStart.Add(l.job.first.Config.Policy.RetryBusy)
+	return min(Backoff(l.arrivals-freeArrivals), time.Until(budgetEnd))
 }
 
-// withinRetryBudget starts the retry budget if it has not begun. All targets draw on it at once.
-func (e *unmountLoop) withinRetryBudget(r *record, now time.Time) bool {
-	e.retryStart = cmp.Or(e.retryStart, now)
-	return now.Before(e.retryStart.Add(r.target.Config.Policy.RetryBusy))
+// withinRetryBudget reports whether now is within the RetryBusy budget of r's target. The first call
+// starts the budget. The budgets of all targets start at that same moment, so their waits do not add
+// up.
+func (l *unmountLoop) withinRetryBudget(r *record, now time.Time) bool {
+	l.retryStart = cmp.Or(l.retryStart, now)
+	return now.Before(l.retryStart.Add(r.target.Config.Policy.RetryBusy))
 }
 
-// forgetVanished announces the mounts that went by propagation, or by somebody else. One that
-// is blocked has not finished going.
-func (e *unmountLoop) forgetVanished() {
+// forgetVanished drops the records of the mounts that the last listing no longer shows. It sends an
+// Unmounted event for each such mount that was unmounted by propagation or by another process.
+func (l *unmountLoop) forgetVanished() {
 	var unannounced []*record
-	maps.DeleteFunc(e.records, func(_ mountKey, r *record) bool {
-		vanished := r.lastListing != e.listings
-		if vanished && !r.history.unmounted && (r.history.throttled || !errors.Is(r.history.err, fault.ErrInFlight)) {
+	maps.DeleteFunc(l.records, func(_ mountKey, r *record) bool {
+		if r.lastListing == l.listings {
+			return false
+		}
+		// If the mount's own unmount is still in flight, the event is sent when that unmount
+		// succeeds.
+		h := &r.history
+		if !h.unmounted && (h.throttled || !errors.Is(h.err, fault.ErrInFlight)) {
 			unannounced = append(unannounced, r)
 		}
-		return vanished
+		return true
 	})
+	// Reverse path order puts children before their parents.
 	slices.SortFunc(unannounced, func(a, b *record) int { return compareMounts(b.mount, a.mount) })
 	for _, r := range unannounced {
 		r.emit(Unmounted, nil)
 	}
 }
 
-// decide gathers what Policy.next needs to know about a leaf of the tree.
-func (e *unmountLoop) decide(n *mounttree.Node, now time.Time) step {
-	r := e.recordOf(n)
-	r.history.timedOut = r.history.timedOut || e.network.isHung(n)
-	h, t := r.history, r.target
-	s := situation{retryUntil: e.retryStart.Add(t.Config.Policy.RetryBusy), mayForce: t.Config.Policy.Force != Never && e.job.Tree.MayForce(n)}
-	if h.err == nil {
-		return t.Config.Policy.next(h, s, now)
-	}
-	share, blocked := e.blockingNetworkMount(n, r)
-	if share != nil {
-		s.networkMount = &ancestor{share, e.job.Tree.MayForce(share), e.recordOf(share).history.triedForInner}
-	}
-	if blocked > 0 { // the time counts from when that share was asked
-		h.blockedFor, h.timedOut = blocked, blocked >= t.Config.Policy.StallTimeout
-	}
-	if n.IsNetwork() && !e.job.Mounter.InMemory() && t.Config.Policy.needsPing(h, s) {
-		s.pingServer = func() checkStatus { return e.network.pingServer(t.Pool, n) }
-	}
-	for outer := n.OuterMount; s.outerMount == nil && outer != nil && outer.ToUnmount(); outer = outer.OuterMount {
-		if r := e.recordOf(outer); r.target.Config.Policy.Detach != Never && (!r.history.triedForInner || !errors.Is(r.history.err, syscall.EINVAL)) {
-			s.outerMount = &ancestor{node: outer, triedForInner: r.history.triedForInner}
-		}
-	}
-	return t.Config.Policy.next(h, s, now)
-}
-
-// blockingNetworkMount returns the share, if any, that keeps a lookup from getting to n. A fake's
-// shares cannot be asked, so there it is the outermost. The options of an inner target do not
-// reach a share around that target.
-func (e *unmountLoop) blockingNetworkMount(n *mounttree.Node, r *record) (share *mounttree.Node, blocked time.Duration) {
-	around := n.NetworkAncestors()
-	switch t := r.target; {
-	case len(around) == 0, !diagnose.IsUnreachable(r.history.err), t.Config.Policy.Force == Never && t.Config.Policy.Detach == Never:
-		return nil, 0
-	case e.job.Mounter.InMemory():
-		share = around[0]
-	default:
-		share, blocked = e.network.findBlocking(t.Pool, n, around)
-	}
-	if share != nil && e.recordOf(share).target.allowedModes() != r.target.allowedModes() {
-		return nil, blocked
-	}
-	return share, blocked
-}
-
-// attemptsOn returns the next attempt for each of the leaves that has one.
-func (e *unmountLoop) attemptsOn(leaves []*mounttree.Node) (attempts []*attempt) {
-	for _, n := range leaves {
-		next := e.decide(n, time.Time{})
-		if next.ancestor != nil {
-			outer := e.recordOf(next.ancestor)
-			outer.history.triedForInner = true // once, for all the mounts inside it
-			// The calls that force wakes keep it busy for a moment, so it has to be forced again.
-			outer.history.timedOut = outer.history.timedOut || e.recordOf(n).history.timedOut
-			n = next.ancestor
-		}
-		if next.attempt {
-			attempts = append(attempts, &attempt{node: n, mode: next.mode, bypassBlocked: next.bypassBlocked, record: e.recordOf(n)})
-		}
-	}
-	return attempts
-}
-
-// nextPass returns how long to wait before another pass, and whether that would attempt anything.
-func (e *unmountLoop) nextPass() (pause time.Duration, hope bool) {
-	now := time.Now()
-	for _, n := range e.job.Tree.Leaves() {
-		if next := e.decide(n, now); next.attempt && (!hope || next.delay < pause) {
-			pause, hope = next.delay, true
-		}
-	}
-	return pause, hope
-}
-
-// recordUnmount takes in the result of an unmount. If the look did not show children, they may be why it is busy.
-func (e *unmountLoop) recordUnmount(res result, mayHaveChildren bool) {
+// recordUnmount stores the result of an unmount in the mount's record, and sends the events for it.
+// mayHaveChildren says that the listing left out child mounts. An EBUSY is then ignored, because an
+// unlisted child may have caused it.
+func (l *unmountLoop) recordUnmount(res result, mayHaveChildren bool) {
 	r := res.attempt.record
-	e.anyFailed = e.anyFailed || res.err != nil
-	if r.history.unmounted || mayHaveChildren && errors.Is(res.err, syscall.EBUSY) {
+	h := &r.history
+	l.anyFailed = l.anyFailed || res.err != nil
+	if h.unmounted || mayHaveChildren && errors.Is(res.err, syscall.EBUSY) {
 		return
 	}
-	knownBlocked := r.history.blockedFor > 0 && !r.history.throttled
-	e.updateHistory(r, res.attempt.mode, res)
-	if r.history.blockedFor > 0 && !r.history.throttled && (!res.skipped || !knownBlocked) {
+	wasBlocked := h.blockedFor > 0 && !h.throttled
+	l.updateHistory(r, res.attempt.mode, res)
+	isBlocked := h.blockedFor > 0 && !h.throttled
+	// Send one InFlight event for a blocked system call, not one for each retry that is skipped for
+	// it.
+	alreadyAnnounced := res.skipped && wasBlocked
+	if isBlocked && !alreadyAnnounced {
 		r.emit(InFlight, nil)
 	}
-	e.announceUnmount(res)
+	l.announceUnmount(res)
 }
 
-func (e *unmountLoop) announceUnmount(res result) {
-	r, busy := res.attempt.record, errors.Is(res.err, syscall.EBUSY)
-	if res.attempt.mode.Force && (r.history.unmounted || busy) {
-		r.emit(Forced, res.err)
-	}
-	switch {
-	case r.history.unmounted && res.attempt.mode.Detach:
-		res.attempt.node.Walk(func(n *mounttree.Node) {
-			if inner := e.recordOf(n); inner != nil && !inner.history.unmounted {
-				inner.history.unmounted = true
-				inner.emit(Detached, nil)
-			}
-		})
-		r.emit(Detached, nil)
-	case r.history.unmounted && !res.attempt.mode.Force:
-		r.emit(Unmounted, nil)
-	case busy && e.withinRetryBudget(r, r.history.ended):
-		r.emit(Retrying, res.err)
-	}
-}
-
-// recordRslave takes in the result of a cut. Its failure is that of the unmounts which it has stopped.
-func (e *unmountLoop) recordRslave(res result, stopped []*attempt) {
+// recordRslave sends the events for the result of a make-rslave. If the make-rslave failed or
+// blocked, its error becomes the error of each unmount in stopped, which are the unmounts that
+// waited for it.
+func (l *unmountLoop) recordRslave(res result, stopped []*attempt) {
+	target := res.attempt.target
+	node := res.attempt.node
 	if res.err == nil {
-		res.attempt.target.emit(PropagationCut, res.attempt.node.Mount, nil)
+		target.emit(PropagationCut, node.Mount, nil)
 		return
 	}
 	if res.blockedFor > 0 && !res.skipped {
-		res.attempt.target.emit(InFlight, res.attempt.node.Mount, nil)
+		target.emit(InFlight, node.Mount, nil)
 	}
-	res.err = fault.Wrap(fault.Prefix(fmt.Sprintf("cannot cut the propagation of %q", res.attempt.node.Path), res.err), fault.ErrPropagation)
-	e.anyFailed = true
+	prefix := fmt.Sprintf("cannot cut the propagation of %q", node.Path)
+	res.err = fault.Wrap(fault.Prefix(prefix, res.err), fault.ErrPropagation)
+	l.anyFailed = true
 	for _, a := range stopped {
-		e.updateHistory(a.record, a.mode, res)
+		l.updateHistory(a.record, a.mode, res)
 	}
 }
 
-// updateHistory takes in the result of an attempt in that mode.
-func (e *unmountLoop) updateHistory(r *record, mode mounttree.Mode, res result) {
-	r.history.mode, r.history.err, r.history.ended, r.history.unmounted = mode, res.err, time.Now(), res.err == nil
-	r.history.blockedFor, r.history.throttled = res.blockedFor, res.throttled
-	// Without a time, it is a mounter's own word that it has stopped waiting.
-	overdue := res.blockedFor >= r.target.Config.Policy.StallTimeout || res.blockedFor == 0 && errors.Is(res.err, fault.ErrInFlight)
-	r.history.timedOut = r.history.timedOut || overdue && !res.throttled
-	r.history.detachTried = r.history.detachTried || mode.Detach
-	if mode.Force && !res.late {
-		r.history.forceCount++
+// recordLate records the result of an attempt that has ended after it was reported as blocked. It
+// schedules no further unmounts: the next pass does that, from a fresh listing.
+func (l *unmountLoop) recordLate(res result) {
+	switch {
+	case isCancellation(res.err):
+		// Keep the earlier error, which says that the attempt was blocked and is the more useful one.
+	case res.attempt.makeRslave:
+		l.recordRslave(res, nil)
+	default:
+		l.recordUnmount(res, false)
 	}
-	if mode.Force && res.blockedFor == 0 && r.target.Config.Policy.Force == IfBlocked {
-		e.lastForce = r.history.ended
+}
+
+// updateHistory stores res in r's history, as the result of an unmount with the flags in mode.
+func (l *unmountLoop) updateHistory(r *record, mode mounttree.Mode, res result) {
+	h := &r.history
+	policy := r.target.Config.Policy
+	h.mode = mode
+	h.err = res.err
+	h.ended = time.Now()
+	h.unmounted = res.err == nil
+	h.blockedFor = res.blockedFor
+	h.throttled = res.throttled
+
+	// If the attempt has ended with ErrInFlight, a custom mounter has stopped waiting for a blocked
+	// system call. That counts as a timeout too.
+	mounterTimedOut := res.blockedFor == 0 && errors.Is(res.err, fault.ErrInFlight)
+	if (res.blockedFor >= policy.StallTimeout || mounterTimedOut) && !res.throttled {
+		h.timedOut = true
+	}
+	if mode.Detach {
+		h.detachTried = true
+	}
+	// A late result belongs to an attempt that was counted when it blocked.
+	if mode.Force && !res.late {
+		h.forceCount++
+	}
+	if mode.Force && res.blockedFor == 0 && policy.Force == IfBlocked {
+		l.lastForce = h.ended
 	}
 	if errors.Is(res.err, syscall.EBUSY) {
-		r.history.busyCount++
+		h.busyCount++
 	} else if mayBeRace(res.err) {
-		r.history.raceCount++
+		h.raceCount++
 	}
-}
-
-// rememberTwins remembers the outside twins of the tree, and of the mounts of the look before.
-func (e *unmountLoop) rememberTwins(earlier []*mounttree.Node) {
-	if !e.job.hasListeners() {
-		return
-	}
-	e.job.Tree.EachOutsideTwin(earlier, func(outside mounttree.Mount, inside *mounttree.Node) {
-		key := keyOf(&outside)
-		e.twins[key] = cmp.Or(e.twins[key], twinPair{outside, inside.Mount, e.job.targetOf(inside)})
-	})
-}
-
-func (e *unmountLoop) announceRemainingTwins(last *mounttree.Table) {
-	for _, t := range slices.SortedFunc(maps.Values(e.twins), func(a, b twinPair) int { return compareMounts(a.outside, b.outside) }) {
-		if last.Contains(t.outside) && !last.Contains(t.inside) {
-			t.target.emit(CopyLeft, t.outside, nil)
-		}
-	}
-}
-
-func compareMounts(a, b mounttree.Mount) int {
-	return cmp.Or(cmp.Compare(a.Path, b.Path), cmp.Compare(a.ID, b.ID))
 }

@@ -10,75 +10,125 @@ import (
 	"github.com/teardown/teardown/internal/mounttree"
 )
 
-// report adds one failure for each root cause, and none only if all that remains is left to the
-// removal. interruption is why the loop could not go on, if that was not for want of things to try.
-func (e *unmountLoop) report(interruption error) {
-	stuck, untried := e.failedMounts()
-	unfinished, found := e.job.inFlight(), e.findHolders(stuck)
-	failed := len(stuck)
-	stuck = slices.DeleteFunc(stuck, func(n *mounttree.Node) bool { return e.deferToRemoval(n, found[n.ID]) })
-	cause := interruption
-	switch left := failed - len(stuck); {
-	case interruption != nil && (untried || len(stuck) > 0):
+// report adds the failures of a loop that has ended without success, one for each underlying cause.
+// It adds none only if every remaining mount will be detached when the caller removes a mount point.
+// interruption is the error that stopped the loop, or nil if the loop ran out of things to try.
+func (l *unmountLoop) report(interruption error) {
+	tree := l.job.Tree
+	failures := l.job.failures
+	failed, untried := l.failedMounts()
+	inFlight := l.job.inFlight()
+	holders := l.findHolders(failed)
+
+	// A mount that the caller will detach by removing its mount point is not a failure.
+	total := len(failed)
+	failed = slices.DeleteFunc(failed, func(n *mounttree.Node) bool { return l.deferToRemoval(n, holders[n.ID]) })
+	deferred := total - len(failed)
+
+	// First comes the error for the call as a whole, if there is one.
+	var cause error
+	switch {
+	case interruption != nil && (untried || len(failed) > 0):
 		cause = fault.Wrap(interruption, fault.ErrMountsRemain)
-	case interruption != nil, left > 0 && left == len(e.job.Tree.Leaves()):
-	case len(e.job.Tree.UnmountOrder) > 0 && len(stuck) == 0:
+	case interruption != nil:
+		// No mount is known to be left over, but the loop stopped before a listing could prove that.
+		cause = interruption
+	case deferred > 0 && deferred == len(tree.Leaves()):
+		// Every remaining mount is deferred, or waits only for a deferred mount. That is no error.
+	case len(tree.UnmountOrder) > 0 && len(failed) == 0:
+		// Mounts remain, but none has an error of its own. The call must still fail.
 		cause = fault.ErrMountsRemain
-	case len(e.job.Tree.UnmountOrder) == 0 && len(unfinished) == 0: // it has ended since, but no look has followed
+	case len(tree.UnmountOrder) == 0 && len(inFlight) == 0:
+		// The loop gave up waiting for an unmount, which has ended since. No listing has followed it.
 		cause = fault.New(fault.ErrInFlight, "an unmount was still in flight at the last look", "try again")
 	}
-	e.job.failures.Check("unmount", e.job.first.Root.Path, cause)
-	named := map[string]bool{}
-	for _, n := range stuck {
-		named[n.Path] = true
-		r := e.recordOf(n)
-		notForced := r.target.Config.Policy.Force != Never && n.IsNetwork() && !e.job.Tree.MayForce(n)
-		cause := fault.Wrap(diagnose.ExplainUnmount(n, r.history.err, found[n.ID], r.target.Config.Policy.detachHintFor(r.history), notForced), fault.ErrMountsRemain)
-		if place, shared := diagnose.CommonCause(n, r.history.err); shared {
-			e.job.failures.AddGrouped("unmount", place, n.Path, cause)
-		} else {
-			e.job.failures.Add("unmount", n.Path, cause)
-		}
+	failures.Check("unmount", l.job.first.Root.Path, cause)
+
+	reported := map[string]bool{}
+	for _, n := range failed {
+		reported[n.Path] = true
+		l.reportMount(n, holders[n.ID])
 	}
-	for _, unmount := range unfinished {
-		if path := unmount.Work.Mount.Path; !named[path] {
-			e.job.failures.Add("unmount", path, unmount.InFlightError(nil))
+	// An unmount can still be in flight after its mount has left the table, or belong to another
+	// call.
+	for _, task := range inFlight {
+		if path := task.Work.Mount.Path; !reported[path] {
+			failures.Add("unmount", path, task.InFlightError(nil))
 		}
 	}
 }
 
-// failedMounts returns the mounts that failed by themselves, and not for a child or a
-// cover. It also reports whether any mount was left without a verdict.
-func (e *unmountLoop) failedMounts() (stuck []*mounttree.Node, untried bool) {
-	remaining := map[*mounttree.Node]bool{}
-	for _, n := range e.job.Tree.UnmountOrder {
-		r := e.recordOf(n)
-		if r.history.unmounted {
+// reportMount adds the failure of one mount, with the holders that keep it busy and a hint. Mounts
+// that fail for one common reason, such as a missing capability, are grouped into one failure.
+func (l *unmountLoop) reportMount(n *mounttree.Node, found diagnose.Finding) {
+	r := l.recordOf(n)
+	policy := r.target.Config.Policy
+	// MNT_FORCE is withheld if it would also fail the I/O on a mount of the filesystem outside the
+	// tree.
+	forceWithheld := policy.Force != Never && n.IsNetwork() && !l.job.Tree.MayForce(n)
+	explained := diagnose.ExplainUnmount(n, r.history.err, found, policy.detachHintFor(r.history), forceWithheld)
+	cause := fault.Wrap(explained, fault.ErrMountsRemain)
+	if place, common := diagnose.CommonCause(n, r.history.err); common {
+		l.job.failures.AddGrouped("unmount", place, n.Path, cause)
+	} else {
+		l.job.failures.Add("unmount", n.Path, cause)
+	}
+}
+
+// failedMounts returns the remaining mounts that have an error of their own. It leaves out a mount
+// that still has a child or is still hidden, because the child or the hiding mount is the real
+// problem. untried reports whether some remaining mount was never tried, or had its attempt
+// canceled.
+func (l *unmountLoop) failedMounts() (failed []*mounttree.Node, untried bool) {
+	// UnmountOrder has children before parents, so a mount's entry is set before the loop reaches it.
+	hasChild := map[*mounttree.Node]bool{}
+	for _, n := range l.job.Tree.UnmountOrder {
+		h := &l.recordOf(n).history
+		if h.unmounted {
 			continue
 		}
-		waits := remaining[n] || n.HiddenBy != nil && !e.recordOf(n.HiddenBy).history.unmounted
-		remaining[n.Parent] = true
-		if r.history.err == nil || isCancellation(r.history.err) && !errors.Is(r.history.err, fault.ErrInFlight) {
+		waitsForAnother := hasChild[n] || n.HiddenBy != nil && !l.recordOf(n.HiddenBy).history.unmounted
+		hasChild[n.Parent] = true
+		if h.err == nil || isCancellation(h.err) && !errors.Is(h.err, fault.ErrInFlight) {
 			untried = true
-		} else if !waits {
-			stuck = append(stuck, n)
+		} else if !waitsForAnother {
+			failed = append(failed, n)
 		}
 	}
-	return stuck, untried
+	return failed, untried
 }
 
-func (e *unmountLoop) findHolders(stuck []*mounttree.Node) map[uint64]diagnose.Finding {
+// findHolders searches for what keeps each of the failed mounts busy, and returns the findings by
+// mount ID. It considers only as many mounts as an error can list.
+func (l *unmountLoop) findHolders(failed []*mounttree.Node) map[uint64]diagnose.Finding {
 	var busy []mounttree.Mount
-	for _, n := range stuck[:min(len(stuck), fault.MaxListed)] {
-		// A fake made from a capture of this very machine has none of its holders.
-		if errors.Is(e.recordOf(n).history.err, syscall.EBUSY) && !e.job.Mounter.InMemory() {
+	for _, n := range failed[:min(len(failed), fault.MaxListed)] {
+		// Skip the mounts of an in-memory fake. A fake that was built from this machine's mount table
+		// has real mount IDs, and the search would blame real processes for a simulated EBUSY.
+		if errors.Is(l.recordOf(n).history.err, syscall.EBUSY) && !l.job.Mounter.InMemory() {
 			busy = append(busy, n.Mount)
 		}
 	}
-	return diagnose.FindHolders(e.job.ctx, e.pool, busy)
+	return diagnose.FindHolders(l.job.ctx, l.pool, busy)
 }
 
-// detachHintFor is empty where passing Detach would change nothing.
+// deferToRemoval reports whether the caller will detach the failed mount n by removing its mount
+// point. If so, it adds that mount point to Tree.Deferred. Only a stacked mount qualifies, in two
+// cases:
+//
+//   - The unmount was refused, because it would propagate to a foreign mount.
+//   - The mount is busy, a holder was found, and the mount has a foreign twin. The holder may be using
+//     only the twin, such as another pod's copy of the volume, because umount2 also fails if a twin is in
+//     use (propagate_mount_busy in fs/pnode.c). Package cleanup checks for holders of this mount point
+//     before it removes the mount point.
+func (l *unmountLoop) deferToRemoval(n *mounttree.Node, found diagnose.Finding) bool {
+	twinMayBeBusy := len(found.Holders) > 0 && n.ForeignTwin() != ""
+	return (l.recordOf(n).refused || twinMayBeBusy) && l.job.Tree.DeferToRemoval(n)
+}
+
+// detachHintFor returns the advice on how to allow a lazy unmount of a mount with history h. It
+// returns "" if the policy already allows a lazy unmount of the mount, or if the mounter cannot make
+// one.
 func (p Policy) detachHintFor(h history) string {
 	switch {
 	case p.Detach.effective(h) != Never, errors.Is(h.err, fault.ErrPlainOnly):
@@ -89,39 +139,13 @@ func (p Policy) detachHintFor(h history) string {
 	return "pass Detach"
 }
 
-// DetachHint is that for a mount that is busy and answers.
+// DetachHint returns the advice on how to allow a lazy unmount of a mount that is busy but not hung.
+// It returns "" exactly if the policy already allows that, and package cleanup relies on this
+// meaning.
 func (p Policy) DetachHint() string { return p.detachHintFor(history{}) }
 
+// propagationError returns the error for a mount that is not unmounted because its unmount may
+// propagate to a foreign mount.
 func (j *Job) propagationError(n *mounttree.Node) error {
 	return diagnose.PropagationError(n, j.Mounter.InMemory(), j.first.Config.Removes != nil)
-}
-
-// deferToRemoval reports whether a mount that the loop has given up on is to go with its mount point.
-//
-// That is so if its unmount would spread too far. It is also so for a busy layer whose holder
-// was found, since the holder may be on another pod's copy: the kernel refuses an unmount if any
-// copy is in use. Package cleanup then tells the two apart.
-func (e *unmountLoop) deferToRemoval(n *mounttree.Node, found diagnose.Finding) bool {
-	heldInSight := len(found.Holders) > 0 && n.ForeignTwin() != ""
-	return (e.recordOf(n).refused || heldInSight) && e.job.Tree.DeferToRemoval(n)
-}
-
-// AnnounceDetached tells the listeners of the mounts that the removal of their mount points has
-// taken since the last look, and of the twins that have stayed.
-func (j *Job) AnnounceDetached() {
-	if !j.hasListeners() {
-		return
-	}
-	now, err := j.Table()
-	if err != nil {
-		return // the caller's own look reports that
-	}
-	for _, n := range j.Tree.UnmountOrder {
-		if !now.Contains(n.Mount) {
-			j.targetOf(n).emit(Detached, n.Mount, nil)
-		}
-	}
-	e := &unmountLoop{job: j, twins: map[mountKey]twinPair{}}
-	e.rememberTwins(nil)
-	e.announceRemainingTwins(now)
 }

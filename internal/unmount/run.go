@@ -1,16 +1,3 @@
-// Package unmount is the engine that takes down the mounts of any number of roots, for
-// packages mount and cleanup. Read it in this order:
-//
-//	run.go       the loop: look, make a pass, wait, look again
-//	look.go      the roots, and what their tree is now
-//	decide.go    what to do with one mount; pure
-//	schedule.go  in which order; pure
-//	attempts.go  who makes the system calls, and what happens when one blocks
-//	shares.go    which network or FUSE mount does not answer
-//	records.go   what has happened to each mount, and the events
-//	report.go    the errors, and the mounts that go only when their mount point is removed
-//
-// All state belongs to the calling goroutine. Each attempt is a task on a worker.
 package unmount
 
 import (
@@ -26,206 +13,302 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// An unmountLoop is one Unmount.
+// An unmountLoop holds the state of one call to Job.Unmount.
 type unmountLoop struct {
-	job  *Job
-	pool *worker.Pool
-	// tasksCtx ends with the Unmount. A blocked task that wakes after that starts nothing more.
+	job     *Job
+	pool    *worker.Pool
+	network *networkChecker
+	// tasksCtx is the context of all attempts, and is canceled before Job.Unmount returns. An
+	// attempt whose blocked system call returns later therefore starts no further unmount.
 	tasksCtx context.Context
-	network  *networkChecker
 
-	// The attempts that have started and not ended. Those that are not pending were left behind.
+	// tasks has the worker task of each attempt whose final result has not been collected, and
+	// attempts maps each of those tasks to its attempt.
 	tasks    []*worker.Task
 	attempts map[*worker.Task]*attempt
-	pending  int
+	// pending counts the tasks that the current pass is waiting for. The remaining tasks are
+	// blocked, and the loop has gone on without them.
+	pending int
 
-	records    map[mountKey]*record
-	twins      map[mountKey]twinPair // by the outside mount; kept only for listeners
-	listings   int
-	arrivals   int       // looks that found mounts nobody expected
-	anyFailed  bool      // some attempt has failed or blocked
-	retryStart time.Time // when the one retry budget began
-	lastForce  time.Time // when a forced unmount last returned
+	records map[mountKey]*record
+	// twins has the mounts outside the tree that an unmount could reach by propagation. It is
+	// filled only if the caller listens for events.
+	twins map[mountKey]twinPair
+
+	listings   int       // how many times the mounts have been listed
+	arrivals   int       // how many listings showed unexpected new mounts
+	anyFailed  bool      // whether any attempt has failed or blocked
+	retryStart time.Time // when the RetryBusy budget began to run, or zero if it has not
+	lastForce  time.Time // when an unmount with MNT_FORCE last returned, if Force is IfBlocked
 }
 
-// Unmount unmounts the tree. It adds no failure only if the last look found nothing to take but
-// the tree's Leftovers, and no unmount was in flight after it. It touches nothing if refuses, which
-// may be nil, objects to the first look.
+// Unmount unmounts the tree, and adds what goes wrong to the job's failures.
+//
+// Unmount succeeds only if the last listing shows nothing left to unmount, and no unmount is in
+// flight after that listing. The exception is the mounts on the mount points in Tree.Deferred, which
+// the caller is going to detach by removing those mount points.
+//
+// If refuses is not nil, Unmount calls it after the first listing. If refuses returns true, Unmount
+// returns without changing anything and adds no failure.
 func (j *Job) Unmount(refuses func() bool) {
 	ctx, cancel := context.WithCancel(j.ctx)
 	defer cancel()
-	e := &unmountLoop{
-		job: j, pool: j.first.Pool, tasksCtx: ctx, network: &networkChecker{ctx: ctx, checks: map[checkKey]*check{}},
-		attempts: map[*worker.Task]*attempt{}, twins: map[mountKey]twinPair{},
+	l := &unmountLoop{
+		job:      j,
+		pool:     j.first.Pool,
+		tasksCtx: ctx,
+		network:  &networkChecker{ctx: ctx, checks: map[checkKey]*check{}},
+		attempts: map[*worker.Task]*attempt{},
+		twins:    map[mountKey]twinPair{},
 	}
-	done, interruption := e.run(refuses)
-	if e.listings == 0 {
+	done, interruption := l.run(refuses)
+	if l.listings == 0 {
+		// The first listing failed, or refresh refused the whole tree. Report that error alone.
 		j.failures.Add("unmount", j.first.Root.Path, interruption)
 		return
 	}
+	// Cancel the attempts that are still running, and collect the results of those that end now.
 	cancel()
-	e.pool.WaitBriefly(e.tasks...)
-	e.wait(0)
-	e.announceRemainingTwins(e.job.Tree.Table)
+	l.pool.WaitBriefly(l.tasks...)
+	l.wait(0)
+	l.announceRemainingTwins(j.Tree.Table)
 	if !done {
-		e.report(interruption)
+		l.report(interruption)
 	}
 }
 
-// run ends when the work is done, when nothing is left to try, or with what interrupted it.
-func (e *unmountLoop) run(refuses func() bool) (done bool, interruption error) {
+// run lists the mounts and makes a pass over them, again and again. It returns done if there is no
+// failure to report. Otherwise interruption is the error of the listing or the context that stopped
+// the loop, or nil if the loop ran out of things to try.
+//
+// A successful umount2 never counts as proof, because the mount may have had another underneath, or
+// may have been mounted again. Only a fresh listing can show that the tree is empty.
+func (l *unmountLoop) run(refuses func() bool) (done bool, interruption error) {
+	ctx := l.job.ctx
 	for {
-		if err := e.refresh(); err != nil {
+		if err := l.refresh(); err != nil {
 			return false, err
 		}
-		if e.listings == 1 && refuses != nil && refuses() {
+		if l.listings == 1 && refuses != nil && refuses() {
+			// The caller has vetoed the unmount, and reports the reason itself.
 			return true, nil
 		}
-		tried, changed := e.runPass()
-		changed = e.awaitAfterForce() || changed
-		if tried && e.job.ctx.Err() != nil {
-			return false, e.job.ctx.Err()
+
+		tried, changed := l.runPass()
+		if l.awaitAfterForce() {
+			changed = true
 		}
-		pause, hope := e.nextPass()
+		if tried && ctx.Err() != nil {
+			return false, ctx.Err()
+		}
+
+		pause, worthRetrying := l.nextPass()
 		switch {
 		case changed:
-			e.wait(e.pauseForArrivals())
-		case hope:
-			e.wait(pause)
-		case slices.ContainsFunc(e.tasks, e.isLiveFallback):
-			e.wait(min(longestBlockedPause, e.pool.StallTimeout))
-		case tried, e.job.Listing.VisibleOnly:
-			// Look once more. A new child may be why a mount was busy, and a kept one may
-			// have children that are to go.
+			// The mount table may have changed, so list it again. There is a pause only if another
+			// process keeps mounting in the tree.
+			l.wait(l.pauseForArrivals())
+
+		case worthRetrying:
+			// The pass changed nothing, but some mount has a retry, a force or a detach still to
+			// come. Wait until the earliest of those is due.
+			l.wait(pause)
+
+		case slices.ContainsFunc(l.tasks, l.isLiveFallback):
+			// There is nothing new to try, but a forced or lazy unmount is still running and may
+			// yet succeed. Wait for its result.
+			l.wait(min(longestBlockedPause, l.pool.StallTimeout))
+
+		case tried:
+			// Every attempt gave EBUSY or was skipped, and none will be retried. List once more
+			// before giving up: a mount may have been busy because of a child that was mounted after
+			// the listing.
+
+		case l.job.Listing.VisibleOnly:
+			// Nothing was tried, but this listing leaves out child mounts, and a kept mount may
+			// have children that must be unmounted. The next listing includes children.
+
 		default:
-			// An unmount can have left the table while its filesystem is still being
-			// written. It may be another call's. Once it has ended, the look is stale.
-			unmounts := e.job.inFlight()
-			if len(unmounts) == 0 && !e.wait(0) {
-				return len(e.job.Tree.UnmountOrder) == 0, nil
+			// The listing is complete, and there is nothing to try. That is not yet proof: umount2
+			// takes a mount out of the table first and flushes the filesystem afterwards. So check
+			// for unmounts in flight, including those of other calls in this process.
+			unmounts := l.job.inFlight()
+			if len(unmounts) == 0 && !l.wait(0) {
+				// No unmount is in flight, and none of this loop's attempts has just ended, so the
+				// listing is final. The loop has succeeded if the listing shows nothing to unmount.
+				return len(l.job.Tree.UnmountOrder) == 0, nil
 			}
-			if slices.ContainsFunc(unmounts, func(t *worker.Task) bool { return e.job.await(t) != nil }) {
-				return false, e.job.ctx.Err()
+			for _, task := range unmounts {
+				if l.job.await(task) != nil {
+					// The unmount outlasted the stall timeout or the context. report names it.
+					return false, ctx.Err()
+				}
 			}
-			e.wait(0)
+			// An unmount has ended since the listing was made. Collect the results and list again.
+			l.wait(0)
 		}
 	}
 }
 
-func (e *unmountLoop) refresh() error {
-	var earlier []*mounttree.Node
-	if e.listings > 0 {
-		earlier = e.job.Tree.UnmountOrder
+// runPass unmounts as much of the last listing's tree as it can. It tries each mount as soon as the
+// mount's children, and any mount that hides it, have been unmounted. It reports whether it started
+// any attempt, and whether the mount table may now differ from the listing.
+func (l *unmountLoop) runPass() (tried, changed bool) {
+	tree := l.job.Tree
+	visibleOnly := l.job.Listing.VisibleOnly
+	order := newSchedule(tree)
+	l.enqueue(order, tree.Leaves())
+
+	// mount.Mounter promises a custom mounter one call at a time. Attempts also run one at a time if
+	// an unmount in one branch can affect another branch, so that timing cannot change the outcome.
+	atOnce := parallelAttempts
+	if l.job.Mounter != nil || tree.OrderMatters() {
+		atOnce = 1
 	}
-	expectsMore := e.listings == 0 || e.job.Listing.VisibleOnly
-	if err := e.job.loadTree(e.depthNeeded()); err != nil {
-		return err
-	}
-	if i := slices.IndexFunc(e.job.Tree.UnmountOrder, func(n *mounttree.Node) bool { return n.OuterMount != nil }); i >= 0 && e.job.first.Config.AsMountUtils {
-		e.listings = 0 // this one error says it all
-		return diagnose.MountInsideError(e.job.Tree.UnmountOrder[i])
-	}
-	for _, t := range e.job.Targets {
-		if base := e.job.Tree.Table.Node(t.Root.MountID); base != nil && base.ToUnmount() {
-			t.Root.Close() // or its descriptor would keep that mount busy
+
+	for {
+		// Start as many attempts as may run at once. None starts after the context has ended.
+		for l.job.ctx.Err() == nil && l.pending < atOnce {
+			a := order.next(l.pending)
+			if a == nil {
+				break
+			}
+			l.start(a)
+		}
+		if l.pending == 0 {
+			return tried, changed
+		}
+
+		// This wait needs no deadline, because every pending attempt soon ends or counts as blocked.
+		res, _ := l.nextResult(context.Background())
+		tried = true
+		// A skipped attempt changes nothing, and neither does an EBUSY. But if the listing leaves out
+		// child mounts, an EBUSY may mean that the table has a child which the listing lacks.
+		if !res.skipped && (visibleOnly || !errors.Is(res.err, syscall.EBUSY)) {
+			changed = true
+		}
+
+		node := res.attempt.node
+		switch {
+		case res.late:
+			// An attempt that was reported as blocked earlier has ended.
+			l.recordLate(res)
+
+		case res.attempt.makeRslave:
+			// If the make-rslave succeeded, the unmounts that waited for it become ready. If not,
+			// they are never started, and they get its error.
+			stopped := order.rslaveEnded(node, res.err == nil)
+			l.recordRslave(res, stopped)
+
+		default:
+			// An unmount has succeeded, failed or blocked. After a success, the mount's parent and
+			// the mounts that it was hiding may be next.
+			l.recordUnmount(res, visibleOnly)
+			if res.err == nil {
+				l.enqueue(order, order.leavesAfter(node))
+			}
 		}
 	}
-	e.rememberTwins(earlier)
-	e.updateRecords(expectsMore)
-	e.cancelObsoleteAttempts()
+}
+
+// enqueue adds the next attempt for each of the leaves to the schedule. If the schedule refuses an
+// unmount because it would propagate to a foreign mount, enqueue records that as the mount's error.
+func (l *unmountLoop) enqueue(order *schedule, leaves []*mounttree.Node) {
+	refused := order.add(l.attemptsOn(leaves))
+	for _, a := range refused {
+		a.record.history.err = l.job.propagationError(a.node)
+		a.record.history.blockedFor = 0
+		a.record.refused = true
+	}
+}
+
+// refresh lists the mounts again, and brings the loop's state up to date with the new listing.
+func (l *unmountLoop) refresh() error {
+	job := l.job
+	var earlier []*mounttree.Node
+	if l.listings > 0 {
+		earlier = job.Tree.UnmountOrder
+	}
+	// New mounts are to be expected in the first listing, and after a listing that left some out.
+	expectsMore := l.listings == 0 || job.Listing.VisibleOnly
+	if err := job.loadTree(l.depthNeeded()); err != nil {
+		return err
+	}
+
+	// k8s.io/mount-utils fails on a target that has another mount inside, so AsMountUtils does too.
+	isInner := func(n *mounttree.Node) bool { return n.OuterMount != nil }
+	if i := slices.IndexFunc(job.Tree.UnmountOrder, isInner); i >= 0 && job.first.Config.AsMountUtils {
+		l.listings = 0 // This makes Job.Unmount report the error below and nothing else.
+		return diagnose.MountInsideError(job.Tree.UnmountOrder[i])
+	}
+
+	// A root may hold a descriptor of its directory. If the root lies on a mount that is about to be
+	// unmounted, close the descriptor, or umount2 would fail with EBUSY.
+	for _, t := range job.Targets {
+		if containing := job.Tree.Table.Node(t.Root.MountID); containing != nil && containing.ToUnmount() {
+			t.Root.Close()
+		}
+	}
+	l.rememberTwins(earlier)
+	l.updateRecords(expectsMore)
+	l.cancelObsoleteAttempts()
 	return nil
 }
 
-func (e *unmountLoop) depthNeeded() kernel.Depth {
-	switch t := e.job.first; {
-	case len(e.twins) > 0:
-		return kernel.WholeTable // to tell which of them are left
-	case e.anyFailed:
+// depthNeeded returns how much the next listing has to show. It asks for as little as is safe,
+// because package kernel can then often avoid reading the whole mount table.
+func (l *unmountLoop) depthNeeded() kernel.Depth {
+	config := &l.job.first.Config
+	startsWithFlags := config.Policy.Detach == FromStart || config.Policy.Force == FromStart
+	switch {
+	case len(l.twins) > 0:
+		// CopyLeft events name the twins that are still mounted, which may be anywhere in the table.
+		return kernel.WholeTable
+	case l.anyFailed:
+		// The cause of a failure, and whether MNT_FORCE is safe, can depend on mounts outside the
+		// root.
 		return kernel.RelatedMounts
-	case e.listings > 0, t.Config.Policy.Detach == FromStart, t.Config.Policy.Force == FromStart, len(e.job.Targets) > 1:
+	case l.listings > 0, startsWithFlags, len(l.job.Targets) > 1:
+		// A listing without child mounts is used only for the first pass over a single root, and only
+		// for plain unmounts. MNT_DETACH, for example, would unmount the children that it omits.
 		return kernel.Subtree
-	case len(t.Config.Keep) > 0, t.Config.Strict:
+	case len(config.Keep) > 0, config.Strict:
+		// An unmount must not propagate to a mount under the root that the listing omits, because
+		// Keep or StrictIsolation may protect that mount.
 		return kernel.IndependentMounts
 	}
 	return kernel.VisibleMounts
 }
 
-// runPass takes down as much of the last look's tree as it can. A mount is attempted as soon
-// as its children and whatever hid it have gone. It reports whether anything was attempted,
-// and whether the table may have changed.
-func (e *unmountLoop) runPass() (tried, changed bool) {
-	order := newSchedule(e.job.Tree)
-	offer := func(leaves []*mounttree.Node) {
-		for _, a := range order.add(e.attemptsOn(leaves)) {
-			a.record.history.err, a.record.history.blockedFor, a.record.refused = e.job.propagationError(a.node), 0, true
+// awaitAfterForce waits for the blocked attempts to return after a forced unmount, for at most
+// longestBlockedPause. It reports whether any attempt has ended.
+//
+// MNT_FORCE aborts the requests that those attempts are blocked in, but the attempts need a moment
+// to return. If Force is IfBlocked they have already used up the stall timeout, so without this wait
+// they would be reported as still in flight.
+func (l *unmountLoop) awaitAfterForce() (ended bool) {
+	until := l.lastForce.Add(longestBlockedPause)
+	for len(l.tasks) > 0 && time.Now().Before(until) && l.job.ctx.Err() == nil {
+		if l.wait(time.Until(until)) {
+			ended = true
 		}
-	}
-	offer(e.job.Tree.Leaves())
-	// A caller's mounter is promised one call at a time. And where branches can change what
-	// becomes of each other, the result has to be the same every time.
-	atOnce := parallelAttempts
-	if e.job.Mounter != nil || e.job.Tree.OrderMatters() {
-		atOnce = 1
-	}
-	for {
-		for e.job.ctx.Err() == nil && e.pending < atOnce {
-			a := order.next(e.pending)
-			if a == nil {
-				break
-			}
-			e.start(a)
-		}
-		if e.pending == 0 {
-			return tried, changed
-		}
-		r, _ := e.nextResult(context.Background()) // each attempt ends or is left behind, whatever becomes of ctx
-		tried = true
-		changed = changed || !r.skipped && (e.job.Listing.VisibleOnly || !errors.Is(r.err, syscall.EBUSY))
-		switch {
-		case r.late:
-			e.recordLate(r)
-		case r.attempt.makeRslave:
-			e.recordRslave(r, order.rslaveEnded(r.attempt.node, r.err == nil))
-		default:
-			e.recordUnmount(r, e.job.Listing.VisibleOnly)
-			if r.err == nil {
-				offer(order.leavesAfter(r.attempt.node))
-			}
-		}
-	}
-}
-
-// recordLate takes in the result of an attempt that was left behind. It frees no other
-// mount: the next look does that.
-func (e *unmountLoop) recordLate(r result) {
-	switch {
-	case isCancellation(r.err): // that it was blocked says more
-	case r.attempt.makeRslave:
-		e.recordRslave(r, nil)
-	default:
-		e.recordUnmount(r, false)
-	}
-}
-
-// awaitAfterForce lets the blocked attempts return that force has just ended, and reports whether any
-// has. They need that under IfBlocked, where force comes when they have used up all their time.
-func (e *unmountLoop) awaitAfterForce() (woken bool) {
-	until := e.lastForce.Add(longestBlockedPause)
-	for len(e.tasks) > 0 && time.Now().Before(until) && e.job.ctx.Err() == nil {
-		woken = e.wait(time.Until(until)) || woken
-	}
-	return woken
-}
-
-// wait holds back the next look, but not past the end of a blocked attempt or of the context.
-// It reports whether an attempt has ended.
-func (e *unmountLoop) wait(pause time.Duration) (ended bool) {
-	ctx, cancel := context.WithTimeout(e.job.ctx, pause)
-	defer cancel()
-	for r, ok := e.nextResult(ctx); ok; r, ok = e.nextResult(ctx) {
-		e.recordLate(r)
-		ended = true
-		cancel()
 	}
 	return ended
+}
+
+// wait sleeps until the pause is over, a blocked attempt ends, or the context ends. It records the
+// results of all attempts that have ended, and reports whether there were any. So wait(0) collects
+// results without sleeping.
+func (l *unmountLoop) wait(pause time.Duration) (ended bool) {
+	ctx, cancel := context.WithTimeout(l.job.ctx, pause)
+	defer cancel()
+	for {
+		res, ok := l.nextResult(ctx)
+		if !ok {
+			return ended
+		}
+		l.recordLate(res)
+		ended = true
+		cancel() // From here on, nextResult returns only the results that are ready.
+	}
 }

@@ -1,0 +1,196 @@
+package unmount
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"path/filepath"
+	"slices"
+
+	"github.com/teardown/teardown/internal/dependents"
+	"github.com/teardown/teardown/internal/fault"
+	"github.com/teardown/teardown/internal/kernel"
+	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/rootpath"
+	"github.com/teardown/teardown/internal/worker"
+)
+
+// A Target is one root, which is the directory that the caller's path led to, together with the
+// options for the mounts at and below that directory.
+type Target struct {
+	Config Config
+	Root   rootpath.Root
+	Pool   *worker.Pool // the call's workers, with this target's stall timeout
+	// InOuterTree is set if the root lies at or below the root of another target, whose tree already
+	// includes this target's mounts. This target then only supplies the options for those mounts.
+	InOuterTree bool
+	// NeedDependents is set if listings must also show the mounts elsewhere whose data is stored in
+	// the root, such as a bind of a directory in the root.
+	NeedDependents bool
+	// CheckedUpToID is a unique mount ID. The mounts up to that ID are known to store no data in the
+	// root.
+	CheckedUpToID uint64
+
+	// ListedPath is the root's path as it appears in the last listing. It differs from Root.Path
+	// only if a custom mounter lists the path with its symlinks unresolved.
+	ListedPath string
+	// Replaced is set once a listing has found that the root's path leads to a different directory.
+	Replaced bool
+}
+
+// Resolve looks up the given path, and sets t.Root and t.Pool. The caller must close t.Root.
+//
+// If the lookup hangs, it blocks one thread, and later calls wait for that lookup instead of starting
+// another. With a custom mounter, each call that overlaps the first blocks a thread too: the mounter
+// may be a fake, and the fakes of parallel tests use the same paths.
+func (t *Target) Resolve(ctx context.Context, pool *worker.Pool, given string, rules rootpath.Rules) (err error) {
+	if err := rootpath.Validate(given, rules); err != nil {
+		return err
+	}
+	mounter := t.Config.Mounter
+	if mounter == nil && !kernel.Supported {
+		return errors.ErrUnsupported
+	}
+	t.Pool = pool.WithStallTimeout(t.Config.Policy.StallTimeout)
+	t.Pool.HasCustomMounter = mounter != nil
+	t.Root, err = rootpath.Resolve(ctx, t.Pool, given, rules)
+	if mounter == nil {
+		return err
+	}
+
+	// If the path resolved to itself, it does not matter whether the mounter is a fake. IsAbs comes
+	// before CleanAbs, because CleanAbs of a relative path stats the working directory, which may
+	// hang.
+	if err == nil && !t.Root.IsSymlink && filepath.IsAbs(given) && t.Root.Path == rootpath.CleanAbs(given) {
+		return nil
+	}
+	// An in-memory fake's paths need not match this machine's, so such a fake gets to choose the
+	// root. A fake declares itself only when its List is called, so list once and ignore the result.
+	if !mounter.listed {
+		scratch := &Target{Config: t.Config, Pool: t.Pool, Root: rootpath.Root{Path: cmp.Or(t.Root.Path, "/")}}
+		_, _ = NewJob(ctx, nil, scratch).Table()
+	}
+	if mounter.InMemory() {
+		t.Root, err = mounter.Fake().ResolveRoot(ctx, t.Pool, given, rules, t.Root, err)
+	}
+	return err
+}
+
+// allowedModes returns the umount2 flags that the target's options allow under some circumstances.
+func (t *Target) allowedModes() mounttree.Mode {
+	return mounttree.Mode{Detach: t.Config.Policy.Detach != Never, Force: t.Config.Policy.Force != Never}
+}
+
+// A Job lists and unmounts the mounts of one or more targets that use the same mounter.
+type Job struct {
+	Mounter *Mounter  // the custom mounter, or nil to call the kernel directly
+	Targets []*Target // a target comes before the targets whose roots lie inside its root
+	// Tree has the mounts at and below the roots, as of the last ListTree or the last listing of
+	// Unmount.
+	Tree *mounttree.Tree
+	// Listing is the last answer from the kernel or the custom mounter to "what is mounted?".
+	Listing kernel.Listing
+
+	ctx      context.Context
+	failures *fault.List
+	first    *Target            // Targets[0], which supplies the settings that all targets have in common
+	byPath   map[string]*Target // the targets by Root.Path and by ListedPath
+
+	// dependents caches the result of Dependents for the tree dependentsOf.
+	dependents   dependents.Result
+	dependentsOf *mounttree.Tree
+}
+
+// NewJob returns a job for one or more targets. The job adds whatever goes wrong to failures.
+func NewJob(ctx context.Context, failures *fault.List, targets ...*Target) *Job {
+	j := &Job{
+		Mounter:  targets[0].Config.Mounter,
+		Targets:  targets,
+		ctx:      ctx,
+		failures: failures,
+		first:    targets[0],
+		byPath:   map[string]*Target{},
+	}
+	for _, t := range targets {
+		j.byPath[t.Root.Path] = t
+	}
+	return j
+}
+
+// targetOf returns the innermost target whose root is at or above the mount n.
+func (j *Job) targetOf(n *mounttree.Node) *Target {
+	if len(j.Targets) == 1 {
+		return j.first
+	}
+	// PathInRoot is set for a mount that is listed under another path to the root's directory.
+	path := cmp.Or(n.PathInRoot, n.Path)
+	return cmp.Or(mounttree.Nearest(j.byPath, path), j.byPath[n.Root.Path], j.first)
+}
+
+// PredictRefusals adds a failure for each mount in j.Tree that Unmount would refuse, because its
+// unmount may propagate to a foreign mount. It leaves out the mounts that the caller can detach by
+// removing their mount points, and adds those mount points to Tree.Deferred. It unmounts nothing.
+func (j *Job) PredictRefusals() {
+	refused := map[string]bool{} // Stacked mounts have the same path, and get one failure between them.
+	for _, n := range j.Tree.UnmountOrder {
+		_, allowed := n.RslaveTarget(mounttree.Mode{})
+		if allowed || refused[n.Path] || j.Tree.DeferToRemoval(n) {
+			continue
+		}
+		refused[n.Path] = true
+		j.failures.Add("unmount", n.Path, fault.Wrap(j.propagationError(n), fault.ErrMountsRemain))
+	}
+}
+
+// Dependents returns the mounts in the last listing that will stay mounted and whose data is stored
+// in a root: as the source of a bind, a layer of an overlay, or the image of a loop device.
+func (j *Job) Dependents() (dependents.Result, error) {
+	// The worker uses these copies, because it may still be running after a later listing.
+	tree := j.Tree
+	listing := j.Listing
+	if j.dependentsOf == tree {
+		return j.dependents, nil
+	}
+	// The tree was selected from the outer roots alone, but data in the inner roots counts too.
+	for _, t := range j.Targets {
+		if t.InOuterTree && !t.Replaced {
+			tree.AddInnerRoot(t.ListedPath)
+		}
+	}
+	var found dependents.Result
+	work := worker.Work{Name: "find dependents of " + j.first.Root.Path, ViaMountID: j.first.Root.ViaMountID}
+	err := j.first.Pool.RunExclusive(j.ctx, work, func(t *worker.Task) (err error) {
+		found, err = dependents.Find(t, tree, listing)
+		return err
+	})
+	if err != nil {
+		return dependents.Result{}, fault.Prefix("cannot tell whether a mount is stored in it", err)
+	}
+	j.dependents = found
+	j.dependentsOf = tree
+	return found, nil
+}
+
+// inFlight returns the unmounts at, below or above the roots that any call in this process has begun
+// and that have not returned.
+func (j *Job) inFlight() []*worker.Task {
+	return j.first.Pool.InFlight(j.Mounter.Fake().Name, slices.Collect(maps.Keys(j.byPath))...)
+}
+
+// AwaitUnmounts waits for the unmounts that are in flight at, below or above the roots, and adds a
+// failure for each unmount that does not return in time. A listing cannot replace this wait, because
+// a mount leaves the mount table before umount2 has finished flushing its filesystem.
+func (j *Job) AwaitUnmounts() {
+	for _, task := range j.inFlight() {
+		j.failures.Check("remove", task.Work.Mount.Path, j.await(task))
+	}
+}
+
+// await waits for an unmount task to end, successfully or not. It returns an error if the context
+// ends first, or if the task stays blocked for the stall timeout of the target that its mount lies
+// in.
+func (j *Job) await(task *worker.Task) error {
+	target := cmp.Or(mounttree.Nearest(j.byPath, task.Work.Mount.Path), j.first)
+	return target.Pool.Await(j.ctx, task)
+}
