@@ -2,76 +2,86 @@ package cleanup
 
 import (
 	"context"
-	"errors"
-	"slices"
 	"time"
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
-	"github.com/teardown/teardown/internal/remove"
 	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/unmount"
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// An entryPoint is what differs between the exported functions before their work starts.
-type entryPoint struct {
-	op            string
-	refused       []string // options
-	neverUnmounts bool     // so a symlinked root is just a file, unless something is to be kept
-	layersOnly    bool     // nothing is unmounted but the root and what is inside it
-	several       bool     // a kept path may hold a root, which is then left alone
+// This file has the order of the steps, and the state that the steps share. Every exported
+// function that takes a root calls entryPoint.run, which resolves the paths and then runs tearDown,
+// safeRemoveAll or preview.
+//
+// A root is the directory that a caller's path led to. A listing is one fresh answer to "what is
+// mounted?", from the mount table or from a walk of a small root.
+
+// tearDown is the work of Teardown, TeardownAll and RemoveMountPoint, once the roots are resolved.
+// Each step covers all roots before the next step begins, and the first step that records a
+// failure ends the call. Only the last two steps delete anything.
+func (c *call) tearDown() {
+	// Package kubemount sets Finally to update /run/mount/utab, whether or not the call succeeds.
+	if finally := c.common.unmounting.Finally; finally != nil {
+		defer finally(c.pool, c.errorPath)
+	}
+	c.runSteps(
+		// Refuse a root that could not be deleted even after the unmount, such as a root on NFS.
+		// This comes first so that such a call changes nothing. (verify.go)
+		c.checkRoots,
+
+		// Call the caller's Guard functions, which may forbid the teardown. (guard.go)
+		c.runGuards,
+
+		// Unmount everything at or below the roots, except what is kept. A mount that cannot be
+		// unmounted without also unmounting a mount outside the roots may be left to
+		// removeDeferred; its mount point is then recorded in c.deferred. (unmount.go)
+		c.unmountAll,
+
+		// Resolve the paths given to Keep again. The unmount may have taken minutes, and a kept
+		// symlink may point somewhere else by now. (keep.go)
+		c.refreshKeptPaths,
+
+		// Check that no remaining mount is on an entry that is about to be deleted, or stores its
+		// data in one. Otherwise the deletion would stop half way or destroy data. (verify.go)
+		c.verify,
+
+		// Call the guards again, because their condition may have changed during the unmount. The
+		// guards may be slow, so list the mounts and verify again afterwards. (guard.go)
+		c.runGuardsAgain,
+
+		// Fail if the mounts on a deferred mount point are in use. The next step detaches those
+		// mounts, and the kernel does not check whether they are busy. (holders.go)
+		c.refuseBusyDeferred,
+
+		// Remove the deferred mount points from a copy of the mount namespace, which detaches
+		// their mounts without propagating. Then list the mounts and verify again, so that no other
+		// file is deleted while a mount remains. (remove.go)
+		c.removeDeferred,
+
+		// Wait for unmounts that have not returned yet, and delete the roots. The removal checks
+		// every directory for a mount itself, so a mount made after verify is safe too. (remove.go)
+		c.removeRoots,
+	)
 }
 
-// A call is one of those functions at work, on any number of roots. Each of its steps is
-// tried on all of them, and adds what goes wrong to failures.
-type call struct {
-	entry    entryPoint
-	ctx      context.Context
-	pool     *worker.Pool
-	common   *config // the call's own options
-	name     string  // for errors that are about no target in particular
-	failures fault.List
+// safeRemoveAll is the work of SafeRemoveAll, once the root is resolved.
+func (c *call) safeRemoveAll() {
+	c.runSteps(
+		// Refuse a root that may not be deleted at all, such as a root on NFS. (verify.go)
+		c.checkRoots,
 
-	targets []*target          // outer roots first, without those that have nothing to do
-	byPath  map[string]*target // by the real path of the root, and as the caller spelled it
-	kept    []*rootpath.KeptPath
-	route   *rootpath.KeepSet // all that the kept paths have ever led through during the call
+		// Call the caller's Guard functions, which may forbid the removal. (guard.go)
+		c.runGuards,
 
-	jobs         []*unmount.Job // as the last unmount or look left them
-	leftovers    []mounttree.DeferredMountPoint
-	unmountBegan time.Time
-	inUse        map[string]error // see remove.Request
+		// Delete everything except the mounts and the files that they store data in. (remove.go)
+		c.removeAroundMounts,
+	)
 }
 
-// do resolves the roots, once for all steps, and runs work.
-func (e entryPoint) do(ctx context.Context, targets []Target, opts []Option, work func(*call)) (err error) {
-	c := &call{entry: e, ctx: ctx, byPath: map[string]*target{}, route: rootpath.NewKeepSet()}
-	if len(targets) > 0 {
-		c.name = targets[0].Path
-	}
-	if c.common, err = e.configure(config{unmounting: unmount.NewConfig()}, opts); err == nil {
-		c.pool, err = worker.Open(c.common.unmounting.Policy.StallTimeout)
-	}
-	if err != nil {
-		return newError(e.op, c.name, err)
-	}
-	defer c.pool.Close()
-	c.pool.HasCustomMounter = c.common.unmounting.Mounter != nil
-	for _, given := range targets {
-		t := &target{given: given, unmount: new(unmount.Target)}
-		defer func() { t.unmount.Root.Close() }()
-		if !c.failures.Check(e.op, given.Path, c.resolve(t)) && ctx.Err() != nil {
-			break
-		}
-		c.targets = append(c.targets, t)
-	}
-	c.inTurn(c.relate, c.resolveKept, func() { work(c) })
-	return c.failures.Err(c.name, newError)
-}
-
-// inTurn ends at the first step that has a failure.
-func (c *call) inTurn(steps ...func()) {
+// runSteps calls the steps in order, for as long as the call has recorded no failure.
+func (c *call) runSteps(steps ...func()) {
 	for _, step := range steps {
 		if c.failures.Len() == 0 {
 			step()
@@ -79,139 +89,91 @@ func (c *call) inTurn(steps ...func()) {
 	}
 }
 
-func (c *call) tearDown() {
-	if finally := c.common.unmounting.Finally; finally != nil {
-		defer finally(c.pool, c.name)
-	}
-	c.inTurn(c.admit, c.guard, c.unmount, c.traceKept, c.verify, c.guardAgain, c.refuseHolders, c.removeLeftovers, c.remove)
+// An entryPoint describes how one exported function differs from the others.
+type entryPoint struct {
+	op             string   // the Op of errors about the arguments, such as "tear down"
+	refusedOptions []string // the names of the options that the function does not take
+
+	// neverUnmounts is set for SafeRemoveAll.
+	neverUnmounts bool
+	// mountPointOnly is set for RemoveMountPoint, which unmounts only the mounts on the root itself
+	// and the mounts inside those, and removes only the root's own directory entry.
+	mountPointOnly bool
+	// manyRoots is set for TeardownAll, where a kept path may contain a whole root.
+	manyRoots bool
 }
 
-// admit refuses what no unmount will mend, such as a root on a share. A root on a mount that is to
-// go with another root is judged when it is known whether that has gone.
-func (c *call) admit() {
-	for _, t := range c.targets {
-		if !t.covered {
-			c.failures.Check("remove", t.path(), c.refusal(t))
+// A call is the state of one call of an exported function, on any number of roots. Its steps
+// return no errors; they add whatever goes wrong to failures.
+type call struct {
+	entry     entryPoint
+	ctx       context.Context
+	pool      *worker.Pool // runs the system calls that may block
+	common    *config      // the options given to the function, as opposed to those of one Target
+	errorPath string       // the first root's path, for errors that concern no particular root
+	failures  fault.List
+
+	// targets has the roots that are still to be worked on. An outer root comes before the roots
+	// inside it. A root that turns out to be kept is dropped from the list.
+	targets []*target
+	// byPath finds a target by the real path of its root, or by the path as the caller gave it.
+	// It also has the targets that were dropped from targets.
+	byPath map[string]*target
+
+	// keptPaths has the paths given to Keep and, if there are several roots, the paths of the roots
+	// that are only to be emptied.
+	keptPaths []*rootpath.KeptPath
+	// keepSet has every entry that must not be deleted. Entries are only added, so whatever a kept
+	// path has led through at any time during the call stays.
+	keepSet *rootpath.KeepSet
+
+	// jobs has one unmount job for each mounter. Each job holds its latest listing of the mounts.
+	jobs []*unmount.Job
+	// deferred has the mount points whose mounts were not unmounted, and are to be detached by
+	// removing the mount point from a copy of the mount namespace.
+	deferred []mounttree.DeferredMountPoint
+	// unmountBegan is when the RetryBusy budget of findInUse starts. It stays zero in
+	// SafeRemoveAll, which therefore does not wait for a mount to fall out of use.
+	unmountBegan time.Time
+	// inUse has an error for each entry whose mount in another namespace is in use. It is nil until
+	// removeRoot has scanned /proc.
+	inUse map[string]error
+}
+
+// run applies the options, resolves the roots and the kept paths, and calls work if all of that
+// succeeded. It returns the failures of the whole call. Each root is resolved only once, so that
+// every step works on the same directory even if a symlink in the path changes meanwhile.
+func (e entryPoint) run(ctx context.Context, targets []Target, opts []Option, work func(*call)) error {
+	c := &call{entry: e, ctx: ctx, byPath: map[string]*target{}, keepSet: rootpath.NewKeepSet()}
+	if len(targets) > 0 {
+		c.errorPath = targets[0].Path
+	}
+	var err error
+	c.common, err = e.applyOptions(config{unmounting: unmount.NewConfig()}, opts)
+	if err != nil {
+		return newError(e.op, c.errorPath, err)
+	}
+	c.pool, err = worker.Open(c.common.unmounting.Policy.StallTimeout)
+	if err != nil {
+		return newError(e.op, c.errorPath, err)
+	}
+	defer c.pool.Close()
+	c.pool.HasCustomMounter = c.common.unmounting.Mounter != nil
+
+	for _, given := range targets {
+		t := &target{given: given, unmount: new(unmount.Target)}
+		defer func() { t.unmount.Root.Close() }()
+		// After a bad target, go on to report the other bad ones, unless the context has ended.
+		resolved := c.failures.Check(e.op, given.Path, c.resolveTarget(t))
+		if !resolved && ctx.Err() != nil {
+			break
 		}
+		c.targets = append(c.targets, t)
 	}
-}
-
-func (c *call) refusal(t *target) error {
-	return t.removal.CheckRoot(t.removal.Root.FSType, t.removal.Root.MountID == c.pool.Namespace.ID.Root.MountID)
-}
-
-func (c *call) hasGuards() bool {
-	return len(c.common.guards) > 0 || slices.ContainsFunc(c.targets, func(t *target) bool { return len(t.guards) > 0 })
-}
-
-func (c *call) guard() {
-	c.ask(c.common.guards, c.name)
-	for _, t := range c.targets {
-		c.ask(t.guards, t.path())
-	}
-	if c.hasGuards() {
-		c.inTurn(c.traceKept)
-	}
-}
-
-func (c *call) ask(guards []func(context.Context) error, path string) {
-	for i := 0; i < len(guards) && c.failures.Len() == 0; i++ {
-		err := c.ctx.Err()
-		if err == nil {
-			err = guards[i](c.ctx)
-		}
-		switch {
-		case err == nil:
-		case c.ctx.Err() != nil: // a guard that was cut short has not refused
-			c.failures.Add("guard", path, fault.Wrap(fault.New(err, err.Error(), ""), c.ctx.Err()))
-		default:
-			c.failures.Add("guard", path, fault.Wrap(fault.New(err, "refused: "+err.Error(), ""), ErrGuardRefused))
-		}
-	}
-}
-
-// guardAgain looks once more after the guards, which may have taken their time.
-func (c *call) guardAgain() {
-	if c.hasGuards() {
-		c.inTurn(c.guard, c.lookAgain, c.verify)
-	}
-}
-
-// newJobs makes one job for each mounter, which is nearly always one for all.
-func (c *call) newJobs() []*unmount.Job {
-	var groups [][]*unmount.Target
-	for _, t := range c.targets {
-		i := slices.IndexFunc(groups, func(group []*unmount.Target) bool { return group[0].Config.Mounter.Is(t.unmount.Config.Mounter) })
-		if i < 0 {
-			i, groups = len(groups), append(groups, nil)
-		}
-		groups[i] = append(groups[i], t.unmount)
-		t.unmount.Config.Mounter = groups[i][0].Config.Mounter // which learns whether it is a fake
-	}
-	c.jobs = nil
-	for _, group := range groups {
-		c.jobs = append(c.jobs, unmount.NewJob(c.ctx, &c.failures, group...))
-	}
-	return c.jobs
-}
-
-func (c *call) unmount() {
-	c.unmountBegan = time.Now()
-	for _, job := range c.newJobs() {
-		job.Unmount(func() bool {
-			before := c.failures.Len()
-			if len(c.jobs) == 1 { // another job may take a mount that this one leaves
-				c.spareDependents(job, beforeUnmount)
-			}
-			return c.failures.Len() > before
-		})
-		if job.Tree != nil {
-			c.leftovers = append(c.leftovers, job.Tree.Deferred()...)
-		}
-	}
-	if len(c.jobs) > 1 {
-		c.inTurn(c.lookAgain)
-	}
-}
-
-// removeLeftovers comes before all other deletion, and ends with a look that finds no mount.
-func (c *call) removeLeftovers() {
-	if len(c.leftovers) == 0 {
-		return
-	}
-	for _, leftover := range c.leftovers {
-		t := c.remover(leftover)
-		remove.RunOnDeferred(c.ctx, t.unmount.Pool, t.removal, leftover, &c.failures)
-	}
-	for _, job := range c.jobs {
-		job.AnnounceDetached()
-	}
-	c.leftovers = nil
-	c.inTurn(c.lookAgain, c.verify)
-}
-
-// remover returns the target that removes a leftover. An inner one may lie on the very mount that is to go.
-func (c *call) remover(leftover mounttree.DeferredMountPoint) *target {
-	t := mounttree.Nearest(c.byPath, leftover.Path)
-	for t.covered {
-		t = t.outer
-	}
-	return t
-}
-
-// remove takes inner roots first, so that each goes by its own options.
-func (c *call) remove() {
-	before := c.failures.Len()
-	for _, job := range c.newJobs() {
-		job.AwaitUnmounts()
-	}
-	if c.failures.Len() > before {
-		return
-	}
-	for _, t := range slices.SortedStableFunc(slices.Values(c.targets), func(a, b *target) int { return b.depth - a.depth }) {
-		if c.ctx.Err() != nil && errors.Is(c.failures.Err(c.name, newError), c.ctx.Err()) {
-			return // one error says so for all
-		}
-		c.removeRoot(t)
-	}
+	c.runSteps(
+		c.relateTargets,    // Work out which roots are the same or inside each other. (targets.go)
+		c.resolveKeptPaths, // Work out what has to stay. (keep.go)
+		func() { work(c) },
+	)
+	return c.failures.Err(c.errorPath, newError)
 }

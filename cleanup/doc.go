@@ -1,38 +1,39 @@
-// Package cleanup deletes directory trees without losing what is mounted in them.
+// Package cleanup deletes directory trees without losing the data that is mounted in them.
 //
-// Removal walks by descriptor and asks the kernel at every directory whether it
-// is still on the same mount, so it is safe whatever ran before it and whatever is
-// mounted meanwhile. It never follows a symlink below the root.
+// [Teardown] unmounts everything at or below a directory and then deletes the directory, and
+// [TeardownAll] does the same for several directories. [RemoveMountPoint] unmounts and removes a
+// single mount point. [SafeRemoveAll] deletes without unmounting. [Preview] tells what Teardown
+// would do. In this documentation, "the root" is the directory that the given path leads to.
 //
-// Nor does it delete what a mount that stays is stored in: a bind's source, an overlay's
-// layer or a loop device's image. See [IgnoreDependentMounts]. And since to remove an entry
-// detaches what other namespaces have mounted on it, an entry stays while such a mount is
-// in use, unless [mount.Detach] allows that. Idle copies go.
+// # What is protected
 //
-// Not protected: a mount that only another namespace has and that is stored in the root,
-// and the mounts of processes that /proc does not show.
+// The removal never enters another mount. It walks the tree by file descriptor, and at every
+// directory it asks the kernel whether the directory is still on the root's mount. It is
+// therefore safe whatever ran before it and whatever is mounted while it runs. It never follows
+// a symlink below the root.
 //
-// Paths, contexts, namespaces and errors are as in package mount: a missing path
-// is success, each root cause is one [*mount.Error], and no failure matches
-// [io/fs.ErrNotExist]. Off Linux removal gives [errors.ErrUnsupported].
+// The removal does not delete the files in which a remaining mount stores its data: the source
+// directory of a bind mount, a layer of an overlay, or the image of a loop device. See
+// [IgnoreDependentMounts].
+//
+// When a file or directory is removed, Linux detaches whatever other mount namespaces have
+// mounted on it. So the removal leaves an entry in place while such a mount is in use, unless
+// [mount.Detach] allows detaching the mount. Mounts in other namespaces that nothing uses are
+// detached.
+//
+// Two things are not protected: the files in the root of a bind mount or overlay that exists only
+// in another mount namespace, and the mounts of processes that the caller's /proc does not show.
+//
+// # Paths and errors
+//
+// Paths, contexts, namespaces and errors work as in package [mount]. A path that does not exist
+// counts as success. Each separate cause of failure is one [*mount.Error], and no failure matches
+// [io/fs.ErrNotExist]. On systems other than Linux, removal fails with [errors.ErrUnsupported].
+//
+// # Reading the source
+//
+// Read call.go first: its function tearDown lists the steps of a teardown in order. This package
+// decides what may be unmounted or deleted, and makes no system calls itself. The destructive work
+// is done by the internal packages unmount and remove. The package also uses package mount and the
+// internal packages rootpath, mounttree, dependents, diagnose, worker, fault and sys.
 package cleanup
-
-import (
-	"github.com/teardown/teardown/internal/diagnose"
-	"github.com/teardown/teardown/internal/fault"
-	"github.com/teardown/teardown/mount"
-)
-
-// Sentinels for [errors.Is]. Package mount has those about unmounting.
-var (
-	// ErrMountBoundary means that removal stopped at a mount point, or at what a mount is stored in.
-	ErrMountBoundary = fault.ErrMountBoundary
-	// ErrNetworkFilesystem means that the root lies on a network or FUSE filesystem.
-	ErrNetworkFilesystem = fault.ErrNetworkFilesystem
-	// ErrGuardRefused comes with the error that a [Guard] returned.
-	ErrGuardRefused = fault.ErrGuardRefused
-)
-
-func newError(op, path string, cause error) error {
-	return &mount.Error{Op: op, Path: path, Err: fault.Wrap(cause), Holders: diagnose.HoldersIn[mount.Holder](cause), Hint: fault.Hint(cause)}
-}

@@ -7,17 +7,18 @@ import (
 	"github.com/teardown/teardown/internal/remove"
 )
 
-// An EventKind says what happened to an entry. Later versions may add kinds.
+// An EventKind says what happened to a file or directory. Later versions may add kinds.
 type EventKind string
 
 const (
 	// Removed means that a file or an emptied directory was deleted.
 	Removed EventKind = "removed"
-	// Unlocked means that [Unlock] changed its mode or flags, or made it writable as a snapshot.
+	// Unlocked means that the [Unlock] option changed the mode or flags of a file or directory, or
+	// made a btrfs snapshot writable.
 	Unlocked EventKind = "unlocked"
 )
 
-// An Event is a step of a removal, for logs and progress.
+// An Event is one step of a removal, for logs and progress reports. See [OnEvent].
 type Event struct {
 	Kind EventKind
 	Path string
@@ -26,13 +27,15 @@ type Event struct {
 // String describes the event in one line, with the path quoted.
 func (e Event) String() string { return fmt.Sprintf("%s %q", e.Kind, e.Path) }
 
-// LogValue gives the fields kind and path.
+// LogValue implements [slog.LogValuer]. It returns a group with the fields kind and path.
 func (e Event) LogValue() slog.Value {
 	return slog.GroupValue(slog.String("kind", string(e.Kind)), slog.String("path", e.Path))
 }
 
-// emitter returns nil if nobody listens, which spares the removal a path for each entry.
-func (c *config) emitter() func(remove.Event) {
+// eventHandler returns a function that passes the events of package remove to the OnEvent
+// listeners. It returns nil if there are no listeners, so that the removal does not have to build
+// a path for every entry.
+func (c *config) eventHandler() func(remove.Event) {
 	if len(c.listeners) == 0 {
 		return nil
 	}

@@ -14,7 +14,8 @@ import (
 	"github.com/teardown/teardown/mount/mounttest"
 )
 
-// tempTree makes a directory with these files, since deletion is never faked.
+// tempTree creates a temporary directory that contains the given empty files. The examples need real
+// files because deletion is never faked, even with a fake mounter.
 func tempTree(files ...string) string {
 	dir, err := os.MkdirTemp("", "example")
 	for _, file := range files {
@@ -26,7 +27,7 @@ func tempTree(files ...string) string {
 	return dir
 }
 
-// left lists what dir holds, and removes it.
+// left returns the entries that remain in dir, or "gone" if dir cannot be read. It then removes dir.
 func left(dir string) string {
 	defer os.RemoveAll(dir)
 	entries, err := os.ReadDir(dir)
@@ -43,6 +44,8 @@ func ExampleSafeRemoveAll() {
 	// Output: <nil> gone
 }
 
+// The volume stays busy, so Teardown fails and does not delete the file beside it. Leave out
+// WithMounter to work on real mounts.
 func ExampleTeardown() {
 	dir := tempTree("vol_data.json")
 	fake := mounttest.New(dir+"/volume").Busy(dir+"/volume", -1)
@@ -52,6 +55,7 @@ func ExampleTeardown() {
 	// Output: true [- vol_data.json]
 }
 
+// A mount in the run directory stays busy, so the data directory is not deleted either.
 func ExampleTeardownAll() {
 	data, run := tempTree("bin/kubelet"), tempTree("containerd.sock")
 	defer os.RemoveAll(run)
@@ -63,6 +67,7 @@ func ExampleTeardownAll() {
 	// Output: true [d bin/]
 }
 
+// The inner target has KeepDir, so the etcd directory is emptied but stays, and so does its parent.
 func ExampleTarget() {
 	dir := tempTree("config.yaml", "etcd/member")
 
@@ -74,6 +79,8 @@ func ExampleTarget() {
 	// Output: <nil> [d etcd/]
 }
 
+// Teardown would unmount one volume and delete pods, which makes three entries with its contents.
+// Preview itself deletes nothing.
 func ExamplePreview() {
 	dir := tempTree("pods/a/etc-hosts")
 	fake := mounttest.New(dir + "/pods/a/volume")
@@ -83,6 +90,7 @@ func ExamplePreview() {
 	// Output: 1 pods 3 <nil> [d pods/]
 }
 
+// A block volume is a bind mount on a file. Only that file is unmounted and removed.
 func ExampleRemoveMountPoint() {
 	dir := tempTree("block-device", "vol_data.json")
 	fake := mounttest.New().Bind("/dev/sdb", dir+"/block-device")
@@ -98,6 +106,7 @@ func ExampleKeepDir() {
 	// Output: <nil> []
 }
 
+// The mount on the root stays and is emptied. The volume below the root is unmounted.
 func ExampleEmptyMountedRoot() {
 	dir := tempTree("config.yaml")
 	fake := mounttest.New(dir, dir+"/volume")
@@ -107,6 +116,7 @@ func ExampleEmptyMountedRoot() {
 	// Output: <nil> 1 []
 }
 
+// The same call deletes a plain directory, and only empties a directory that is a mount point.
 func ExampleEmptyIfMountedOrLinked() {
 	plain, disk := tempTree("config.yaml"), tempTree("config.yaml")
 	withFake := cleanup.WithUnmount(mount.WithMounter(mounttest.New(disk)))
@@ -119,6 +129,7 @@ func ExampleEmptyIfMountedOrLinked() {
 	// <nil> []
 }
 
+// The path kubelet is a symlink to the directory disk, which is emptied.
 func ExampleFollowRoot() {
 	dir := tempTree("disk/config.yaml")
 	defer os.RemoveAll(dir)
@@ -135,6 +146,7 @@ func ExampleKeep() {
 	// Output: <nil> [d pki/]
 }
 
+// The empty directories are deleted. The file stays, and is reported as an error.
 func ExampleEmptyDirsOnly() {
 	dir := tempTree("data")
 	_ = os.MkdirAll(dir+"/volumes/empty", 0o755)
@@ -151,6 +163,7 @@ func ExampleUnlock() {
 	// Output: <nil> gone
 }
 
+// A directory on NFS is refused by default, and is deleted with AllowNetwork.
 func ExampleAllowNetwork() {
 	share := tempTree("pvc-1/data")
 	onNFS := cleanup.WithUnmount(mount.WithMounter(mounttest.New().Mount(share, "nfs4")))
@@ -172,6 +185,7 @@ func ExampleGuard() {
 	// Output: true [- config.yaml]
 }
 
+// The volume stays busy, so it is unmounted lazily and the directory is then deleted.
 func ExampleWithUnmount() {
 	dir := tempTree()
 	fake := mounttest.New(dir+"/volume").Busy(dir+"/volume", -1)
@@ -199,6 +213,8 @@ func ExampleEvent_LogValue() {
 	// Output: [kind=removed path=/node/pods]
 }
 
+// A directory in the root is the source of a bind mount elsewhere. Teardown refuses to delete the
+// root unless IgnoreDependentMounts is given.
 func ExampleIgnoreDependentMounts() {
 	dir := tempTree("volume/data")
 	fake := cleanup.WithUnmount(mount.WithMounter(mounttest.New().Bind(dir+"/volume", "/var/lib/longhorn")))

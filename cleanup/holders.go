@@ -9,66 +9,59 @@ import (
 	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
-	"github.com/teardown/teardown/internal/remove"
 	"github.com/teardown/teardown/internal/unmount"
 	"github.com/teardown/teardown/mount"
 )
 
-// To remove a mount point detaches its mounts in all other namespaces, and unlike an unmount that
-// never says that one is busy. This file looks for their holders first.
+// rmdir and unlink fail with EBUSY only for a mount point of the caller's own mount namespace. If
+// the entry is a mount point only in other namespaces, they succeed and lazily unmount those
+// mounts, even while the mounts are in use: see vfs_rmdir in fs/namei.c and __detach_mounts in
+// fs/namespace.c. Since the kernel makes no check, this file scans /proc for holders (the processes
+// and devices that keep a mount busy) before such an entry is removed.
 
-// removeRoot scans /proc only if the walk meets an entry that may be a mount point, and once for all roots.
-func (c *call) removeRoot(t *target) {
-	t.removal.InUse = c.inUse
-	if t.unmount.Config.Policy.DetachHint() == "" && c.inUse == nil { // an inner root, which came first, may forbid it
-		t.removal.InUse = map[string]error{}
-	}
-	if !remove.Run(c.ctx, t.unmount.Pool, t.removal, &c.failures) {
-		return
-	}
+// refuseBusyDeferred records a failure for each deferred mount point whose mounts are in use.
+// Holders in the caller's own namespace count too, because a deferred mount point is removed from
+// a copy of the namespace, and so the kernel does not protect the caller's mounts on it.
+func (c *call) refuseBusyDeferred() {
 	var dirs []diagnose.Dir
-	for _, each := range c.targets {
-		dirs = append(dirs, diagnose.Dir{Path: each.path(), Mount: each.removal.Root.MountID})
+	for _, point := range c.deferred {
+		dirs = append(dirs, diagnose.Dir{Path: point.Path, Mount: c.targetToRemove(point).removal.Root.MountID})
 	}
-	// A mount in this namespace needs no scan: the kernel refuses to remove its mount point.
-	if c.inUse = c.findInUse(dirs, func(h diagnose.Holder) bool { return h.Namespace == "" }); c.inUse != nil {
-		c.removeRoot(t)
-	}
-}
-
-// refuseHolders fails if a leftover is in use, in this namespace or another.
-func (c *call) refuseHolders() {
-	var dirs []diagnose.Dir
-	for _, leftover := range c.leftovers {
-		dirs = append(dirs, diagnose.Dir{Path: leftover.Path, Mount: c.remover(leftover).removal.Root.MountID})
-	}
-	inUse := c.findInUse(dirs, func(diagnose.Holder) bool { return false })
+	ignoreNone := func(diagnose.Holder) bool { return false }
+	inUse := c.findInUse(dirs, ignoreNone)
 	for _, entry := range slices.Sorted(maps.Keys(inUse)) {
 		c.failures.Add("unmount", entry, fault.Wrap(inUse[entry], mount.ErrMountsRemain))
 	}
 }
 
-// findInUse returns the error for each entry that is still in use when the retry budget has passed,
-// and may not be detached. It returns nil if it cannot tell, and adds that failure.
-func (c *call) findInUse(dirs []diagnose.Dir, ignored func(diagnose.Holder) bool) map[string]error {
-	dirs = slices.DeleteFunc(dirs, func(d diagnose.Dir) bool {
-		return mounttree.Nearest(c.byPath, d.Path).unmount.Config.Policy.DetachHint() == ""
-	})
+// findInUse returns an error for each entry at or below dirs that has a mount on it which is in
+// use. It skips the holders for which ignore returns true, and the roots that allow detaching.
+// While an entry that is to be deleted is in use, findInUse scans again until the RetryBusy budget
+// is spent.
+//
+// If the scan fails or the context ends, findInUse records a failure and returns nil. Otherwise
+// the map is not nil, even if it is empty.
+func (c *call) findInUse(dirs []diagnose.Dir, ignore func(diagnose.Holder) bool) map[string]error {
+	dirs = slices.DeleteFunc(dirs, func(d diagnose.Dir) bool { return mounttree.Nearest(c.byPath, d.Path).mayDetach() })
 	for tries := 1; ; tries++ {
 		found, err := diagnose.FindHoldersIn(c.ctx, c.pool, dirs)
 		if err != nil {
-			c.failures.Add("remove", c.name, fault.Prefix("cannot tell whether a mount on it is in use", err))
+			c.failures.Add("remove", c.errorPath, fault.Prefix("cannot tell whether a mount on it is in use", err))
 			return nil
 		}
-		inUse, pause := map[string]error{}, time.Duration(0)
+		inUse := map[string]error{}
+		var pause time.Duration // stays 0 if no entry is worth waiting for
 		for entry, holders := range found {
-			t := mounttree.Nearest(c.byPath, entry).unmount
-			if holders = slices.DeleteFunc(holders, ignored); len(holders) == 0 || t.Config.Policy.DetachHint() == "" {
+			t := mounttree.Nearest(c.byPath, entry)
+			holders = slices.DeleteFunc(holders, ignore)
+			if len(holders) == 0 || t.mayDetach() {
 				continue
 			}
-			inUse[entry] = c.inUseError(holders, t.Config.Policy.DetachHint())
+			policy := t.unmount.Config.Policy
+			inUse[entry] = c.inUseError(holders, policy.DetachHint())
 			if c.removes(entry) {
-				pause = max(pause, min(unmount.Backoff(tries), time.Until(c.unmountBegan.Add(t.Config.Policy.RetryBusy))))
+				budgetLeft := time.Until(c.unmountBegan.Add(policy.RetryBusy))
+				pause = max(pause, min(unmount.Backoff(tries), budgetLeft))
 			}
 		}
 		if pause == 0 {
@@ -85,10 +78,17 @@ func (c *call) findInUse(dirs []diagnose.Dir, ignored func(diagnose.Holder) bool
 	}
 }
 
-func (c *call) inUseError(holders []diagnose.Holder, detachOffer string) error {
+// mayDetach reports whether the target's options allow detaching a mount that is in use, which
+// Detach(AsFallback) and Detach(FromStart) do. The hint to pass Detach is empty in just those cases.
+func (t *target) mayDetach() bool { return t.unmount.Config.Policy.DetachHint() == "" }
+
+// inUseError returns the EBUSY error for an entry whose mounts the holders are using.
+func (c *call) inUseError(holders []diagnose.Holder, detachHint string) error {
 	busy := fault.Because(syscall.EBUSY, "to remove it would detach a mount that is in use", "")
-	err := fault.Wrap(diagnose.ExplainBusy(busy, diagnose.Finding{Holders: holders}, detachOffer), ErrMountBoundary)
-	if c.entry.layersOnly { // which has deleted nothing
+	err := fault.Wrap(diagnose.ExplainBusy(busy, diagnose.Finding{Holders: holders}, detachHint), ErrMountBoundary)
+	// ErrMountsRemain tells the caller that nothing was deleted. That is certain only for
+	// RemoveMountPoint, which has no other entry to delete.
+	if c.entry.mountPointOnly {
 		return fault.Wrap(err, mount.ErrMountsRemain)
 	}
 	return err

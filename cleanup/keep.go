@@ -12,19 +12,23 @@ import (
 	"github.com/teardown/teardown/internal/sys"
 )
 
-// This file has what stays: the paths given to Keep, and the roots that are only to be emptied.
-// There is one route for the call, so what one target keeps, no other unmounts or deletes.
+// This file works out what has to stay: the paths given to Keep, and the roots that are only to be
+// emptied. All targets of a call share one keep set, so no target unmounts or deletes what another
+// target keeps.
 
-// resolveKept follows the paths to keep for the first time, and refuses those that are astray.
-func (c *call) resolveKept() {
+// resolveKeptPaths collects the paths that have to stay, resolves them for the first time, and
+// refuses the paths that are outside the roots.
+func (c *call) resolveKeptPaths() {
+	// owners has the target that each path was given to, or nil for an option of the whole call.
 	owners := map[*rootpath.KeptPath]*target{}
-	add := func(given string, need rootpath.KeepReason, owner *target) {
+	add := func(given string, reason rootpath.KeepReason, owner *target) {
 		absolute, err := rootpath.Absolute(given, rootpath.Rules{})
 		if err != nil {
-			c.failures.Add(c.entry.op, c.name, fault.Prefix(fmt.Sprintf("the path to keep %q", given), err))
+			c.failures.Add(c.entry.op, c.errorPath, fault.Prefix(fmt.Sprintf("the path to keep %q", given), err))
 		}
-		trail := &rootpath.KeptPath{Absolute: absolute, Reason: need}
-		c.kept, owners[trail] = append(c.kept, trail), owner
+		kept := &rootpath.KeptPath{Absolute: absolute, Reason: reason}
+		c.keptPaths = append(c.keptPaths, kept)
+		owners[kept] = owner
 	}
 	for _, given := range c.common.keep {
 		add(given, rootpath.KeptWhole, nil)
@@ -33,81 +37,104 @@ func (c *call) resolveKept() {
 		for _, given := range t.keep {
 			add(given, rootpath.KeptWhole, t)
 		}
+		// The removal of another root must not enter a root that stays in part, nor delete the
+		// symlinks that lead to it.
 		if t.staysInPart() && len(c.targets) > 1 {
 			add(t.given.Path, rootpath.NotEntered, t)
-			c.route.Add(rootpath.NotEntered, t.path())
+			c.keepSet.Add(rootpath.NotEntered, t.path())
 		}
-		if t.removal.EmptyMountedRoot && len(c.targets) > 1 { // its disk stays, and so does the source of that
-			c.route.Add(rootpath.OnKeptPath, t.path())
-			c.route.Files[t.removal.Root.File] |= rootpath.NotEntered
+		// Other targets must not unmount the disk on this root. If the disk is a bind mount, they
+		// must not delete its source directory either, which has the same device and inode number.
+		if t.removal.EmptyMountedRoot && len(c.targets) > 1 {
+			c.keepSet.Add(rootpath.OnKeptPath, t.path())
+			c.keepSet.Files[t.removal.Root.File] |= rootpath.NotEntered
 		}
 	}
-	if len(c.kept) == 0 {
+	if len(c.keptPaths) == 0 {
 		return
 	}
 	for _, t := range c.targets {
 		t.unmount.Config.Keep = []func(mounttree.Mount) bool{func(m mounttree.Mount) bool { return c.keeps(m.Path) }}
 	}
-	c.inTurn(c.identifyDirs, c.follow, func() { c.refuseAstray(owners) }, c.dropKeptRoots)
+	c.runSteps(
+		c.identifyRootDirs,
+		c.followKeptPaths,
+		func() { c.refuseKeptPathsOutsideRoots(owners) },
+		c.dropKeptRoots,
+	)
 }
 
-// identifyDirs lets a root be known to lie in a kept directory that has another name.
-func (c *call) identifyDirs() {
-	if !c.entry.several {
+// refreshKeptPaths resolves the kept paths again. It is called after the caller's code has run or
+// after a long wait, when a kept symlink may point somewhere else. The earlier target of such a
+// symlink stays as well.
+func (c *call) refreshKeptPaths() {
+	if len(c.keptPaths) > 0 {
+		c.runSteps(c.followKeptPaths, c.dropKeptRoots)
+	}
+}
+
+// identifyRootDirs fills in dirIDs for the targets of TeardownAll. Comparing device and inode
+// numbers shows that a root is inside a kept directory even if Keep was given another path to
+// that directory, such as the source of a bind mount.
+func (c *call) identifyRootDirs() {
+	if !c.entry.manyRoots {
 		return
 	}
-	var trails []*rootpath.KeptPath
+	var parents []*rootpath.KeptPath
 	for _, t := range c.targets {
 		parent, _ := mounttree.Split(t.path())
-		trails = append(trails, &rootpath.KeptPath{Absolute: parent})
+		parents = append(parents, &rootpath.KeptPath{Absolute: parent})
 	}
-	if c.failures.Check(c.entry.op, c.name, rootpath.NewKeepSet().Resolve(c.ctx, c.pool, nil, trails)) {
-		for i, t := range c.targets {
-			t.dirs = slices.Concat(trails[i].Files, []sys.FileID{t.removal.Root.File})
-		}
+	// The parents are only looked up and not kept, so they are resolved into a throwaway keep set.
+	err := rootpath.NewKeepSet().Resolve(c.ctx, c.pool, nil, parents)
+	if !c.failures.Check(c.entry.op, c.errorPath, err) {
+		return
 	}
-}
-
-// traceKept is for after the caller's code, or a long wait: a kept symlink may lead
-// elsewhere by then. What it led to before stays too.
-func (c *call) traceKept() {
-	if len(c.kept) > 0 {
-		c.inTurn(c.follow, c.dropKeptRoots)
+	for i, t := range c.targets {
+		t.dirIDs = slices.Concat(parents[i].Files, []sys.FileID{t.removal.Root.File})
 	}
 }
 
-func (c *call) follow() {
+// followKeptPaths looks up every kept path, and adds to the keep set the path itself, each symlink
+// that the lookup follows, and the file or directory at which the lookup ends.
+func (c *call) followKeptPaths() {
 	var roots []rootpath.Root
 	for _, t := range c.targets {
 		roots = append(roots, t.removal.Root)
 	}
-	if err := c.route.Resolve(c.ctx, c.pool, roots, c.kept); err != nil {
-		c.failures.Add("verify", c.name, fault.Prefix("following the paths to keep", err))
+	if err := c.keepSet.Resolve(c.ctx, c.pool, roots, c.keptPaths); err != nil {
+		c.failures.Add("verify", c.errorPath, fault.Prefix("following the paths to keep", err))
 		return
 	}
-	for _, trail := range c.kept {
-		if trail.Reason != rootpath.KeptWhole {
-			continue
+	for _, kept := range c.keptPaths {
+		if kept.Reason != rootpath.KeptWhole {
+			continue // This is the path of a root that is to be emptied, so its contents do not stay.
 		}
-		names := c.namesOf(trail)
-		c.route.Add(rootpath.KeptWhole, names...)
-		// A symlink that leads up to its own root, or above that, keeps itself alone.
-		if home := c.outermostAround(names); home != nil && home.liesIn(trail) {
-			trail.TargetPaths, trail.Files = slices.DeleteFunc(trail.TargetPaths, home.isWithin), nil
+		names := c.namesOf(kept)
+		c.keepSet.Add(rootpath.KeptWhole, names...)
+		// If a kept symlink points at the root that contains it or at a directory above, as in
+		// /r/link -> /r, keep only the link. Keeping its target would keep the whole root.
+		if around := c.outermostRootAbove(names); around != nil && around.isInKeptPath(kept) {
+			kept.TargetPaths = slices.DeleteFunc(kept.TargetPaths, around.isWithin)
+			kept.Files = nil
 		}
-		c.route.Add(rootpath.KeptWhole, trail.TargetPaths...)
-		c.route.Files[trail.TargetFile()] |= rootpath.KeptWhole
+		c.keepSet.Add(rootpath.KeptWhole, kept.TargetPaths...)
+		c.keepSet.Files[kept.TargetFile()] |= rootpath.KeptWhole
 	}
-	delete(c.route.Files, sys.FileID{})
+	// The zero FileID stands for a file that is missing or unknown, and must not match anything.
+	delete(c.keepSet.Files, sys.FileID{})
 }
 
-// namesOf returns a kept path with its parents resolved, and as it is spelled below the real root.
-func (c *call) namesOf(trail *rootpath.KeptPath) []string {
-	return slices.DeleteFunc([]string{trail.RealPath, c.respell(rootpath.CleanAbsUnlessDotDot(trail.Absolute))}, func(name string) bool { return name == "" })
+// namesOf returns up to two paths for the last element of a kept path: the path with the symlinks
+// in its parents resolved, and the path as the caller gave it but starting at the root's real path.
+func (c *call) namesOf(kept *rootpath.KeptPath) []string {
+	asGiven := c.underRealRoot(rootpath.CleanAbsUnlessDotDot(kept.Absolute))
+	return slices.DeleteFunc([]string{kept.RealPath, asGiven}, func(name string) bool { return name == "" })
 }
 
-// outermostAround returns the outermost root that one of the paths lies strictly below, or nil.
-func (c *call) outermostAround(paths []string) (outermost *target) {
+// outermostRootAbove finds the first of the paths that is strictly below a root, and returns the
+// outermost root above that path. It returns nil if none of the paths is below a root.
+func (c *call) outermostRootAbove(paths []string) (outermost *target) {
 	for _, path := range paths {
 		parent, _ := mounttree.Split(path)
 		outermost = cmp.Or(outermost, mounttree.Nearest(c.byPath, parent))
@@ -118,59 +145,88 @@ func (c *call) outermostAround(paths []string) (outermost *target) {
 	return outermost
 }
 
-// liesIn reports whether the root is where a trail ends or below that, by any name.
-func (t *target) liesIn(trail *rootpath.KeptPath) bool {
-	return slices.ContainsFunc(trail.TargetPaths, t.isWithin) || trail.TargetFile() != (sys.FileID{}) && slices.Contains(t.dirs, trail.TargetFile())
+// isInKeptPath reports whether the root is the directory that the kept path leads to, or is below
+// that directory. It compares both paths and inode numbers, so a bind mount does not mislead it.
+func (t *target) isInKeptPath(kept *rootpath.KeptPath) bool {
+	if slices.ContainsFunc(kept.TargetPaths, t.isWithin) {
+		return true
+	}
+	return kept.TargetFile() != (sys.FileID{}) && slices.Contains(t.dirIDs, kept.TargetFile())
 }
 
-// refuseAstray makes sure that a typing mistake deletes nothing. A path has to lie below its own
-// root. One given to TeardownAll itself has to lead into one of them, or hold one.
-func (c *call) refuseAstray(owners map[*rootpath.KeptPath]*target) {
-	for _, trail := range c.kept {
-		names, owner := c.namesOf(trail), owners[trail]
-		if !c.entry.several {
+// refuseKeptPathsOutsideRoots records a failure for each path given to Keep that would keep
+// nothing in its root. Such a path is probably mistyped, and going on would delete the files that
+// the caller meant to keep.
+func (c *call) refuseKeptPathsOutsideRoots(owners map[*rootpath.KeptPath]*target) {
+	for _, kept := range c.keptPaths {
+		if kept.Reason != rootpath.KeptWhole {
+			continue // This is the path of a root that is to be emptied, and was not given to Keep.
+		}
+		owner := owners[kept]
+		if !c.entry.manyRoots {
 			owner = c.targets[0]
 		}
-		text := "is not below the root"
-		valid := slices.ContainsFunc(names, func(name string) bool {
-			return owner != nil && name != owner.path() && mounttree.Within(name, owner.path())
-		})
-		if owner == nil {
-			text = "is outside every root"
-			valid = c.outermostAround(append(names, trail.TargetPaths...)) != nil || slices.ContainsFunc(c.targets, func(t *target) bool {
-				return t.liesIn(trail) || slices.ContainsFunc(names, t.isWithin)
-			})
-		}
-		if !valid && trail.Reason == rootpath.KeptWhole {
-			text = fmt.Sprintf("the path to keep %q %s", trail.Absolute, text)
-			c.failures.Add(c.entry.op, cmp.Or(owner, &target{given: Target{Path: c.name}}).given.Path, fault.New(fs.ErrInvalid, text, "give its whole path, starting with the root's"))
+		switch {
+		case owner != nil && !c.isBelowRoot(kept, owner):
+			c.refuseKeptPath(kept, owner.given.Path, "is not below the root")
+		case owner == nil && !c.overlapsAnyRoot(kept):
+			c.refuseKeptPath(kept, c.errorPath, "is outside every root")
 		}
 	}
 }
 
-// dropKeptRoots leaves a root alone that lies in something kept.
-func (c *call) dropKeptRoots() {
-	c.targets = slices.DeleteFunc(c.targets, func(t *target) bool {
-		isKept := func(dir sys.FileID) bool { return c.route.Files[dir]&rootpath.KeptWhole != 0 }
-		return c.entry.several && (c.route.InKept(t.path()) || slices.ContainsFunc(t.dirs, isKept))
+// isBelowRoot reports whether the kept path is strictly below the root of t.
+func (c *call) isBelowRoot(kept *rootpath.KeptPath, t *target) bool {
+	return slices.ContainsFunc(c.namesOf(kept), func(name string) bool {
+		return name != t.path() && mounttree.Within(name, t.path())
 	})
 }
 
-// respell turns a path under a root as the caller spelled it into one under the real root.
-func (c *call) respell(path string) string {
+// overlapsAnyRoot reports whether the kept path, or what it leads to, is below a root or contains a
+// root. That is required of a path that is kept by an option of TeardownAll itself.
+func (c *call) overlapsAnyRoot(kept *rootpath.KeptPath) bool {
+	names := c.namesOf(kept)
+	if c.outermostRootAbove(append(names, kept.TargetPaths...)) != nil {
+		return true
+	}
+	return slices.ContainsFunc(c.targets, func(t *target) bool {
+		return t.isInKeptPath(kept) || slices.ContainsFunc(names, t.isWithin)
+	})
+}
+
+func (c *call) refuseKeptPath(kept *rootpath.KeptPath, root, problem string) {
+	text := fmt.Sprintf("the path to keep %q %s", kept.Absolute, problem)
+	c.failures.Add(c.entry.op, root, fault.New(fs.ErrInvalid, text, "give its whole path, starting with the root's"))
+}
+
+// dropKeptRoots takes the roots that are kept, or are inside a kept directory, off the list of
+// targets, so that they are neither unmounted nor deleted. It applies to TeardownAll only.
+func (c *call) dropKeptRoots() {
+	isKept := func(dir sys.FileID) bool { return c.keepSet.Files[dir]&rootpath.KeptWhole != 0 }
+	c.targets = slices.DeleteFunc(c.targets, func(t *target) bool {
+		return c.entry.manyRoots && (c.keepSet.InKept(t.path()) || slices.ContainsFunc(t.dirIDs, isKept))
+	})
+}
+
+// underRealRoot rewrites a path that starts with a root as the caller gave it, so that it starts
+// with the root's real path. If the caller gave /var/run/x and /var/run is a symlink to /run, then
+// /var/run/x/a becomes /run/x/a. Any other path is returned unchanged.
+func (c *call) underRealRoot(path string) string {
 	if t := mounttree.Nearest(c.byPath, path); t != nil && mounttree.Within(path, t.removal.Root.GivenPath) {
 		return mounttree.Rebase(path, t.removal.Root.GivenPath, t.path())
 	}
 	return path
 }
 
-// keeps reports whether path is kept, lies in something kept, or holds something kept.
+// keeps reports whether path is kept, is inside a kept directory, or is needed to reach something
+// that is kept.
 func (c *call) keeps(path string) bool {
-	path = c.respell(path)
-	return c.route.Paths[path]&rootpath.OnKeptPath != 0 || c.route.InKept(path)
+	path = c.underRealRoot(path)
+	return c.keepSet.Paths[path]&rootpath.OnKeptPath != 0 || c.keepSet.InKept(path)
 }
 
-// removes reports whether the entry at path is to go, with all that it holds.
+// removes reports whether the call is going to delete the entry at path with all its contents. It
+// is false if anything kept is at, above or below path, and for a root with KeepDir.
 func (c *call) removes(path string) bool {
 	t := c.byPath[path]
 	return !c.keeps(path) && (t == nil || !t.removal.KeepDir)

@@ -11,35 +11,41 @@ import (
 	"github.com/teardown/teardown/mount"
 )
 
-// An Option changes what a call does. One that the function cannot honour gives
-// an error matching [io/fs.ErrInvalid] before anything is touched.
+// An Option changes what a call does. The documentation of each option ends with the functions
+// that take it. Any other function returns an error matching [io/fs.ErrInvalid] before it changes
+// anything. The functions of package kubemount take no options.
 type Option struct {
-	name  string
+	name  string // the name of the function that made the option
 	apply func(*config) error
 }
 
-// A config is what options add up to.
+// A config is the result of applying a list of options.
 type config struct {
-	removal          remove.Request
-	unmounting       unmount.Config
-	unmounts         bool
-	followRoot       bool
-	emptyIfPlaced    bool
-	ignoreDependents bool
-	keep             []string // as the caller gave them
-	guards           []func(context.Context) error
-	listeners        []func(Event)
+	removal    remove.Request
+	unmounting unmount.Config
+	// unmounts is false for SafeRemoveAll, and makes WithUnmount refuse most options of package mount.
+	unmounts bool
+
+	followRoot             bool
+	emptyIfMountedOrLinked bool
+	ignoreDependents       bool
+	keep                   []string // the paths to keep, as the caller gave them
+	guards                 []func(context.Context) error
+	listeners              []func(Event)
 }
 
-// configure applies options on top of those in c.
-func (e entryPoint) configure(c config, opts []Option) (*config, error) {
-	c.unmounts, c.listeners = !e.neverUnmounts, slices.Clip(c.listeners)
+// applyOptions returns a copy of c with opts applied. The options may override the settings in c,
+// as the options of a Target override those of the whole call.
+func (e entryPoint) applyOptions(c config, opts []Option) (*config, error) {
+	c.unmounts = !e.neverUnmounts
+	// Clip the slice, so that targets which append listeners do not write to the same array.
+	c.listeners = slices.Clip(c.listeners)
 	c.unmounting.AllowOverrides()
 	for _, opt := range opts {
 		if opt.apply == nil {
 			return nil, fault.Invalid("an Option is the zero value")
 		}
-		if slices.Contains(e.refused, opt.name) {
+		if slices.Contains(e.refusedOptions, opt.name) {
 			return nil, fault.Invalid("the option " + opt.name + " does not apply to this function")
 		}
 		if err := opt.apply(&c); err != nil {
@@ -49,72 +55,168 @@ func (e entryPoint) configure(c config, opts []Option) (*config, error) {
 	return &c, nil
 }
 
-// KeepDir leaves the root behind as an empty directory. A mount on it is treated
-// as ever: [Teardown] unmounts it, and [SafeRemoveAll] refuses.
+// KeepDir deletes the contents of the root and leaves the root as an empty directory.
+//
+//   - A plain directory is emptied and stays.
+//   - A mount point is handled as it is without this option: [Teardown] unmounts it, and then
+//     empties the directory underneath, while [SafeRemoveAll] refuses it.
+//   - A symlink is refused with [io/fs.ErrInvalid]. With [FollowRoot], the link stays and its
+//     target is emptied.
+//
+// [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
+// refuses it.
 func KeepDir() Option {
-	return Option{"KeepDir", func(c *config) error { c.removal.KeepDir = true; return nil }}
+	return Option{"KeepDir", func(c *config) error {
+		c.removal.KeepDir = true
+		return nil
+	}}
 }
 
-// EmptyMountedRoot is [KeepDir] for a root that may be the operator's own disk:
-// whatever is mounted on the root when the call begins stays mounted, and is emptied.
-// If another mount covers or replaces it meanwhile, the call fails and leaves that alone.
-// So it does if that mount hides others, with [mount.ErrMountsRemain].
-// A root on a kernel interface, such as cgroup, proc, sysfs or devtmpfs, gives [io/fs.ErrInvalid].
+// EmptyMountedRoot is [KeepDir] for a root on which the operator may have mounted a disk.
+//
+//   - A plain directory is emptied and stays.
+//   - A mount point stays mounted: the filesystem that is mounted on the root when the call begins
+//     is emptied.
+//   - A symlink is refused with [io/fs.ErrInvalid]. With [FollowRoot], the link stays and its
+//     target is handled as above.
+//
+// If another mount is stacked on the root or replaces the root's mount during the call, the call
+// fails and leaves the new mount alone. If the root's mount hides other mounts below the root's
+// path, the call fails with [mount.ErrMountsRemain]. A root on a filesystem that is a kernel
+// interface, such as cgroup, proc, sysfs or devtmpfs, is refused with [io/fs.ErrInvalid].
+//
+// [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
+// refuses it.
 func EmptyMountedRoot() Option {
-	return Option{"EmptyMountedRoot", func(c *config) error { c.removal.KeepDir, c.removal.EmptyMountedRoot = true, true; return nil }}
+	return Option{"EmptyMountedRoot", func(c *config) error {
+		c.removal.KeepDir = true
+		c.removal.EmptyMountedRoot = true
+		return nil
+	}}
 }
 
-// EmptyIfMountedOrLinked removes a root that is a plain directory or file. One that the operator
-// has placed on a disk of its own or behind a symlink, which a reinstall will want again, is
-// treated as with [EmptyMountedRoot] and [FollowRoot].
+// EmptyIfMountedOrLinked deletes an ordinary root, but only empties a root that the operator has
+// put on a separate disk or behind a symlink, because a reinstall will want to use that again.
+//
+//   - A plain directory or file is deleted.
+//   - A mount point stays mounted and is emptied, as with [EmptyMountedRoot].
+//   - A symlink stays, and its target is emptied and stays, as with [FollowRoot] and
+//     EmptyMountedRoot together.
+//
+// [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
+// refuses it.
 func EmptyIfMountedOrLinked() Option {
-	return Option{"EmptyIfMountedOrLinked", func(c *config) error { c.emptyIfPlaced = true; return nil }}
+	return Option{"EmptyIfMountedOrLinked", func(c *config) error {
+		c.emptyIfMountedOrLinked = true
+		return nil
+	}}
 }
 
-// FollowRoot works on the directory that a symlinked root leads to, and keeps the link.
+// FollowRoot follows the given path if it is a symlink. Symlinks below the root are never followed.
+//
+//   - A plain directory or a mount point is handled as it is without this option.
+//   - A symlink stays, and the directory that it leads to becomes the root. That directory is
+//     unmounted and deleted as if its path had been given.
+//
+// Without FollowRoot, [SafeRemoveAll] removes only the link. The other functions refuse a symlink
+// with [io/fs.ErrInvalid], except that they treat a dangling link as an ordinary file.
+//
+// [Teardown], [TeardownAll], [RemoveMountPoint], [SafeRemoveAll] and [Preview] take this option.
 func FollowRoot() Option {
-	return Option{"FollowRoot", func(c *config) error { c.followRoot = true; return nil }}
+	return Option{"FollowRoot", func(c *config) error {
+		c.followRoot = true
+		return nil
+	}}
 }
 
-// Keep names paths below the root that are neither unmounted nor deleted. Their
-// parent directories stay too, and a mount that holds one stays whole. So does each
-// symlink on the way and what it leads to, unless that is the root or above it: a kept
-// path leads to the same data afterwards, and what a kept mount is stored in stays too.
-// A relative path starts at the working directory, as the root does. A path outside the
+// Keep names paths below the root that are neither unmounted nor deleted. A kept path leads to the
+// same data after the call as before, so the following stay as well:
+//
+//   - the parent directories of the path;
+//   - a mount that contains the path, with all its contents;
+//   - each symlink in the path, and the link's target, unless that target is the root or a
+//     directory above the root;
+//   - the files in which a kept mount stores its data, such as the source of a bind mount.
+//
+// A relative path starts at the working directory, as a relative root does. A path outside the
 // root is an error, so that a typing mistake deletes nothing.
+//
+// [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
+// refuses it.
 func Keep(paths ...string) Option {
 	paths = slices.Clone(paths)
-	return Option{"Keep", func(c *config) error { c.keep = append(c.keep, paths...); return nil }}
+	return Option{"Keep", func(c *config) error {
+		c.keep = append(c.keep, paths...)
+		return nil
+	}}
 }
 
-// EmptyDirsOnly deletes no file. Each one found is reported with [syscall.ENOTEMPTY].
+// EmptyDirsOnly deletes only empty directories, including those that become empty, and never a
+// file. Each file that it finds is reported with [syscall.ENOTEMPTY].
+//
+//   - A plain directory is deleted if there is no file anywhere below it. Otherwise it stays.
+//   - A mount point is handled as it is without this option: [Teardown] unmounts it, and
+//     [SafeRemoveAll] refuses it.
+//   - A symlink counts as a file, so it stays and is reported. If the given path itself is a
+//     symlink, [FollowRoot] follows it; without FollowRoot, Teardown refuses it.
+//
+// [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
+// refuses it.
 func EmptyDirsOnly() Option {
-	return Option{"EmptyDirsOnly", func(c *config) error { c.removal.EmptyDirsOnly = true; return nil }}
+	return Option{"EmptyDirsOnly", func(c *config) error {
+		c.removal.EmptyDirsOnly = true
+		return nil
+	}}
 }
 
 // Unlock makes read-only directories and btrfs snapshots writable, and clears immutable and
-// append-only flags, where they stop a removal. It never changes another mount, anything above
-// the root, or a file with other hard links. What stays, stays unlocked.
+// append-only flags, where these prevent a deletion. It never changes another mount, anything above
+// the root, or a file that has other hard links. The changes are not undone, so an entry that was
+// unlocked and then could not be deleted stays unlocked.
+//
+// [Teardown], [TeardownAll], [RemoveMountPoint], [SafeRemoveAll] and [Preview] take this option.
 func Unlock() Option {
-	return Option{"Unlock", func(c *config) error { c.removal.Unlock = true; return nil }}
+	return Option{"Unlock", func(c *config) error {
+		c.removal.Unlock = true
+		return nil
+	}}
 }
 
-// AllowNetwork allows a root that lies on a network or FUSE filesystem, for a
-// provisioner that means to delete on a share. Mounts below it still stop the walk.
+// AllowNetwork allows a root that is on a network or FUSE filesystem. It is for callers that mean
+// to delete files on the server, such as a volume provisioner. The removal still does not enter the
+// mounts below the root.
+//
+// [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
+// takes it too, but does not need it.
 func AllowNetwork() Option {
-	return Option{"AllowNetwork", func(c *config) error { c.removal.AllowNetwork = true; return nil }}
+	return Option{"AllowNetwork", func(c *config) error {
+		c.removal.AllowNetwork = true
+		return nil
+	}}
 }
 
-// IgnoreDependentMounts deletes files although a mount that stays is stored in them, as a bind is in
-// its source, an overlay in its layers, or a loop device in its image. That mount loses its data.
-// What a kept mount depends on still stays. On a crowded host it also saves a read of the mount table.
+// IgnoreDependentMounts deletes files even if a mount that stays mounted stores its data in them:
+// the source directory of a bind mount, the layers of an overlay, or the image of a loop device.
+// That mount loses its data. The files of a mount that is kept with [Keep] still stay.
+//
+// The option also saves a read of the mount table, which matters on a host with many mounts.
+//
+// [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
+// refuses it.
 func IgnoreDependentMounts() Option {
-	return Option{"IgnoreDependentMounts", func(c *config) error { c.ignoreDependents = true; return nil }}
+	return Option{"IgnoreDependentMounts", func(c *config) error {
+		c.ignoreDependents = true
+		return nil
+	}}
 }
 
-// Guard makes check a condition: it is asked before the unmount and again before
-// the removal, and an error from it stops the call with [ErrGuardRefused]. It runs
-// on the calling goroutine and must honour its context. It may be given more than once.
+// Guard makes the call depend on a condition of the caller's. The function check is called before
+// the unmount and again before the removal. If it returns an error, the call stops with
+// [ErrGuardRefused]. check runs on the calling goroutine, and must return when its context ends.
+// Guard may be given more than once.
+//
+// [Teardown], [TeardownAll] and [RemoveMountPoint] take this option. So do [SafeRemoveAll], which
+// calls check only once, and [Preview], which never calls it.
 func Guard(check func(context.Context) error) Option {
 	return Option{"Guard", func(c *config) error {
 		if check == nil {
@@ -125,38 +227,50 @@ func Guard(check func(context.Context) error) Option {
 	}}
 }
 
-// WithUnmount passes options to the unmount. mount.KeepRoot, mount.FollowRoot and
-// mount.Keep are refused: this package's own options set both halves.
-// [mount.StallTimeout] applies to the removal too. [SafeRemoveAll] takes only that,
+// WithUnmount passes options of package mount to the unmount step. [mount.StallTimeout] applies to
+// the removal too.
+//
+// [mount.KeepRoot], [mount.FollowRoot] and [mount.Keep] are refused, because they would apply to
+// the unmount but not to the removal. Use [EmptyMountedRoot], [FollowRoot] and [Keep] instead.
+//
+// [Teardown], [TeardownAll], [RemoveMountPoint] and [Preview] take this option with any other
+// option of package mount. [SafeRemoveAll] takes it only with mount.StallTimeout,
 // [mount.WithMounter] and [mount.Detach].
 func WithUnmount(opts ...mount.Option) Option {
 	opts = slices.Clone(opts)
 	return Option{"WithUnmount", func(c *config) error {
 		for _, opt := range opts {
-			// A removal detaches the mounts of other namespaces, so Detach means something to all.
-			if err := c.unmounting.Apply(unmount.Option(opt), c.unmounts || unmount.Option(opt).Name() == "Detach"); err != nil {
+			// SafeRemoveAll refuses the options that are about unmounting, except for Detach: deleting
+			// an entry detaches the mounts that other namespaces have on it.
+			allowTreeOption := c.unmounts || unmount.Option(opt).Name() == "Detach"
+			if err := c.unmounting.Apply(unmount.Option(opt), allowTreeOption); err != nil {
 				return err
 			}
 		}
 		switch {
 		case c.unmounting.KeepRoot:
-			return forBothHalves("KeepRoot", "EmptyMountedRoot")
+			return unmountOnlyError("KeepRoot", "EmptyMountedRoot")
 		case c.unmounting.FollowRoot:
-			return forBothHalves("FollowRoot", "FollowRoot")
+			return unmountOnlyError("FollowRoot", "FollowRoot")
 		case len(c.unmounting.Keep) > 0:
-			return forBothHalves("Keep", "Keep")
+			return unmountOnlyError("Keep", "Keep")
 		}
 		return nil
 	}}
 }
 
-func forBothHalves(given, instead string) error {
+// unmountOnlyError returns the error for an option of package mount that WithUnmount refuses. Its
+// hint names the option of this package to use instead.
+func unmountOnlyError(given, instead string) error {
 	return fault.New(fs.ErrInvalid, "mount."+given+" would apply to the unmount alone", "use cleanup."+instead)
 }
 
-// OnEvent reports the removal's progress to f, on the calling goroutine and so one
-// event at a time and none after the call returns. It may be given more than once.
-// For the unmount's, pass [mount.OnEvent] to [WithUnmount].
+// OnEvent reports the progress of the removal to f. The function f is called on the calling
+// goroutine, so it gets one event at a time and none after the call has returned. OnEvent may be
+// given more than once. For the events of the unmount, pass [mount.OnEvent] to [WithUnmount].
+//
+// [Teardown], [TeardownAll], [RemoveMountPoint] and [SafeRemoveAll] take this option. So does
+// [Preview], which reports no events.
 func OnEvent(f func(Event)) Option {
 	return Option{"OnEvent", func(c *config) error {
 		if f == nil {

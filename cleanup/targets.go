@@ -14,136 +14,228 @@ import (
 	"github.com/teardown/teardown/internal/unmount"
 )
 
-// This file resolves the roots, and works out what they have to leave to each other.
+// This file resolves each of the caller's paths to a root, and works out how the roots relate to
+// each other when they are nested or are the same directory.
 
-// A target is one root with its options.
+// A target is one resolved root, with the options that apply to it.
 type target struct {
-	given   Target
-	unmount *unmount.Target
-	removal remove.Request
-	guards  []func(context.Context) error // its own, as are the paths to keep
-	keep    []string
+	given   Target          // the path and options as the caller gave them
+	unmount *unmount.Target // the root and options in the form that package unmount takes
+	removal remove.Request  // the root and options in the form that package remove takes
 
-	ignoresDependents bool
+	// guards and keep come from this target's Guard and Keep options only. The guards and kept
+	// paths of the whole call are in call.common.
+	guards []func(context.Context) error
+	keep   []string
 
-	outer *target // the innermost other root that it lies in
-	depth int     // how many roots it lies in
-	// covered is set if an outer root unmounts, verifies and removes its path in any case.
-	covered bool
-	// dirs identifies the root and the directories above it. It is known only where a path is kept.
-	dirs []sys.FileID
+	ignoresDependents bool // IgnoreDependentMounts was given
+
+	// outer is the nearest other root that contains this root, or nil. If the same root is given
+	// twice, the earlier target counts as the outer one.
+	outer *target
+	depth int // the number of other roots that contain this root
+	// removedByOuter is set if an outer root would unmount, verify and delete this root's path even
+	// if this target had not been given.
+	removedByOuter bool
+	// dirIDs has the device and inode numbers of the directories above the root, and of the root
+	// itself. It is filled in only by TeardownAll, and only if something is kept.
+	dirIDs []sys.FileID
 }
 
-func (c *call) resolve(t *target) error {
+// path returns the root's real path, which is absolute and has no symlinks in its parents.
+func (t *target) path() string { return t.unmount.Root.Path }
+
+// isWithin reports whether the root is dir or is below dir.
+func (t *target) isWithin(dir string) bool { return mounttree.Within(t.path(), dir) }
+
+// staysInPart reports whether the options leave the root directory (KeepDir) or its files
+// (EmptyDirsOnly) in place.
+func (t *target) staysInPart() bool { return t.removal.KeepDir || t.removal.EmptyDirsOnly }
+
+// resolveTarget applies the target's options on top of the call's, resolves the target's path to
+// a root, and fills in t.unmount and t.removal.
+func (c *call) resolveTarget(t *target) error {
+	// The guards and kept paths of the whole call are handled once, not once for each target.
 	base := *c.common
-	base.guards, base.keep = nil, nil
-	cfg, err := c.entry.configure(base, t.given.Options)
+	base.guards = nil
+	base.keep = nil
+	cfg, err := c.entry.applyOptions(base, t.given.Options)
 	if err != nil {
 		return err
 	}
-	u, r := t.unmount, &t.removal
-	u.Config, *r, t.guards, t.keep = cfg.unmounting, cfg.removal, cfg.guards, cfg.keep
-	keepsAny := r.KeepDir || len(t.keep)+len(c.common.keep) > 0
-	err = u.Resolve(c.ctx, c.pool, t.given.Path, rootpath.Rules{
-		Follow: cfg.followRoot || cfg.emptyIfPlaced, KeepsMount: r.EmptyMountedRoot || cfg.emptyIfPlaced,
-		LinkIsFile: c.entry.neverUnmounts && !keepsAny, ReportDanglingLink: u.Config.AsMountUtils, Deletes: true,
-	})
-	placed := u.Root.Mounted || u.Root.Followed
-	switch {
-	case err != nil:
+	t.unmount.Config = cfg.unmounting
+	t.removal = cfg.removal
+	t.guards = cfg.guards
+	t.keep = cfg.keep
+
+	if err := c.resolveRoot(t, cfg); err != nil {
 		return err
-	case u.Root.IsSymlink && keepsAny:
-		return rootpath.ErrLink
-	case u.Root.IsSymlink:
-		return fault.New(rootpath.ErrLink, rootpath.ErrLink.Error(),
-			"pass FollowRoot to unmount and remove its target, which others may share, or remove the link alone with SafeRemoveAll")
-	case cfg.emptyIfPlaced && !placed && u.Config.Mounter != nil:
-		table, err := unmount.NewJob(c.ctx, nil, u).Table()
+	}
+	if cfg.emptyIfMountedOrLinked {
+		mountedOrLinked, err := c.isMountedOrLinked(t)
 		if err != nil {
 			return err
 		}
-		placed = table.IsMountPoint(u.ListedPath)
+		if mountedOrLinked {
+			t.removal.KeepDir = true
+			t.removal.EmptyMountedRoot = true
+		}
 	}
-	if cfg.emptyIfPlaced && placed {
-		r.KeepDir, r.EmptyMountedRoot = true, true
-	}
-	r.Root, r.Keep, r.OnEvent = u.Root, c.route, cfg.emitter()
-	r.AfterUnmount, r.RootOnly, r.AllowNetwork = !c.entry.neverUnmounts, c.entry.layersOnly, r.AllowNetwork || c.entry.layersOnly
+
+	t.removal.Root = t.unmount.Root
+	t.removal.Keep = c.keepSet
+	t.removal.OnEvent = cfg.eventHandler()
+	t.removal.AfterUnmount = !c.entry.neverUnmounts
+	t.removal.RootOnly = c.entry.mountPointOnly
+	// RemoveMountPoint deletes no data, so its root may be on a network filesystem.
+	t.removal.AllowNetwork = t.removal.AllowNetwork || c.entry.mountPointOnly
 	t.ignoresDependents = cfg.ignoreDependents
-	u.NeedDependents = c.needsTable(t)
+	t.unmount.NeedDependents = c.needsMountTable(t)
 	return nil
 }
 
-// needsTable reports whether a walk of the root will not do. Only the mount table shows the mounts
-// that are stored in the root, and those that a disk on the root hides.
-func (c *call) needsTable(t *target) bool {
-	root := t.removal.Root
-	if c.entry.layersOnly || root.MountID == 0 || !c.pool.Namespace.HasProc() {
-		return false
+// resolveRoot looks up the target's path and sets t.unmount.Root. It refuses a symlink that the
+// options do not say to follow, except where SafeRemoveAll is to remove just the link.
+func (c *call) resolveRoot(t *target, cfg *config) error {
+	// A caller who keeps the root, or something in it, does not mean to delete just a symlink.
+	keepsSomething := t.removal.KeepDir || len(t.keep)+len(c.common.keep) > 0
+	err := t.unmount.Resolve(c.ctx, c.pool, t.given.Path, rootpath.Rules{
+		Follow:             cfg.followRoot || cfg.emptyIfMountedOrLinked,
+		KeepsMount:         t.removal.EmptyMountedRoot || cfg.emptyIfMountedOrLinked,
+		LinkIsFile:         c.entry.neverUnmounts && !keepsSomething,
+		ReportDanglingLink: t.unmount.Config.AsMountUtils,
+		Deletes:            true,
+	})
+	switch {
+	case err != nil:
+		return err
+	case t.unmount.Root.IsSymlink && keepsSomething:
+		return rootpath.ErrLink
+	case t.unmount.Root.IsSymlink:
+		return fault.New(rootpath.ErrLink, rootpath.ErrLink.Error(),
+			"pass FollowRoot to unmount and remove its target, which others may share, or remove the link alone with SafeRemoveAll")
 	}
-	return !t.ignoresDependents || t.removal.EmptyMountedRoot && root.Mounted
+	return nil
 }
 
-// staysInPart reports whether the root is only to be emptied, of all or of its directories.
-func (t *target) staysInPart() bool { return t.removal.KeepDir || t.removal.EmptyDirsOnly }
+// isMountedOrLinked reports whether the target's path was a symlink, or is a mount point according
+// to the kernel or to the target's custom mounter.
+func (c *call) isMountedOrLinked(t *target) (bool, error) {
+	if t.unmount.Root.Mounted || t.unmount.Root.Followed {
+		return true, nil
+	}
+	if t.unmount.Config.Mounter == nil {
+		return false, nil
+	}
+	table, err := unmount.NewJob(c.ctx, nil, t.unmount).Table()
+	if err != nil {
+		return false, err
+	}
+	return table.IsMountPoint(t.unmount.ListedPath), nil
+}
 
-// relate puts outer roots first. Only they can see that a mount deep inside was bound in from
-// the host, and spare its twin.
-func (c *call) relate() {
+// needsMountTable reports whether the target's mounts have to be listed from the mount table, where
+// a walk of a small root would be cheaper. Only the table shows the mounts elsewhere that store
+// their data in the root, and the mounts that are hidden under a disk which stays on the root.
+func (c *call) needsMountTable(t *target) bool {
+	root := t.removal.Root
+	// RemoveMountPoint deletes no data. A root without a mount ID is missing or cannot be deleted.
+	// Without /proc there is no mount table to read.
+	if c.entry.mountPointOnly || root.MountID == 0 || !c.pool.Namespace.HasProc() {
+		return false
+	}
+	keepsDisk := t.removal.EmptyMountedRoot && root.Mounted
+	return !t.ignoresDependents || keepsDisk
+}
+
+// relateTargets finds out which roots are inside which, fills in c.byPath, and sorts c.targets so
+// that outer roots come first.
+//
+// The mounts of an inner root are unmounted as part of the outer root's tree. Suppose the roots are
+// /r and /r/dev/pts, and /dev is bound recursively on /r/dev. Only the tree of /r includes /r/dev,
+// which has to be made a slave first so that the host keeps its /dev/pts.
+func (c *call) relateTargets() {
 	if len(c.targets) > 0 {
-		c.name = c.targets[0].path()
+		c.errorPath = c.targets[0].path()
 	}
 	c.mergeSameRoots()
-	for _, t := range slices.SortedStableFunc(slices.Values(c.targets), func(a, b *target) int { return cmp.Compare(a.path(), b.path()) }) {
-		root, u := t.removal.Root, t.unmount
-		t.outer = mounttree.Nearest(c.byPath, root.Path)
-		if outer := t.outer; outer != nil {
-			u.InOuterTree = outer.unmount.Config.Mounter.Is(u.Config.Mounter) && (!t.staysInPart() || outer.path() == root.Path)
-			t.depth, t.covered = outer.depth+1, !t.staysInPart() && (outer.covered || !outer.removal.EmptyDirsOnly)
+	// In the order of their paths, each root is added to byPath before the roots inside it.
+	sorted := slices.SortedStableFunc(slices.Values(c.targets), func(a, b *target) int { return cmp.Compare(a.path(), b.path()) })
+	for _, t := range sorted {
+		t.outer = mounttree.Nearest(c.byPath, t.removal.Root.Path)
+		if t.outer != nil {
+			c.nestInOuter(t)
 		}
-		if u.InOuterTree { // its mounts are the outer root's too, so its options come on top of that one's
-			base := config{unmounting: t.outer.unmount.Config}
-			base.unmounting.KeepRoot = false
-			cfg, _ := c.entry.configure(base, t.given.Options) // they have been applied once without an error
-			u.Config, u.Pool = cfg.unmounting, u.Pool.WithStallTimeout(cfg.unmounting.Policy.StallTimeout)
-		}
-		u.Config.KeepRoot, u.Config.MountPointOnly, u.Config.Removes = t.removal.EmptyMountedRoot, c.entry.layersOnly, c.removes
-		c.byPath[root.Path] = t
+		t.unmount.Config.KeepRoot = t.removal.EmptyMountedRoot
+		t.unmount.Config.MountPointOnly = c.entry.mountPointOnly
+		t.unmount.Config.Removes = c.removes
+		c.byPath[t.removal.Root.Path] = t
 	}
 	slices.SortStableFunc(c.targets, func(a, b *target) int { return a.depth - b.depth })
+	// Add the paths as the caller gave them, without replacing the real path of any root.
 	for _, t := range c.targets {
 		c.byPath[t.removal.Root.GivenPath] = cmp.Or(c.byPath[t.removal.Root.GivenPath], t)
 	}
 }
 
-// mergeSameRoots makes targets with one root, by whichever paths, each leave what any of them leaves.
+// nestInOuter sets the fields of t that follow from its root being inside the root of t.outer.
+func (c *call) nestInOuter(t *target) {
+	outer := t.outer
+	t.depth = outer.depth + 1
+	outerDeletesFiles := outer.removedByOuter || !outer.removal.EmptyDirsOnly
+	t.removedByOuter = !t.staysInPart() && outerDeletesFiles
+
+	// An inner root has a tree of its own if it has another mounter, or if it stays in part.
+	sameMounter := outer.unmount.Config.Mounter.Is(t.unmount.Config.Mounter)
+	sameRoot := outer.path() == t.removal.Root.Path
+	t.unmount.InOuterTree = sameMounter && (!t.staysInPart() || sameRoot)
+	if !t.unmount.InOuterTree {
+		return
+	}
+	// The inner root's mounts belong to the outer root too, so apply the inner target's unmount
+	// options on top of the outer target's. KeepRoot concerns the outer root alone.
+	base := config{unmounting: outer.unmount.Config}
+	base.unmounting.KeepRoot = false
+	cfg, _ := c.entry.applyOptions(base, t.given.Options) // resolveTarget has validated these options.
+	t.unmount.Config = cfg.unmounting
+	t.unmount.Pool = t.unmount.Pool.WithStallTimeout(cfg.unmounting.Policy.StallTimeout)
+}
+
+// mergeSameRoots handles targets that name the same directory, by the same path or by different
+// ones. If any of them has EmptyMountedRoot, KeepDir or EmptyDirsOnly, they all get that option,
+// so that no target unmounts or deletes what another one keeps.
 func (c *call) mergeSameRoots() {
-	disks := map[string]rootpath.Root{}
+	keptDisks := map[string]rootpath.Root{}
 	for _, t := range c.targets {
 		if t.removal.EmptyMountedRoot {
-			disks[t.path()] = t.removal.Root
+			keptDisks[t.path()] = t.removal.Root
 		}
 	}
-	keepsDir, keepsFiles := map[string]bool{}, map[string]bool{}
+	keepsDir := map[string]bool{}
+	keepsFiles := map[string]bool{}
 	for _, t := range c.targets {
-		if disk, found := disks[t.path()]; found && !t.removal.EmptyMountedRoot {
+		if disk, found := keptDisks[t.path()]; found && !t.removal.EmptyMountedRoot {
+			// This target was resolved to the directory underneath the disk. The disk stays mounted,
+			// so work on the disk instead.
 			t.unmount.Root.Close()
-			t.removal.EmptyMountedRoot, t.removal.Root, t.unmount.Root = true, disk, disk
+			t.removal.EmptyMountedRoot = true
+			t.removal.Root = disk
+			t.unmount.Root = disk
 		}
-		id := t.identity()
-		keepsDir[id], keepsFiles[id] = keepsDir[id] || t.removal.KeepDir, keepsFiles[id] || t.removal.EmptyDirsOnly
+		key := t.rootKey()
+		keepsDir[key] = keepsDir[key] || t.removal.KeepDir
+		keepsFiles[key] = keepsFiles[key] || t.removal.EmptyDirsOnly
 	}
 	for _, t := range c.targets {
-		t.removal.KeepDir, t.removal.EmptyDirsOnly = keepsDir[t.identity()], keepsFiles[t.identity()]
+		t.removal.KeepDir = keepsDir[t.rootKey()]
+		t.removal.EmptyDirsOnly = keepsFiles[t.rootKey()]
 	}
 }
 
-func (t *target) path() string { return t.unmount.Root.Path }
-
-func (t *target) isWithin(dir string) bool { return mounttree.Within(t.path(), dir) }
-
-// identity is the root's path where its directory is missing, or hidden by a mount that is to go.
-func (t *target) identity() string {
+// rootKey returns a map key that is equal for targets with the same root directory. The key is the
+// root's device and inode number. Those are unknown if the root is missing or is hidden by a mount
+// that is to be unmounted, and then the key is the root's path.
+func (t *target) rootKey() string {
 	if file := t.unmount.Root.File; file != (sys.FileID{}) {
 		return fmt.Sprint(file)
 	}

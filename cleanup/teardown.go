@@ -2,94 +2,118 @@ package cleanup
 
 import "context"
 
-// Teardown unmounts everything at or below root and then removes it: guard,
-// [mount.UnmountTree], verify, guard again, [SafeRemoveAll].
+// Teardown unmounts everything at or below root and then deletes root. It calls the functions
+// given to [Guard], unmounts as [mount.UnmountTree] does, verifies that no mount is left, calls
+// the guards again, and deletes as [SafeRemoveAll] does.
 //
-// If a mount remains that was not to be kept, nothing is deleted: the files beside
-// a stuck volume are what its driver needs to try again. That includes a mount that sits
-// on one of the root's entries by another path and has to stay; its error matches
-// [ErrMountBoundary] too. What a fake mounter lists counts as mounted, on top of what
-// the kernel says. Deletion is never faked. A symlinked root is refused without [FollowRoot],
-// a root on a share without [AllowNetwork], and one that a mount which stays is stored in without
-// [IgnoreDependentMounts], all before anything is unmounted.
+// If any mount remains that the options did not ask to keep, nothing is deleted, because the
+// driver of a stuck volume needs the files beside the volume in order to try again. That includes
+// a mount that cannot be unmounted safely and that is on a file or directory of root seen under
+// another path, such as /mnt/disk/kubelet/x when /mnt/disk/kubelet is bound on root. The error for
+// such a mount also matches [ErrMountBoundary].
 //
-// A layer on top of a shared bind may be impossible to unmount without its copy on the bind's
-// source. When all else has gone and no process is seen to use it, Teardown removes that mount
-// point from a private copy of the mount namespace. That detaches the layers on it and no
-// others, and is reported as [mount.Detached].
+// Teardown refuses these roots before it unmounts anything:
+//
+//   - a symlink, unless [FollowRoot] is given;
+//   - a root on a network or FUSE filesystem, unless [AllowNetwork] is given;
+//   - a root in which a remaining mount stores its data, unless [IgnoreDependentMounts] is given.
+//
+// A mount that is stacked on a shared bind mount is propagated to the bind's source, and it may
+// be impossible to unmount the one without the other. Teardown handles such a mount point after
+// all other unmounts, and only if it sees no process using the mounts on it: it removes the mount
+// point from a private copy of the mount namespace. That detaches the mounts on that mount point
+// and no others, and is reported as [mount.Detached].
+//
+// With a fake mounter, a path counts as mounted if either the fake or the kernel lists it.
+// Deletion is never faked: the files are really deleted.
 func Teardown(ctx context.Context, root string, opts ...Option) error {
-	return entryPoint{op: "tear down"}.do(ctx, []Target{{Path: root}}, opts, (*call).tearDown)
+	entry := entryPoint{op: "tear down"}
+	return entry.run(ctx, []Target{{Path: root}}, opts, (*call).tearDown)
 }
 
 // A Target is one root for [TeardownAll].
 type Target struct {
+	// Path is the root to unmount and delete.
 	Path string
-	// Options are for this root, on top of the call's. Where both set a time, a When or
-	// the mounter, these win. A root inside another that is to go whole also has that one's
-	// options for the unmount.
+	// Options apply to this root, in addition to the options given to TeardownAll. Where both set
+	// a duration, a [mount.When] or the mounter, the value given here is used. If this root is
+	// inside another target's root and is to be deleted completely, it also inherits the unmount
+	// options of the outer target.
 	Options []Option
 }
 
-// TeardownAll is [Teardown] for several roots, of which none is deleted until all are
-// unmounted and verified. So a reset that fails on its run directory still has the binaries in
-// its data directory. It validates every target, asks the guards, unmounts every one, verifies
-// every one, asks the guards again, and only then deletes. Each step is tried on all
-// targets before its failures end the call. Their mounts are unmounted together, on one retry
-// budget, so a busy or hung mount in one root holds up no other.
+// TeardownAll is [Teardown] for several roots. No root is deleted until all roots have been
+// unmounted and verified. So a node reset that fails to unmount its run directory still has the
+// binaries in its data directory.
 //
-// Roots may be nested, repeated, or reached through symlinks, which are all resolved at the start.
-// What one target keeps, no other unmounts or deletes:
+// TeardownAll validates every target, calls the guards, unmounts every root, verifies every root,
+// calls the guards again, and only then deletes. Each step is tried on all targets, and the call
+// ends after the first step that had a failure. The mounts of all roots are unmounted together,
+// within one [mount.RetryBusy] budget, so a busy or hung mount in one root does not delay another.
 //
-//   - A path given to [Keep] stays in every target, and a root inside it is left alone. As an
-//     option of the call, it has to lie in some root or hold one.
-//   - A root that is only to be emptied stays, with its disk and the symlinks that lead to it.
-//   - The files in a root with [EmptyDirsOnly] stay, unless they are in a root inside that.
+// Roots may be nested, repeated, or reached through symlinks. All symlinks are resolved at the
+// start of the call. Whatever one target keeps, no other target unmounts or deletes:
 //
-// A root that lies on a mount which another target unmounts goes out of sight with that mount,
-// and nothing on it is deleted.
+//   - A path given to [Keep] is kept by every target, and a root inside that path is left alone.
+//     If Keep is given to TeardownAll itself, the path has to be inside a root or contain one.
+//   - A root that is only to be emptied stays. So do the disk that is mounted on it, with
+//     [EmptyMountedRoot], and the symlinks that lead to it.
+//   - The files in a root with [EmptyDirsOnly] stay, except those in another root inside it.
+//
+// If a root is on a mount that another target unmounts, nothing on that mount is deleted. The root
+// is simply no longer visible after the unmount.
 func TeardownAll(ctx context.Context, targets []Target, opts ...Option) error {
-	return entryPoint{op: "tear down", several: true}.do(ctx, targets, opts, (*call).tearDown)
+	entry := entryPoint{op: "tear down", manyRoots: true}
+	return entry.run(ctx, targets, opts, (*call).tearDown)
 }
 
-// RemoveMountPoint clears all layers of one mount point, with the mounts inside
-// them, and then removes that one empty directory or empty file. It is what a CSI
-// driver's NodeUnpublishVolume needs, and is safe to repeat.
+// RemoveMountPoint unmounts all the mounts that are stacked on path, and the mounts inside those,
+// and then removes the empty directory or empty file at path. It is what a CSI driver's
+// NodeUnpublishVolume needs, and it is safe to repeat.
 //
-// The staging path and other pods' targets show afterwards what they showed before. For
-// that, the propagation is cut before a mount inside goes, and a layer that no unmount
-// can part from its copies is detached by the removal, as in [Teardown]. The removal also
-// detaches what other namespaces still have on the path. So the call first looks for a
-// process that uses those mounts, and fails with [syscall.EBUSY] if it sees one, unless
-// [mount.Detach] allows that. It sees the host's processes only in the host's PID namespace.
+// The volume's staging path and the target paths of other pods show the same files afterwards as
+// before. To ensure that, a mount is made a recursive slave (mount --make-rslave) before a mount
+// inside it is unmounted. A stacked mount that cannot be unmounted without its propagated copies
+// is detached by removing the mount point, as described at [Teardown].
 //
-// It never recurses: a directory or regular file that holds anything once it is unmounted
-// is left, with [syscall.ENOTEMPTY], and a mount in that directory is never unmounted, so
-// that a wrong path, such as a pod's, loses no volume. So the path may also lie on a share.
-// A symlink is refused: [FollowRoot] clears its target, and [SafeRemoveAll] removes the
-// link alone.
+// Removing path also detaches whatever other mount namespaces still have mounted on it. So
+// RemoveMountPoint first looks for a process that uses the mounts which the removal would detach.
+// If it sees one, it fails with [syscall.EBUSY], unless [mount.Detach] allows detaching. It can see
+// the host's processes only when it runs in the host's PID namespace.
 //
-// It takes every option but [KeepDir], [EmptyMountedRoot], [EmptyIfMountedOrLinked],
-// [Keep], [EmptyDirsOnly] and [IgnoreDependentMounts].
+// RemoveMountPoint never recurses, so that a wrong path, such as a pod's directory, loses no
+// volume. If the directory or regular file is not empty after the unmount, it is left in place and
+// the error matches [syscall.ENOTEMPTY]. A mount on an entry of that directory is never unmounted.
+// Because no data is deleted, path may be on a network or FUSE filesystem.
+//
+// A symlink is refused. Pass [FollowRoot] to work on the link's target, or use [SafeRemoveAll] to
+// remove only the link.
+//
+// RemoveMountPoint takes every option except [KeepDir], [EmptyMountedRoot],
+// [EmptyIfMountedOrLinked], [Keep], [EmptyDirsOnly] and [IgnoreDependentMounts].
 func RemoveMountPoint(ctx context.Context, path string, opts ...Option) error {
 	refused := []string{"KeepDir", "EmptyMountedRoot", "EmptyIfMountedOrLinked", "Keep", "EmptyDirsOnly", "IgnoreDependentMounts"}
-	return entryPoint{op: "remove mount point", refused: refused, layersOnly: true}.do(ctx, []Target{{Path: path}}, opts, (*call).tearDown)
+	entry := entryPoint{op: "remove mount point", refusedOptions: refused, mountPointOnly: true}
+	return entry.run(ctx, []Target{{Path: path}}, opts, (*call).tearDown)
 }
 
-// SafeRemoveAll removes path and all it safely can below it, and never unmounts.
-// At each mount it stops, leaves the mount point and its parents, and reports
-// [ErrMountBoundary]. It does the same at what a mount is stored in (see
-// [IgnoreDependentMounts]). One failure does not stop the rest.
+// SafeRemoveAll deletes path and everything below it that can be deleted safely. It never
+// unmounts. When it meets a mount point, it leaves the mount point and its parent directories in
+// place and reports [ErrMountBoundary]. It does the same for a file or directory in which a mount
+// stores its data (see [IgnoreDependentMounts]). After a failure it goes on with the other entries.
 //
-// It refuses, deleting nothing, if path is itself a mount point (see
-// [EmptyMountedRoot]), if it lies on a network or FUSE filesystem other than the
-// very mount at / (see [AllowNetwork]), or while an unmount in the tree is in flight.
+// SafeRemoveAll fails without deleting anything if:
+//
+//   - path itself is a mount point (see [EmptyMountedRoot]);
+//   - path is on a network or FUSE filesystem, other than the mount at "/" (see [AllowNetwork]);
+//   - an unmount at or below path has begun and does not return (see [mount.ErrInFlight]).
+//
 // If path is a symlink, only the link is removed, wherever it leads (see [FollowRoot]).
 //
-// Through [WithUnmount] it takes mount.StallTimeout, mount.Detach for the mounts of other
-// namespaces, and mount.WithMounter. What that mounter lists counts as mounted, on top of
-// what the kernel says; it is asked nothing else.
+// Through [WithUnmount], SafeRemoveAll takes [mount.StallTimeout], [mount.Detach], which applies
+// to the mounts of other namespaces, and [mount.WithMounter]. Only the List method of that mounter
+// is called, and a path counts as mounted if either the mounter or the kernel lists it.
 func SafeRemoveAll(ctx context.Context, path string, opts ...Option) error {
-	return entryPoint{op: "remove", neverUnmounts: true}.do(ctx, []Target{{Path: path}}, opts, func(c *call) {
-		c.inTurn(c.admit, c.guard, c.removeAround)
-	})
+	entry := entryPoint{op: "remove", neverUnmounts: true}
+	return entry.run(ctx, []Target{{Path: path}}, opts, (*call).safeRemoveAll)
 }

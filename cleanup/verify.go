@@ -13,149 +13,175 @@ import (
 	"github.com/teardown/teardown/mount"
 )
 
+// This file has the checks that decide whether the roots may be deleted. They change nothing on
+// disk and nothing in the mount table.
+
 var errStillMounted = fault.New(mount.ErrMountsRemain, "it is mounted, so nothing was deleted",
 	"stop whatever mounts it, or check that the mounter unmounts in this namespace, and try again")
 
-// lookAgain fails if there is a mount to take.
-func (c *call) lookAgain() {
-	for _, job := range c.newJobs() {
-		c.requireNone(job)
+// checkRoots records a failure for each root that unmounting would not make deletable, such as a
+// root on NFS. It skips a root that an outer root removes anyway: the filesystem that the inner
+// root is on may be about to be unmounted, so verify checks that root after the unmount.
+func (c *call) checkRoots() {
+	for _, t := range c.targets {
+		if !t.removedByOuter {
+			c.failures.Check("remove", t.path(), c.checkRoot(t))
+		}
 	}
 }
 
-func (c *call) requireNone(job *unmount.Job) {
+// checkRoot returns an error if the options do not allow deleting the root as it was resolved, for
+// example because it is on a network filesystem. The mount at "/" may be a network filesystem, so
+// that a diskless machine can clean up after itself.
+func (c *call) checkRoot(t *target) error {
+	onSlashMount := t.removal.Root.MountID == c.pool.Namespace.ID.Root.MountID
+	return t.removal.CheckRoot(t.removal.Root.FSType, onSlashMount)
+}
+
+// verify checks, against the latest listing of each job, that every root can be deleted: no
+// remaining mount is on an entry that is to be deleted, or stores its data in one.
+//
+// A custom mounter may be a fake or may work in another namespace, while the deletion is always
+// real. So for the roots of a custom mounter, verify checks the kernel's mounts as well.
+func (c *call) verify() {
+	c.refuseRemainingMounts()
+	for _, job := range c.jobs {
+		listed := []*unmount.Job{job}
+		if kernelJob := c.newKernelJob(job); kernelJob != nil {
+			c.requireUnmounted(kernelJob)
+			if kernelJob.Tree != nil {
+				c.refuseObstacles(kernelJob.Tree)
+			}
+			listed = append(listed, kernelJob)
+		}
+		for _, each := range listed {
+			if c.failures.Len() == 0 && c.checksDependents() {
+				c.protectDependentsInListing(each, beforeRemoval)
+			}
+		}
+	}
+}
+
+// relistMounts gives every job a fresh listing, and records a failure for each mount in it that
+// should have been unmounted.
+func (c *call) relistMounts() {
+	for _, job := range c.resetJobs() {
+		c.requireUnmounted(job)
+	}
+}
+
+// requireUnmounted lists the mounts in the job's roots, and records a failure for each mount that
+// is neither kept nor on a deferred mount point.
+func (c *call) requireUnmounted(job *unmount.Job) {
 	if !job.ListTree() {
 		return
 	}
 	for _, n := range job.Tree.UnmountOrder {
-		if !slices.ContainsFunc(c.leftovers, func(l mounttree.DeferredMountPoint) bool { return l.Has(n.Mount) }) {
+		if !c.isDeferred(n.Mount) {
 			c.failures.Add("verify", n.Path, errStillMounted)
 		}
 	}
 }
 
-// verify checks that the last look allows the removal of every root. After a caller's mounter,
-// the kernel has to allow it too.
-func (c *call) verify() {
-	c.refuseStaying()
-	for _, job := range c.jobs {
-		looks := []*unmount.Job{job}
-		if kernels := c.kernelsJob(job); kernels != nil {
-			if c.requireNone(kernels); kernels.Tree != nil {
-				c.refuseObstacles(kernels.Tree)
-			}
-			looks = append(looks, kernels)
-		}
-		for _, look := range looks {
-			if c.failures.Len() == 0 && c.mindsDependents() {
-				c.spareDependentsIn(look, beforeRemoval)
-			}
-		}
-	}
-}
-
-// kernelsJob returns a job that asks the kernel about the roots of a caller's mounter. It returns
-// nil if there is nothing to ask.
-func (c *call) kernelsJob(job *unmount.Job) *unmount.Job {
-	// Without a mount ID a root was missing, or the removal will say that this system cannot do it.
+// newKernelJob returns a job that lists the kernel's mounts in the roots of a job with a custom
+// mounter. It returns nil if there is no need to ask the kernel: the job has no custom mounter,
+// none of its roots is on disk, or the call will delete nothing anyway.
+func (c *call) newKernelJob(job *unmount.Job) *unmount.Job {
+	// A root has no mount ID if it is missing, or if this system has no mount IDs. In the second
+	// case the removal fails with an error that says so.
 	onDisk := slices.DeleteFunc(slices.Clone(job.Targets), func(t *unmount.Target) bool { return t.Root.MountID == 0 })
-	if job.Mounter == nil || len(onDisk) == 0 || c.failures.Len() > 0 && !c.entry.neverUnmounts {
+	// SafeRemoveAll goes on deleting after a failure, so it still needs the kernel's listing.
+	deletesNothing := c.failures.Len() > 0 && !c.entry.neverUnmounts
+	if job.Mounter == nil || len(onDisk) == 0 || deletesNothing {
 		return nil
 	}
-	kernels := unmount.NewJob(c.ctx, &c.failures, onDisk...)
-	kernels.Mounter = nil
-	return kernels
+	kernelJob := unmount.NewJob(c.ctx, &c.failures, onDisk...)
+	kernelJob.Mounter = nil
+	return kernelJob
 }
 
-// refuseStaying names the mounts of the last look that stay, and on which the removal would fail half way.
-func (c *call) refuseStaying() {
-	// The path of such a root now shows what lay beneath its mount, which is the outer root's to delete.
-	c.targets = slices.DeleteFunc(c.targets, func(t *target) bool { return t.covered && t.unmount.Replaced })
+// refuseRemainingMounts records a failure for each mount of the latest listings that is not going
+// to be unmounted and at which the removal would fail half way. It also checks each root against
+// its listing.
+func (c *call) refuseRemainingMounts() {
+	// Drop the inner roots that were on a mount which has been unmounted. Their paths now lead to
+	// the files underneath that mount, and deleting those is the outer root's job.
+	c.targets = slices.DeleteFunc(c.targets, func(t *target) bool { return t.removedByOuter && t.unmount.Replaced })
 	for _, job := range c.jobs {
 		c.refuseObstacles(job.Tree)
 		for _, t := range c.targets {
 			if t.unmount.Config.Mounter == job.Mounter {
-				c.failures.Check("verify", t.path(), c.refusalAfter(t, job))
+				c.failures.Check("verify", t.path(), c.checkRootInListing(t, job))
 			}
 		}
-		if job.Mounter != nil { // the walk cannot see a fake's mounts
+		// The removal recognises only real mounts, so tell it not to enter the remaining mounts of a
+		// custom mounter, which may be a fake.
+		if job.Mounter != nil {
 			for _, n := range job.Tree.Staying() {
-				c.route.Add(rootpath.NotEntered, c.respell(n.Path))
+				c.keepSet.Add(rootpath.NotEntered, c.underRealRoot(n.Path))
 			}
 		}
 	}
 }
 
-// refusalAfter returns what a look has against one root.
-func (c *call) refusalAfter(t *target, job *unmount.Job) error {
-	holder := job.Tree.Table.MountAt(t.unmount.ListedPath)
+// checkRootInListing returns an error if the job's latest listing shows that the root may not be
+// deleted: its path leads to another directory by now, it is a mount point that stays, or it is on
+// a filesystem that the options do not allow.
+func (c *call) checkRootInListing(t *target, job *unmount.Job) error {
+	containing := job.Tree.Table.MountAt(t.unmount.ListedPath)
 	switch {
 	case t.unmount.Replaced:
 		return rootpath.ErrReplaced
-	case holder == nil || holder.ToUnmount():
-	case holder.Path == t.unmount.ListedPath && !t.removal.EmptyMountedRoot:
+	case containing == nil || containing.ToUnmount():
+		// The mount that contains the root is not listed, as in a chroot, or is about to be
+		// unmounted. Either way the listing says nothing against the root.
+		return nil
+	case containing.Path == t.unmount.ListedPath && !t.removal.EmptyMountedRoot:
 		return t.removal.MountedRootError()
 	case job.Mounter != nil:
-		return cmp.Or(t.removal.CheckRoot(holder.FSType, holder.Path == "/"), c.refusal(t))
+		// Check both the filesystem that the custom mounter lists and the real one.
+		return cmp.Or(t.removal.CheckRoot(containing.FSType, containing.Path == "/"), c.checkRoot(t))
 	default:
-		return c.refusal(t)
+		return c.checkRoot(t)
 	}
-	return nil
 }
 
-// refuseObstacles never advises unmounting one, which can take the host's own mounts along.
+// refuseObstacles records one failure for each entry that is to be deleted but has a mount on it
+// that cannot be unmounted, because the mount is hidden or belongs to someone else. It skips the
+// entries at or below a deferred mount point, whose removal detaches their mounts.
 func (c *call) refuseObstacles(tree *mounttree.Tree) {
-	named := map[string]bool{}
-	for _, o := range tree.Obstacles {
-		name := c.respell(o.Entry)
-		inLeftover := slices.ContainsFunc(c.leftovers, func(l mounttree.DeferredMountPoint) bool { return mounttree.Within(name, l.Path) })
-		if named[name] || inLeftover || !c.removes(name) {
+	reported := map[string]bool{}
+	for _, obstacle := range tree.Obstacles {
+		entry := c.underRealRoot(obstacle.Entry)
+		inDeferred := slices.ContainsFunc(c.deferred, func(point mounttree.DeferredMountPoint) bool {
+			return mounttree.Within(entry, point.Path)
+		})
+		if reported[entry] || inDeferred || !c.removes(entry) {
 			continue
 		}
-		named[name] = true
-		hint := "pass Keep with this path to delete the rest"
-		switch {
-		case o.HiddenByRootMount:
-			text := "a mount is hidden there beneath the root's own mount, which has to stay, so nothing was deleted"
-			c.failures.Add("verify", name, fault.Wrap(fault.New(syscall.EBUSY, text, hint+", or unmount the root's own mount first"), mount.ErrMountsRemain))
-			continue
-		case c.entry.layersOnly && o.Entry == o.Path:
-			c.failures.Add("verify", name, errStillMounted)
-			continue
-		case c.entry.layersOnly:
-			hint = ""
-		case c.byPath[name] != nil:
-			hint = "pass KeepDir to delete the rest"
-		}
-		text := fmt.Sprintf("it is also the mount point of %q, which is hidden or is not this tree's, so nothing was deleted", o.Path)
-		c.failures.Add("verify", name, fault.Wrap(fault.New(syscall.EBUSY, text, hint), mount.ErrMountsRemain, ErrMountBoundary))
+		reported[entry] = true
+		c.failures.Add("verify", entry, c.obstacleError(obstacle, entry))
 	}
 }
 
-// removeAround stops at what other mounts depend on, and at the mounts that a caller's mounter
-// lists, as the walk does at real ones.
-func (c *call) removeAround() {
-	t := c.targets[0]
-	if t.unmount.Config.Mounter != nil || c.mindsDependents() {
-		t.unmount.Config.Keep = []func(mounttree.Mount) bool{func(mounttree.Mount) bool { return true }}
-		job := c.newJobs()[0]
-		if !job.ListTree() || job.Mounter != nil && !c.stopAtListed(t, job) || !c.spareDependents(job, beforeRemoval) {
-			return
-		}
+// obstacleError returns the error for a mount that prevents the deletion of entry. The hint never
+// advises unmounting that mount by hand, because the unmount could propagate to the host's mounts.
+func (c *call) obstacleError(obstacle mounttree.Obstacle, entry string) error {
+	hint := "pass Keep with this path to delete the rest"
+	switch {
+	case obstacle.HiddenByRootMount:
+		text := "a mount is hidden there beneath the root's own mount, which has to stay, so nothing was deleted"
+		hint += ", or unmount the root's own mount first"
+		return fault.Wrap(fault.New(syscall.EBUSY, text, hint), mount.ErrMountsRemain)
+	case c.entry.mountPointOnly && obstacle.Entry == obstacle.Path:
+		// The mount is on an entry of the directory, where RemoveMountPoint never unmounts.
+		return errStillMounted
+	case c.entry.mountPointOnly:
+		hint = "" // RemoveMountPoint takes neither Keep nor KeepDir.
+	case c.byPath[entry] != nil:
+		hint = "pass KeepDir to delete the rest" // The entry is a root, and Keep is for paths below one.
 	}
-	c.remove()
-}
-
-// stopAtListed reports whether any of the root may be removed.
-func (c *call) stopAtListed(t *target, job *unmount.Job) bool {
-	if !c.failures.Check("remove", c.name, c.refusalAfter(t, job)) {
-		return false
-	}
-	for _, n := range job.Tree.Staying() {
-		if n.HiddenBy == nil && !c.keeps(n.Path) {
-			c.failures.Add("remove", c.respell(n.Path), t.removal.BoundaryError())
-		}
-		c.route.Add(rootpath.NotEntered, c.respell(n.Path))
-	}
-	return true
+	text := fmt.Sprintf("it is also the mount point of %q, which is hidden or is not this tree's, so nothing was deleted",
+		obstacle.Path)
+	return fault.Wrap(fault.New(syscall.EBUSY, text, hint), mount.ErrMountsRemain, ErrMountBoundary)
 }
