@@ -1,26 +1,41 @@
-// Package mount takes down the mounts under a directory, and answers questions
-// about mounts without touching them.
+// Package mount unmounts everything under a directory, and answers questions about mounts without
+// accessing the mounted filesystems. In this documentation, "the root" is the directory that the
+// given path leads to.
 //
-// A nil error means that a fresh look at the kernel found the work done. Every
-// function returns when its context ends, whatever a dead server does, and acts
-// in the mount namespace and root of the calling thread. All are safe to call
+// A nil error means that the kernel was asked again after the work and confirmed that the work is
+// done. Every function returns when its context ends, even if a file server is dead. Every function
+// acts in the mount namespace and root directory of the calling thread, and is safe to call
 // concurrently.
 //
 // # Paths
 //
-// A path is resolved once, as the kernel would: it may be relative, and may have
-// symlinks in its parents. An empty path, a NUL byte, a last element "." or "..",
-// and anything that is the root directory (a bind of it too) give an error matching
-// [io/fs.ErrInvalid]; only [IsMountPoint] and [Refs] accept the last two kinds. A
-// symlink in the last element is followed only with [FollowRoot]. If the path comes to
-// lead to another directory during the call, that is left alone, with [syscall.ESTALE].
-// A fake's paths are not this machine's: see [WithMounter].
+// A path is resolved once, as the kernel would resolve it. It may be relative, and may have
+// symlinks in its parents. A symlink in the last element is followed only with [FollowRoot]. If the
+// path comes to lead to another directory during the call, the new directory is left alone and the
+// error matches [syscall.ESTALE].
+//
+// These paths give an error matching [io/fs.ErrInvalid]:
+//
+//   - an empty path, or a path that contains a NUL byte;
+//   - a path whose last element is "." or "..";
+//   - a path that leads to "/" or to a bind mount of "/".
+//
+// [IsMountPoint] and [Refs] accept the last two kinds. The paths of a fake mounter need not exist
+// on this machine: see [WithMounter].
 //
 // # Errors
 //
-// Failures are combined with go.uber.org/multierr, one [*Error] for each root
-// cause. After 100 comes one that counts the rest. A failed unmount never matches
-// [io/fs.ErrNotExist].
+// Each separate cause of failure is one [*Error], and the errors of a call are combined with
+// go.uber.org/multierr. After 100 errors, one more error gives the number of the rest. A failed
+// unmount never matches [io/fs.ErrNotExist].
 //
-// Off Linux, everything but a fake [Mounter] gives [errors.ErrUnsupported].
+// On systems other than Linux only calls with a fake [Mounter] work. All other calls fail with
+// [errors.ErrUnsupported].
+//
+// # Reading the source
+//
+// Read tree.go first, and then entry.go. This package is a thin layer that makes no system calls
+// itself and never deletes a file. It unmounts and changes propagation through the internal
+// packages unmount, which has the unmount loop, and kernel. It also uses the internal packages
+// rootpath, mounttree, namespace, diagnose, worker and fault.
 package mount

@@ -11,32 +11,34 @@ import (
 	"github.com/teardown/teardown/internal/fault"
 )
 
-// Sentinels for [errors.Is].
+// These errors are for use with [errors.Is].
 var (
-	// ErrMountsRemain means that a mount that should have gone is still there.
+	// ErrMountsRemain means that a mount that should have been unmounted is still there.
 	ErrMountsRemain = fault.ErrMountsRemain
-	// ErrPropagation, which comes with ErrMountsRemain, means that a mount was left
-	// because its unmount would spread to a mount outside the tree.
+	// ErrPropagation means that a mount was left mounted because unmounting it would propagate to a
+	// mount outside the root. An error that matches ErrPropagation also matches ErrMountsRemain.
 	ErrPropagation = fault.ErrPropagation
-	// ErrInFlight means that a system call has not returned. It may be waiting for a
-	// dead server, or flushing a healthy filesystem. Until an unmount returns, no
-	// call on that tree in this process succeeds or deletes.
+	// ErrInFlight means that a system call has begun and has not returned. It may be waiting for a
+	// dead server, or flushing a healthy filesystem. Until a blocked unmount returns, no call in this
+	// process that unmounts or deletes the same directory tree succeeds or deletes anything.
 	ErrInFlight = fault.ErrInFlight
 )
 
-// An Error is one root cause of a failure, in this package or in cleanup.
+// An Error describes one cause of a failure, in this package or in package cleanup.
 type Error struct {
-	Op   string // such as "unmount" or "remove"
-	Path string
-	// Err matches the errno, the sentinels, or the context's error.
+	Op   string // the operation that failed, such as "unmount" or "remove"
+	Path string // the path that the failure is about
+	// Err is the cause. With [errors.Is] it matches the errno, the Err variables of this package and
+	// of package cleanup, or the context's error.
 	Err error
-	// Holders is what keeps a busy mount busy, as far as a short scan could tell:
-	// at most ten. If there are none, Err says why the scan may have missed them.
+	// Holders lists up to ten things that keep a busy mount busy, as far as a short scan could tell.
+	// If the scan found none, the text of Err says why the scan may have missed them.
 	Holders []Holder
-	// Hint says what to do next, where that is known. It may name an option.
+	// Hint says what to do next, or is empty if that is not known. It may name an option.
 	Hint string
 }
 
+// Error returns the operation, the quoted path, the cause, the holders and the hint in one line.
 func (e *Error) Error() string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "%s %q: %v", e.Op, e.Path, e.Err)
@@ -54,8 +56,9 @@ func (e *Error) Error() string {
 // Unwrap returns Err.
 func (e *Error) Unwrap() error { return e.Err }
 
-// LogValue gives the fields op, path and error, and holders and hint if there are any. Several
-// failures together log as one text, so log each of [multierr.Errors].
+// LogValue implements [slog.LogValuer]. It returns a group with the fields op, path and error, and
+// with holders and hint if those are set. An error that combines several failures is logged as one
+// string, so log each element of [multierr.Errors] to get the fields.
 func (e *Error) LogValue() slog.Value {
 	fields := []slog.Attr{slog.String("op", e.Op), slog.String("path", e.Path), slog.String("error", fmt.Sprint(e.Err))}
 	if len(e.Holders) > 0 {
@@ -67,14 +70,16 @@ func (e *Error) LogValue() slog.Value {
 	return slog.GroupValue(fields...)
 }
 
-// WithoutHints returns a copy of an error from this module in which no [Error] has a Hint.
-// Hints name options that a program's own users cannot pass. Call it before wrapping err.
+// WithoutHints returns a copy of err, an error from this module, in which no [Error] has a Hint. Use
+// it where errors are shown to a program's users, who cannot pass the Go options that hints name.
+// Call it before wrapping err, because it does not look inside wrapped errors.
 func WithoutHints(err error) error {
 	failures := multierr.Errors(err)
 	for i, each := range failures {
-		if failure, ok := each.(*Error); ok { //nolint:errorlint // a wrapper's text is fixed already
+		if failure, ok := each.(*Error); ok { //nolint:errorlint // a wrapper already has the hint in its text
 			bare := *failure
-			bare.Hint, failures[i] = "", &bare
+			bare.Hint = ""
+			failures[i] = &bare
 		}
 	}
 	return multierr.Combine(failures...)
@@ -82,19 +87,20 @@ func WithoutHints(err error) error {
 
 // A Holder is something that keeps a mount busy.
 type Holder struct {
-	// How is "open file", "working directory", "root directory", "mapping" or "bound socket"
-	// for a process, and otherwise "loop device", "swap file", "NFS export" or "file-backed mount".
-	// A "mount" holds the files or the device that it is stored in. [WaitReleased] also gives
-	// "stacked device" and "open device". Later versions may add others.
+	// How says what kind of holder this is. For a process it is "open file", "working directory",
+	// "root directory", "mapping" or "bound socket". Otherwise it is "loop device", "swap file",
+	// "NFS export" or "file-backed mount", or "mount" for a mount that stores its data in the files
+	// or on the device in question. [WaitReleased] also reports "stacked device" and "open device".
+	// Later versions may add other values.
 	How string
-	// PID and Command name the process, whichever of its threads it is. For a "mount" in another
-	// namespace they name a process in that.
+	// PID and Command identify the process, even if only one of its threads is the holder. For a
+	// "mount" in another mount namespace, they identify some process in that namespace.
 	PID     int
 	Command string
-	// Namespace is set, as in "mnt:[4026532301]", if what is held is a mount in another
-	// mount namespace.
+	// Namespace is set if the mount that is held is in another mount namespace. It names that
+	// namespace, as in "mnt:[4026532301]".
 	Namespace string
-	// Device is the path of a holder that is no process: the loop device, as in "/dev/loop3",
+	// Device is the path of a holder that is not a process: the loop device, such as "/dev/loop3",
 	// the stacked device, the swap file, the exported directory, or the mount point.
 	Device string
 }
@@ -114,6 +120,15 @@ func (h Holder) String() string {
 	return fmt.Sprintf("PID %d %q (%s)", h.PID, h.Command, h.How)
 }
 
+// newError turns an internal error into an *Error, with the holders and the hint that the internal
+// error carries. fault.Wrap keeps the result from matching fs.ErrNotExist, which callers tend to
+// treat as success.
 func newError(op, path string, cause error) error {
-	return &Error{Op: op, Path: path, Err: fault.Wrap(cause), Holders: diagnose.HoldersIn[Holder](cause), Hint: fault.Hint(cause)}
+	return &Error{
+		Op:      op,
+		Path:    path,
+		Err:     fault.Wrap(cause),
+		Holders: diagnose.HoldersIn[Holder](cause),
+		Hint:    fault.Hint(cause),
+	}
 }

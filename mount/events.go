@@ -11,29 +11,36 @@ import (
 type EventKind string
 
 const (
-	// Unmounted means that the mount is gone, perhaps along with another by propagation.
+	// Unmounted means that the mount was unmounted, either directly or by propagation from the
+	// unmount of another mount.
 	Unmounted EventKind = unmount.Unmounted
-	// Detached means that the mount has left the namespace, and may still be in use. Package
-	// cleanup also reports it for a stacked mount that went with the removal of its mount point.
+	// Detached means that the mount was removed from the mount namespace, and may still be in use.
+	// Package cleanup also reports Detached for a stacked mount that it detached by removing the
+	// mount point.
 	Detached EventKind = unmount.Detached
-	// Forced means that its pending I/O was failed. The mount is still there if Err is set.
+	// Forced means that a forced unmount made the mount's pending I/O fail. If the event's Err is
+	// set, the mount is still mounted.
 	Forced EventKind = unmount.Forced
-	// Retrying means that it was busy and will be tried again.
+	// Retrying means that the mount was busy and will be tried again.
 	Retrying EventKind = unmount.Retrying
-	// InFlight means that a system call on it is slow to return. Other work goes on.
+	// InFlight means that a system call on the mount is slow to return. Work on the other mounts
+	// continues meanwhile.
 	InFlight EventKind = unmount.InFlight
-	// PropagationCut means that it was made a recursive slave. That lasts, even if the call fails.
+	// PropagationCut means that the mount was made a recursive slave (mount --make-rslave), so that
+	// unmounts inside it do not propagate outwards. This is not undone, even if the call fails.
 	PropagationCut EventKind = unmount.PropagationCut
-	// CopyLeft means that this mount, outside the tree, has outlived its twin inside.
-	// It is the original that was bound in, or a copy that could not be told from one.
+	// CopyLeft means that the mount, which is outside the root, is still mounted although its
+	// counterpart by propagation inside the root was unmounted. The mount is either the original
+	// that was bound into the root, or a propagated copy that could not be told from an original.
 	CopyLeft EventKind = unmount.CopyLeft
 )
 
-// An Event is a step of [UnmountTree], for logs and progress.
+// An Event is one step of [UnmountTree], for logs and progress reports. See [OnEvent].
 type Event struct {
 	Kind  EventKind
 	Mount Mount
-	// Err is set for Retrying, and for a Forced unmount that failed.
+	// Err is the error of the unmount attempt. It is set for Retrying, and for Forced if the forced
+	// unmount failed.
 	Err error
 }
 
@@ -45,10 +52,14 @@ func (e Event) String() string {
 	return fmt.Sprintf("%s %q", e.Kind, e.Mount.Path)
 }
 
-// LogValue gives the fields kind, path and fstype, and error if there is one. It leaves out the
-// source, which may hold a password.
+// LogValue implements [slog.LogValuer]. It returns a group with the fields kind, path and fstype,
+// and with error if Err is set. It leaves out the mount's source, which may contain a password.
 func (e Event) LogValue() slog.Value {
-	fields := []slog.Attr{slog.String("kind", string(e.Kind)), slog.String("path", e.Mount.Path), slog.String("fstype", e.Mount.FSType)}
+	fields := []slog.Attr{
+		slog.String("kind", string(e.Kind)),
+		slog.String("path", e.Mount.Path),
+		slog.String("fstype", e.Mount.FSType),
+	}
 	if e.Err != nil {
 		fields = append(fields, slog.String("error", e.Err.Error()))
 	}

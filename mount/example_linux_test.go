@@ -20,7 +20,7 @@ func ExampleWaitReleased() {
 	case errors.Is(err, fs.ErrNotExist):
 		fmt.Println("the disk has been detached already")
 	default:
-		fmt.Println(err) // which says who still has it
+		fmt.Println(err) // The error names whatever still uses the disk.
 	}
 	// Output: the disk has been detached already
 }

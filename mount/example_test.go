@@ -14,8 +14,11 @@ import (
 	"github.com/teardown/teardown/mount/mounttest"
 )
 
-// The examples use a fake so that they run anywhere. Leave out WithMounter for the real thing.
+// Most examples use a fake mounter so that they run anywhere. Leave out WithMounter to work on real
+// mounts.
 
+// One of three mounts fails to unmount. The other two are unmounted, and the error names the one
+// that is left. Leave out WithMounter to work on real mounts.
 func ExampleUnmountTree() {
 	fake := mounttest.New("/node/pods/a", "/node/pods/b", "/node/pods/c").Fail("/node/pods/b", syscall.EPERM)
 
@@ -29,6 +32,7 @@ func ExampleUnmountTree() {
 	// Output: /node/pods/b true true
 }
 
+// /node/v was mounted after /node/v/hidden and hides it, so /node/v has to be unmounted first.
 func ExampleList() {
 	fake := mounttest.New("/node/v/hidden", "/node/v", "/node/v/child")
 
@@ -51,6 +55,7 @@ func ExampleIsMountPoint() {
 	// Output: true <nil>
 }
 
+// A subdirectory of the staged volume is bound into a pod, as the kubelet does for a subPath.
 func ExampleRefs() {
 	fake := mounttest.New("/node/staging").Bind("/node/staging/logs", "/node/pod/subpath")
 
@@ -81,11 +86,12 @@ func ExampleKeepRoot() {
 func ExampleFollowRoot() {
 	fake := mounttest.New("/node/volume")
 
-	// This would work just the same if /node were a symlink to another disk.
+	// With FollowRoot, this call also works if /node is a symlink to a directory on another disk.
 	fmt.Println(mount.UnmountTree(context.Background(), "/node", mount.WithMounter(fake), mount.FollowRoot()), fake.Paths())
 	// Output: <nil> []
 }
 
+// Network and FUSE mounts are kept, and all other mounts are unmounted.
 func ExampleKeep() {
 	fake := mounttest.New("/node/secret").Mount("/node/share", "nfs4")
 
@@ -93,7 +99,7 @@ func ExampleKeep() {
 	// Output: <nil> [/node/share]
 }
 
-// logged is a wrapper, as for metrics.
+// logged wraps a Mounter and prints each unmount. A wrapper that records metrics would look the same.
 type logged struct{ mount.Mounter }
 
 func (l logged) Unmount(ctx context.Context, m mount.Mount, mode mount.Mode) error {
@@ -113,6 +119,7 @@ func ExampleSystem() {
 	fmt.Println(len(mounts), err)
 }
 
+// The volume is busy for two attempts, and the third attempt unmounts it.
 func ExampleRetryBusy() {
 	fake := mounttest.New("/node/volume").Busy("/node/volume", 2)
 
@@ -120,6 +127,7 @@ func ExampleRetryBusy() {
 	// Output: <nil> 3
 }
 
+// The unmount hangs, and UnmountTree stops waiting for it after 200 milliseconds.
 func ExampleStallTimeout() {
 	fake := mounttest.New("/node/dead")
 	defer fake.Hang("/node/dead")()
@@ -129,6 +137,7 @@ func ExampleStallTimeout() {
 	// Output: true
 }
 
+// The volume stays busy, so the second attempt is a lazy unmount.
 func ExampleDetach() {
 	fake := mounttest.New("/node/volume").Busy("/node/volume", -1)
 
@@ -137,6 +146,7 @@ func ExampleDetach() {
 	// Output: <nil> {Detach:true Force:false}
 }
 
+// Only the NFS mount is forced. The local mount gets a plain unmount.
 func ExampleForce() {
 	fake := mounttest.New("/node/local").Mount("/node/share", "nfs4")
 
@@ -151,6 +161,7 @@ func ExampleForce() {
 	// <nil>
 }
 
+// The FUSE mount is busy but not hung, so it is not forced and the call fails with EBUSY.
 func ExampleWhen_ifBlocked() {
 	fake := mounttest.New().Mount("/node/healthy", "fuse").Busy("/node/healthy", -1)
 
@@ -182,6 +193,8 @@ func ExampleEvent_LogValue() {
 	// Output: [kind=unmounted path=/node/volume fstype=ext4]
 }
 
+// Two shared mounts are stacked on one path. The lower mount cannot be reached to make it a slave,
+// so StrictIsolation refuses to unmount the upper mount.
 func ExampleStrictIsolation() {
 	fake := mounttest.New("/node/volume", "/node/volume")
 
@@ -190,6 +203,8 @@ func ExampleStrictIsolation() {
 	// Output: true
 }
 
+// /dev is bound recursively on /node/dev. The bind is made a slave before /node/dev/pts is
+// unmounted, so the host's /dev/pts stays mounted.
 func ExampleOnEvent() {
 	fake := mounttest.New("/dev", "/dev/pts").BindRecursive("/dev", "/node/dev")
 

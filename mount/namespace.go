@@ -6,15 +6,17 @@ import (
 	"github.com/teardown/teardown/internal/namespace"
 )
 
-// InNamespace runs f on a thread inside the mount namespace at nsPath, such as
-// /proc/1/ns/mnt from a privileged pod, and returns what f returns. Every function
-// of this module that f calls works in that namespace, as do f's own file
-// operations and the programs it starts. It needs CAP_SYS_ADMIN and CAP_SYS_CHROOT.
+// InNamespace runs f on a thread inside the mount namespace at nsPath, and returns what f returns.
+// For example, a privileged pod with hostPID reaches the host's namespace at /proc/1/ns/mnt. Every
+// function of this module that f calls works in that namespace, and so do the file operations of f
+// and the programs that f starts. InNamespace needs CAP_SYS_ADMIN and CAP_SYS_CHROOT.
 //
-// Goroutines that f starts are outside the namespace. The thread is never the main
-// one, and ends with f. InNamespace waits for f, so f must honour its context.
-// A missing nsPath is a failure that does not match [io/fs.ErrNotExist], so that it
-// cannot be mistaken for an answer from f.
+// Goroutines that f starts run on other threads, and are therefore outside the namespace. The thread
+// that runs f is never the main thread, and it exits when f returns. InNamespace waits for f, so f
+// must return when its context ends.
+//
+// If nsPath does not exist, the error does not match [io/fs.ErrNotExist], so that it cannot be
+// mistaken for f reporting a missing file.
 func InNamespace(ctx context.Context, nsPath string, f func(context.Context) error) error {
 	var result error
 	err := require(f != nil, "the function is nil")

@@ -9,25 +9,55 @@ import (
 	"github.com/teardown/teardown/internal/unmount"
 )
 
-// An Option changes what a call does. One that the function or mounter cannot
-// honour, or one given twice with different values, gives an error matching
-// [io/fs.ErrInvalid] before anything is touched.
+// An Option changes what a call does. The documentation of each option ends with the functions
+// that take it. The functions of package kubemount take no options.
+//
+// If the function or the mounter does not support an option, or an option is given twice with
+// different values, the call fails with [io/fs.ErrInvalid] before it changes anything.
 type Option unmount.Option
 
-// KeepRoot takes only what is strictly below the root, so that the operator's disk
-// at the root stays. Mounts that it hides are out of reach and stay too.
+// KeepRoot unmounts only the mounts strictly below the root, so that a disk which the operator has
+// mounted on the root stays.
+//
+//   - For a plain directory, the mounts below it are unmounted as they are without this option.
+//   - A mount point stays mounted, and the mounts inside the mounted filesystem are unmounted. The
+//     mounts that are hidden underneath it cannot be reached, and stay too.
+//   - A symlink is refused with [io/fs.ErrInvalid]. With [FollowRoot], the link's target is handled
+//     as above.
+//
+// [UnmountTree] and [List] take this option. cleanup.WithUnmount refuses it; use
+// cleanup.EmptyMountedRoot instead.
 func KeepRoot() Option {
-	return treeOption("KeepRoot", func(c *unmount.Config) error { c.KeepRoot = true; return nil })
+	return treeOption("KeepRoot", func(c *unmount.Config) error {
+		c.KeepRoot = true
+		return nil
+	})
 }
 
-// FollowRoot works on the target of a root that is a symlink.
+// FollowRoot follows the given path if it is a symlink.
+//
+//   - A plain directory or a mount point is handled as it is without this option.
+//   - For a symlink, the call works on the link's target. The link itself is not changed.
+//
+// Without FollowRoot, [IsMountPoint] returns false for a symlink. The other functions refuse a
+// symlink with [io/fs.ErrInvalid], except that they treat a dangling link as an ordinary file.
+//
+// [UnmountTree], [List], IsMountPoint and [Refs] take this option. cleanup.WithUnmount refuses it;
+// use cleanup.FollowRoot instead.
 func FollowRoot() Option {
-	return commonOption("FollowRoot", func(c *unmount.Config) error { c.FollowRoot = true; return nil })
+	return commonOption("FollowRoot", func(c *unmount.Config) error {
+		c.FollowRoot = true
+		return nil
+	})
 }
 
-// Keep spares the mounts for which keep returns true. The mounts that hold or are
-// hidden by them stay too, without an error. For a mount under another name of the root,
-// keep is asked about both paths. It may be given more than once.
+// Keep leaves the mounts for which keep returns true mounted. The mounts that contain a kept mount
+// or are hidden by one stay too, and are not reported as errors. If a mount is under another path
+// to the root, such as the source of a bind on the root, keep is asked about both paths, and the
+// mount stays if either answer is true. Keep may be given more than once.
+//
+// [UnmountTree] and [List] take this option. cleanup.WithUnmount refuses it; use cleanup.Keep
+// instead.
 func Keep(keep func(Mount) bool) Option {
 	return treeOption("Keep", func(c *unmount.Config) error {
 		c.Keep = append(c.Keep, func(m mounttree.Mount) bool { return keep(Mount(m)) })
@@ -35,119 +65,168 @@ func Keep(keep func(Mount) bool) Option {
 	})
 }
 
-// WithMounter uses m in place of [System].
+// WithMounter lists and unmounts with m instead of [System].
 //
-// With mounttest's fake, a path outside the temporary directory is taken as it is spelled,
-// whatever symlinks this machine has in its parents. That also holds for a wrapper that passes
-// the context of List on to the fake, and not to System. Any other m counts as the machine's:
-// symlinks are resolved, and its unmounts are in flight for every call in this process.
+// If m is the fake of package mounttest, a path outside the temporary directory is used as the
+// caller gave it, even if its parents are symlinks on this machine. The same is true if m is a
+// wrapper whose List method passes its context on to the fake and not to System.
+//
+// Any other m is assumed to work on this machine's real mounts. Symlinks are resolved, and an
+// unmount of m's that has not returned counts for every call in this process (see [ErrInFlight]).
+//
+// [UnmountTree], [List], [IsMountPoint] and [Refs] take this option. So do Teardown, TeardownAll,
+// RemoveMountPoint, SafeRemoveAll and Preview in package cleanup, through cleanup.WithUnmount.
 func WithMounter(m Mounter) Option {
-	given := new(int)
+	// Comparing two Mounter values panics if their type is not comparable. The pointer id can always
+	// be compared, and shows that two uses of this Option have the same mounter.
+	id := new(int)
 	return commonOption("WithMounter", func(c *unmount.Config) error {
 		earlier := c.Mounter
-		c.Mounter = nil // the engine is in the right namespace already, and calls the kernel itself
+		// System is represented by nil. The unmount loop then calls package kernel directly, on
+		// workers that are already in the caller's mount namespace.
+		c.Mounter = nil
 		if m != System() {
-			c.Mounter = &unmount.Mounter{Calls: callersMounter{m}, OptionID: given}
+			c.Mounter = &unmount.Mounter{Calls: customMounter{m}, OptionID: id}
 		}
 		return cmp.Or(require(m != nil, "WithMounter was given nil"), c.CheckConflict("WithMounter", earlier.Is(c.Mounter)))
 	})
 }
 
-// RetryBusy sets how long busy mounts are retried, as one budget for the whole
-// call. The default is 2 seconds; 0 means no retries.
+// RetryBusy sets how long busy mounts are retried. The budget is for the whole call, not for each
+// mount. The default is 2 seconds, and 0 means no retries.
+//
+// [UnmountTree] and [List] take this option. So do Teardown, TeardownAll, RemoveMountPoint and
+// Preview in package cleanup, through cleanup.WithUnmount.
 func RetryBusy(budget time.Duration) Option {
 	return treeOption("RetryBusy", func(c *unmount.Config) error {
 		if budget < 0 {
 			return fault.Invalid("RetryBusy was given a negative time")
 		}
-		return set(c, "RetryBusy", &c.Policy.RetryBusy, budget)
+		return setOnce(c, "RetryBusy", &c.Policy.RetryBusy, budget)
 	})
 }
 
-// StallTimeout sets how long one blocked system call is waited for, if the context
-// does not end first. The default is 2 minutes. The call itself cannot be stopped,
-// and is reported with [ErrInFlight].
+// StallTimeout sets how long to wait for one blocked system call, unless the context ends first.
+// The default is 2 minutes. A blocked system call cannot be interrupted, so it keeps running after
+// the timeout, and is reported with [ErrInFlight].
+//
+// [UnmountTree], [List], [IsMountPoint] and [Refs] take this option. So do Teardown, TeardownAll,
+// RemoveMountPoint, SafeRemoveAll and Preview in package cleanup, through cleanup.WithUnmount.
 func StallTimeout(limit time.Duration) Option {
 	return commonOption("StallTimeout", func(c *unmount.Config) error {
 		if limit <= 0 {
 			return fault.Invalid("StallTimeout must be positive")
 		}
-		return set(c, "StallTimeout", &c.Policy.StallTimeout, limit)
+		return setOnce(c, "StallTimeout", &c.Policy.StallTimeout, limit)
 	})
 }
 
-// When says when a drastic way of unmounting is used.
+// A When tells [Detach] or [Force] in which cases to use a lazy or forced unmount.
 type When int
 
 const (
-	// Never is the default.
+	// Never means that the lazy or forced unmount is not used. It is the default.
 	Never When = iota
-	// AsFallback is for a mount that is still busy or blocked when the [RetryBusy]
-	// budget has passed, or that cannot be reached, or is locked in a user namespace.
+	// AsFallback uses the lazy or forced unmount for a mount that is still busy, or whose unmount is
+	// still blocked, when the [RetryBusy] budget is spent. It also applies to a mount whose path
+	// cannot be looked up, and to a mount that is locked in a user namespace.
 	AsFallback
-	// FromStart is for the first try.
+	// FromStart uses the lazy or forced unmount on the first attempt.
 	FromStart
-	// IfBlocked is only for a mount that has not answered within [StallTimeout]: its unmount
-	// is blocked, a lookup ends in it, or it is a busy share and a statfs of it is blocked. Any
-	// error is an answer, so a busy mount whose server is healthy is never touched.
+	// IfBlocked uses the lazy or forced unmount only for a mount that has not responded within
+	// [StallTimeout]. That means its unmount is blocked, a path lookup is blocked in it, or it is a
+	// busy network or FUSE mount and a statfs of it is blocked. An error counts as a response, so a
+	// busy mount whose server is healthy is never detached or forced.
 	IfBlocked
 )
 
-// Detach allows a lazy unmount (MNT_DETACH). The mount leaves the namespace but
-// its users go on using it. It is made a recursive slave first, so that nothing inside
-// it takes a twin along. A mount that holds a kept one is never detached.
+// Detach allows a lazy unmount (MNT_DETACH). The mount is removed from the mount namespace, but the
+// processes that are using it can go on doing so. The mount is made a recursive slave first, so
+// that unmounting the mounts inside it does not propagate. A mount that contains a kept mount is
+// never detached.
+//
+// In package cleanup, [AsFallback] and [FromStart] also allow deleting a mount point whose mount in
+// another namespace is in use, which detaches that mount.
+//
+// [UnmountTree] and [List] take this option. So do Teardown, TeardownAll, RemoveMountPoint,
+// SafeRemoveAll and Preview in package cleanup, through cleanup.WithUnmount.
 func Detach(when When) Option {
 	return treeOption("Detach", func(c *unmount.Config) error { return setWhen(c, "Detach", &c.Policy.Detach, when) })
 }
 
-// Force allows a forced unmount (MNT_FORCE) of network and FUSE mounts. That fails
-// their pending I/O, even if the server is healthy, and ends a FUSE connection for
-// good. A filesystem that is also mounted outside the tree is never forced. With
-// both fallbacks, force comes before detach.
+// Force allows a forced unmount (MNT_FORCE) of network and FUSE mounts. A forced unmount makes the
+// filesystem's pending I/O fail, even if the server is healthy, and ends a FUSE connection
+// permanently. A filesystem that is also mounted outside the root is never forced. If both Force
+// and [Detach] are given [AsFallback], the forced unmount is tried first.
+//
+// [UnmountTree] and [List] take this option. So do Teardown, TeardownAll, RemoveMountPoint and
+// Preview in package cleanup, through cleanup.WithUnmount.
 func Force(when When) Option {
 	return treeOption("Force", func(c *unmount.Config) error { return setWhen(c, "Force", &c.Policy.Force, when) })
 }
 
-// StrictIsolation cuts the propagation inside the tree before unmounting, and
-// refuses a mount where it cannot be cut. That spares originals that only another
-// namespace can see, and leaves behind the copies that would otherwise have gone.
+// StrictIsolation makes every shared mount at or below the root a recursive slave before it
+// unmounts anything inside that mount, so that those unmounts do not propagate. Where that is not
+// possible, the unmount is refused with [ErrPropagation].
+//
+// This also protects original mounts that only another mount namespace can see. The price is that
+// propagated copies, which would otherwise have been unmounted too, are left behind.
+//
+// [UnmountTree] and [List] take this option. So do Teardown, TeardownAll, RemoveMountPoint and
+// Preview in package cleanup, through cleanup.WithUnmount.
 func StrictIsolation() Option {
-	return treeOption("StrictIsolation", func(c *unmount.Config) error { c.Strict = true; return nil })
+	return treeOption("StrictIsolation", func(c *unmount.Config) error {
+		c.Strict = true
+		return nil
+	})
 }
 
-// OnEvent reports progress to f, on the calling goroutine and so one event at a
-// time and none after the call returns. It may be given more than once.
+// OnEvent reports the progress of the unmount to f. The function f is called on the calling
+// goroutine, so it gets one event at a time and none after the call has returned. OnEvent may be
+// given more than once. List and Preview unmount nothing, and so report no events.
+//
+// [UnmountTree] and [List] take this option. So do Teardown, TeardownAll, RemoveMountPoint and
+// Preview in package cleanup, through cleanup.WithUnmount.
 func OnEvent(f func(Event)) Option {
 	return treeOption("OnEvent", func(c *unmount.Config) error {
-		c.Listeners = append(c.Listeners, func(kind string, m mounttree.Mount, err error) { f(Event{EventKind(kind), Mount(m), err}) })
+		c.Listeners = append(c.Listeners, func(kind string, m mounttree.Mount, err error) {
+			f(Event{EventKind(kind), Mount(m), err})
+		})
 		return require(f != nil, "OnEvent was given a nil function")
 	})
 }
 
+// treeOption returns an option about unmounting a tree, which IsMountPoint and Refs refuse.
 func treeOption(name string, apply func(*unmount.Config) error) Option {
 	return Option(unmount.NewOption(name, true, apply))
 }
 
+// commonOption returns an option that IsMountPoint and Refs take as well as UnmountTree and List.
 func commonOption(name string, apply func(*unmount.Config) error) Option {
 	return Option(unmount.NewOption(name, false, apply))
 }
 
-func set[T comparable](c *unmount.Config, name string, field *T, value T) error {
+// setOnce stores value in field. It returns an error if the named option has already been given
+// with a different value.
+func setOnce[T comparable](c *unmount.Config, name string, field *T, value T) error {
 	same := *field == value
 	*field = value
 	return c.CheckConflict(name, same)
 }
 
+// setWhen is setOnce for a When, and also refuses a value that is none of the constants.
 func setWhen(c *unmount.Config, name string, field *unmount.When, when When) error {
 	if when < Never || when > IfBlocked {
 		return fault.Invalid(name + " takes Never, AsFallback, FromStart or IfBlocked")
 	}
-	return set(c, name, field, unmount.When(when))
+	return setOnce(c, name, field, unmount.When(when))
 }
 
-func require(holds bool, otherwise string) error {
-	if holds {
+// require returns nil if ok is true, and otherwise an error with the given text that matches
+// fs.ErrInvalid.
+func require(ok bool, text string) error {
+	if ok {
 		return nil
 	}
-	return fault.Invalid(otherwise)
+	return fault.Invalid(text)
 }

@@ -7,70 +7,89 @@ import (
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/unmount"
 )
 
-// IsMountPoint reports whether something is mounted on path. It is right for a
-// bind from the same disk and for a file, and answers for a dead mount without
-// asking it. A symlink is no mount point, dangling or not, unless [FollowRoot]
-// asks about its target. A missing path gives an error matching [io/fs.ErrNotExist].
+// IsMountPoint reports whether something is mounted on path. It recognises bind mounts from the
+// same filesystem and mounts on files. It does not access the mounted filesystem, so it also works
+// for a mount whose server is dead.
 //
-// It takes the options FollowRoot, [WithMounter] and [StallTimeout].
+// A symlink, dangling or not, is not a mount point. Pass [FollowRoot] to ask about the link's
+// target. A path that does not exist gives an error matching [io/fs.ErrNotExist].
+//
+// IsMountPoint takes the options FollowRoot, [WithMounter] and [StallTimeout].
 func IsMountPoint(ctx context.Context, path string, opts ...Option) (mounted bool, err error) {
-	err = entryPoint{ReadOnly: true, LinkIsFile: true}.do(ctx, "check mount point", path, opts, func(job *unmount.Job) error {
-		t, table := job.Targets[0], new(mounttree.Table)
+	entry := entryPoint{op: "check mount point", rules: rootpath.Rules{ReadOnly: true, LinkIsFile: true}}
+	err = entry.run(ctx, path, opts, func(job *unmount.Job) error {
+		t := job.Targets[0]
 		if job.Mounter == nil {
+			// Resolving the path has already asked the kernel, so the mount table is not needed.
 			mounted = t.Root.Mounted
-		} else if table, err = job.Table(); err != nil {
-			return err
-		} else {
-			mounted = t.ListedPath == "/" || table.IsMountPoint(t.ListedPath)
+			return requireExists(t, new(mounttree.Table), mounted)
 		}
+		table, err := job.Table()
+		if err != nil {
+			return err
+		}
+		mounted = t.ListedPath == "/" || table.IsMountPoint(t.ListedPath)
 		return requireExists(t, table, mounted)
 	})
 	return mounted, err
 }
 
-// Refs returns the other mounts of the data at path, oldest first: those of the
-// same filesystem that show path's directory or something below it, as the binds
-// for a kubelet subPath do. A mount that shows a parent directory is not one, or
-// every bind from the root disk would name /. Nor is the mount at path under another
-// name of its mount point, as where a parent directory is bound from a data disk.
-// Only this namespace is searched.
-// A missing path gives an error matching [io/fs.ErrNotExist].
+// Refs returns the other mounts of the data at path, oldest first. These are the mounts of the same
+// filesystem that show the directory at path or something below it, such as the bind mounts that
+// the kubelet makes for a subPath. Only the caller's mount namespace is searched.
 //
-// It takes the options [FollowRoot], without which a symlink is refused,
-// [WithMounter] and [StallTimeout].
+// Two kinds of mount are left out. One is a mount that shows a parent directory of path, since
+// otherwise every bind from the system disk would have "/" as a reference. The other is the mount
+// at path seen under a second path to the same mount point, as happens when a parent directory is
+// bound from a data disk.
+//
+// A path that does not exist gives an error matching [io/fs.ErrNotExist]. A symlink is refused
+// unless FollowRoot is given.
+//
+// Refs takes the options [FollowRoot], [WithMounter] and [StallTimeout].
 func Refs(ctx context.Context, path string, opts ...Option) (mounts []Mount, err error) {
-	err = entryPoint{ReadOnly: true}.do(ctx, "find references", path, opts, func(job *unmount.Job) error {
+	entry := entryPoint{op: "find references", rules: rootpath.Rules{ReadOnly: true}}
+	err = entry.run(ctx, path, opts, func(job *unmount.Job) error {
 		t := job.Targets[0]
 		table, err := job.Table()
 		if err != nil {
 			return err
 		}
-		refs, listed := table.Refs(t.ListedPath)
-		if !listed && job.Mounter == nil && !t.Root.Missing {
+		refs, containingMountListed := table.Refs(t.ListedPath)
+		if !containingMountListed && job.Mounter == nil && !t.Root.Missing {
 			return errUnlistedMount
 		}
-		err = requireExists(t, table, job.Mounter != nil && (len(refs) > 0 || table.IsMountPoint(t.ListedPath)))
-		if err == nil {
-			mounts = exportMounts(refs)
+		knownToMounter := job.Mounter != nil && (len(refs) > 0 || table.IsMountPoint(t.ListedPath))
+		if err := requireExists(t, table, knownToMounter); err != nil {
+			return err
 		}
-		return err
+		mounts = exportMounts(refs)
+		return nil
 	})
 	return mounts, err
 }
 
 var (
-	errMissing       = errors.New("missing")
+	// errMissing tells entryPoint.run to report that the path does not exist.
+	errMissing = errors.New("missing")
+	// errUnlistedMount is for Refs in a chroot whose "/" is not a mount point. The mount table then
+	// omits the mount that contains the chroot, so Refs cannot tell which filesystem a path is on.
 	errUnlistedMount = fault.New(syscall.EINVAL, "it lies on the mount of a chroot, which the table does not list",
 		"bind the chroot's directory on itself before entering it")
 )
 
-// requireExists takes the mounter's word for a path that is not on disk. In mounttest's fake, a
-// path also exists if a mount is below it.
-func requireExists(t *unmount.Target, table *mounttree.Table, listed bool) error {
-	if !t.Root.Missing || listed || t.Config.Mounter.InMemory() && table.HasMountWithin(t.ListedPath) {
+// requireExists returns errMissing if the target's path does not exist. A path that is not on disk
+// still exists if the mounter knows it, which the caller says with knownToMounter. With the fake of
+// package mounttest, a path also exists if the table has a mount below it.
+func requireExists(t *unmount.Target, table *mounttree.Table, knownToMounter bool) error {
+	if !t.Root.Missing || knownToMounter {
+		return nil
+	}
+	if t.Config.Mounter.InMemory() && table.HasMountWithin(t.ListedPath) {
 		return nil
 	}
 	return errMissing

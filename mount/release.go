@@ -17,34 +17,46 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// WaitReleased returns nil once nothing claims the block device: no filesystem on it or on one of
-// its partitions is alive, in any namespace or behind a file that is open on a detached mount, and
-// no swap, device-mapper, md or loop device is set up on it. A CSI driver calls it after the last
-// unmount, before the disk is detached. It follows symlinks, needs the right to read the device,
-// and changes nothing. A process that has the device open without O_EXCL has no claim.
+// WaitReleased waits until nothing claims the block device, and then returns nil. A CSI driver calls
+// it after the last unmount and before the disk is detached from the machine. WaitReleased follows
+// symlinks, needs permission to read the device, and changes nothing.
 //
-// It waits until the context ends, or for 2 minutes. The error then matches [syscall.EBUSY], and has
-// the Holders that could be seen. A path that is no block device gives [io/fs.ErrInvalid]. One that is
-// missing, or whose device has gone and is mounted nowhere in sight, gives [io/fs.ErrNotExist]. If a
-// dead disk blocks the question, the error matches [ErrInFlight].
+// The device is claimed while a filesystem on it or on one of its partitions is alive. That includes
+// a filesystem that is mounted in any mount namespace, and one that was lazily unmounted and still
+// has an open file. The device is also claimed while swap, device-mapper, md or a loop device is set
+// up on it. A process that has opened the device without O_EXCL does not claim it.
 //
-// Each question claims the device for a moment, in which a mount of it fails with EBUSY.
+// WaitReleased gives up when the context ends, or after 2 minutes. The error then matches
+// [syscall.EBUSY] and lists the Holders that could be found. Other errors match:
+//
+//   - [io/fs.ErrInvalid] if the path is not a block device;
+//   - [io/fs.ErrNotExist] if the path does not exist, or if the device has gone and no mount of it
+//     can be found;
+//   - [ErrInFlight] if the check is blocked by a dead disk.
+//
+// Each check opens the device with O_EXCL (see open(2)), which claims the device for a moment. An
+// attempt to mount the device during that moment fails with EBUSY.
 func WaitReleased(ctx context.Context, device string) error {
 	const op = "wait for release of"
 	switch err := waitReleased(ctx, device); {
 	case err == nil:
 		return nil
-	case err == syscall.ENOENT: //nolint:errorlint // a bare errno
+	case err == syscall.ENOENT: //nolint:errorlint // opening a missing path gives the bare errno
+		// This case and the next have to match fs.ErrNotExist, which newError would hide.
 		return &Error{Op: op, Path: device, Err: err}
-	case isGone(err):
+	case isDeviceGone(err):
 		return &Error{Op: op, Path: device, Err: fmt.Errorf("the device has gone (%w): %w", err, fs.ErrNotExist)}
 	default:
 		return newError(op, device, err)
 	}
 }
 
-func isGone(err error) bool { return fault.IsAny(err, syscall.ENXIO, syscall.ENODEV) }
+// isDeviceGone reports whether err is the error for opening a device node whose device has been
+// removed or is offline.
+func isDeviceGone(err error) bool { return fault.IsAny(err, syscall.ENXIO, syscall.ENODEV) }
 
+// waitReleased tries to claim the device until that succeeds or the time is up. It returns the
+// internal error, which WaitReleased turns into an *Error.
 func waitReleased(ctx context.Context, device string) error {
 	path, err := rootpath.Absolute(device, rootpath.Rules{ReadOnly: true})
 	if err != nil {
@@ -55,47 +67,58 @@ func waitReleased(ctx context.Context, device string) error {
 		return err
 	}
 	defer pool.Close()
-	var claimed error // with the holders as last seen: no time is left to look once ctx has ended
+	// busyErr names the holders that the latest scan found. It is prepared while waiting, because no
+	// scan is possible once ctx has ended.
+	var busyErr error
 	var nextScan time.Time
-	for tries, began := 1, time.Now(); ; tries++ {
+	began := time.Now()
+	for tries := 1; ; tries++ {
 		name, err := tryClaim(ctx, pool, path)
 		switch {
-		case claimed != nil && ctx.Err() != nil && err == ctx.Err(): //nolint:errorlint // a blocked call says more
-			return fault.Wrap(claimed, ctx.Err())
-		case !errors.Is(err, syscall.EBUSY) && !isGone(err):
-			return err
+		case busyErr != nil && ctx.Err() != nil && err == ctx.Err(): //nolint:errorlint // see the next comment
+			// The context ended during this attempt, so report the holders found earlier. The
+			// comparison uses ==, because an error that wraps ctx.Err() describes a blocked open and
+			// is more useful than the holders.
+			return fault.Wrap(busyErr, ctx.Err())
+		case !errors.Is(err, syscall.EBUSY) && !isDeviceGone(err):
+			return err // This is nil if the device has been released.
 		}
-		if start := time.Now(); start.After(nextScan) || isGone(err) {
+		if start := time.Now(); start.After(nextScan) || isDeviceGone(err) {
 			found := diagnose.FindClaims(ctx, pool, name)
-			if isGone(err) && len(found.Holders) == 0 { // a disk that is offline can still be mounted
+			// A disk that is offline can still be mounted, so it counts as gone only without holders.
+			if isDeviceGone(err) && len(found.Holders) == 0 {
 				return cmp.Or(ctx.Err(), err)
 			}
-			if claimed == nil || ctx.Err() == nil {
-				claimed = diagnose.ExplainClaimed(found)
+			// A scan that the context interrupted may be incomplete, so prefer the earlier result.
+			if busyErr == nil || ctx.Err() == nil {
+				busyErr = diagnose.ExplainClaimed(found)
 			}
-			nextScan = time.Now().Add(10 * time.Since(start)) // so that scans take a tenth of the time
+			// Space the scans so that they take about a tenth of the time.
+			nextScan = time.Now().Add(10 * time.Since(start))
 		}
 		if time.Since(began) >= worker.DefaultStallTimeout {
-			return claimed
+			return busyErr
 		}
 		select {
 		case <-time.After(unmount.Backoff(tries)):
 		case <-ctx.Done():
-			return fault.Wrap(claimed, ctx.Err())
+			return fault.Wrap(busyErr, ctx.Err())
 		}
 	}
 }
 
-// tryClaim gives the device's name along with the kernel's refusal.
+// tryClaim opens the device exclusively and closes it again, on a worker because a dead disk can
+// block the open. The error is EBUSY if the device is in use. tryClaim returns the kernel's name for
+// the device, such as "sdb", even if the open fails, because the scan for holders needs that name.
 func tryClaim(ctx context.Context, pool *worker.Pool, path string) (string, error) {
 	var name string
-	var refusal error
+	var claimErr error
 	err := pool.RunExclusive(ctx, worker.Work{Name: "claim " + path}, func(t *worker.Task) error {
-		name, refusal = kernel.TryClaim(t, path)
+		name, claimErr = kernel.TryClaim(t, path)
 		return nil
 	})
 	if err != nil {
 		return "", err
 	}
-	return name, refusal
+	return name, claimErr
 }

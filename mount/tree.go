@@ -2,43 +2,49 @@ package mount
 
 import (
 	"context"
-	"syscall"
 
-	"github.com/teardown/teardown/internal/fault"
-	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/unmount"
-	"github.com/teardown/teardown/internal/worker"
 )
 
-// UnmountTree unmounts everything at or below root: all layers, children before
-// their parents, and a cover before what it hides. Root need not be a mount point,
-// and need not exist. One failure does not stop the rest.
+// UnmountTree unmounts everything at or below root, including all the mounts that are stacked on
+// one mount point. It unmounts children before their parents, and a mount that hides other mounts
+// before the hidden ones. Root need not be a mount point, and need not exist. After a failure,
+// UnmountTree goes on with the other mounts.
 //
-// It returns nil only if a fresh look finds nothing left and no unmount in flight.
-// Mounts that were bound in from outside, such as the host's /dev/pts under a
-// recursive bind of /dev, are spared by cutting propagation inside the tree first.
+// UnmountTree returns nil only if a fresh listing of the mounts shows nothing left to unmount, and
+// every unmount system call at or below root has returned.
 //
-// Mounts on root's own directory go too, by whichever path they are seen, and so do the
-// copies that a cut would strand in a directory that is bound on root.
+// Mounts that were bound in from outside root stay mounted at their original place. For example,
+// if /dev is bound recursively below root, a plain unmount of the copy of /dev/pts would propagate
+// to the host's /dev/pts. UnmountTree prevents that by first making the bind of /dev a recursive
+// slave, as mount --make-rslave does.
 //
-// nil speaks for this namespace only. An original that only another namespace can see is
-// spared if it lies in a bind of a subdirectory, or of a directory such as /dev. Any other is
-// spared only with [StrictIsolation].
+// The mounts on root's files and directories are unmounted under every path at which they appear.
+// If /mnt/disk/kubelet is bound on root, that includes the mounts below /mnt/disk/kubelet. The
+// propagated copies in such a source directory are unmounted even where making a mount a slave
+// would otherwise leave them behind.
+//
+// A nil error describes the caller's mount namespace only. An original mount that only another
+// namespace can see is protected if its copy is in a bind of a subdirectory of a filesystem, or in
+// a bind of a system directory such as /dev. Any other such mount is protected only with
+// [StrictIsolation].
 func UnmountTree(ctx context.Context, root string, opts ...Option) error {
-	return onTree.do(ctx, "unmount", root, opts, func(job *unmount.Job) error {
+	entry := entryPoint{op: "unmount", onTree: true}
+	return entry.run(ctx, root, opts, func(job *unmount.Job) error {
 		job.Unmount(nil)
 		return nil
 	})
 }
 
-// List returns the mounts that [UnmountTree] would set out to take with the same
-// options, in order. It changes nothing. Mounts under another name of root are listed
-// only if they will not go by propagation.
+// List returns the mounts that [UnmountTree] would try to unmount with the same options, in the
+// order of unmounting. It changes nothing. A mount that appears under another path to root, such as
+// the source of a bind on root, is listed only if propagation would not unmount it anyway.
 //
-// If UnmountTree would refuse some of them with [ErrPropagation], List returns
-// those errors along with the whole list.
+// If UnmountTree would refuse some of the mounts with [ErrPropagation], List returns those errors
+// together with the complete list.
 func List(ctx context.Context, root string, opts ...Option) (mounts []Mount, err error) {
-	err = onTree.do(ctx, "list mounts", root, opts, func(job *unmount.Job) error {
+	entry := entryPoint{op: "list mounts", onTree: true}
+	err = entry.run(ctx, root, opts, func(job *unmount.Job) error {
 		if job.ListTree() {
 			mounts = exportMounts(job.Tree.UnmountOrder)
 			job.PredictRefusals()
@@ -46,40 +52,4 @@ func List(ctx context.Context, root string, opts ...Option) (mounts []Mount, err
 		return nil
 	})
 	return mounts, err
-}
-
-// An entryPoint is what differs between the functions before their work starts.
-type entryPoint rootpath.Rules
-
-var onTree entryPoint
-
-// do resolves the path, and runs work on a job for that root.
-func (e entryPoint) do(ctx context.Context, op, given string, opts []Option, work func(*unmount.Job) error) error {
-	var failures fault.List
-	target := &unmount.Target{Config: unmount.NewConfig()}
-	for _, opt := range opts {
-		if err := target.Config.Apply(unmount.Option(opt), e == onTree); err != nil {
-			return newError(op, given, err)
-		}
-	}
-	pool, err := worker.Open(target.Config.Policy.StallTimeout)
-	if err != nil {
-		return newError(op, given, err)
-	}
-	defer pool.Close()
-	e.Follow, e.KeepsMount = target.Config.FollowRoot, target.Config.KeepRoot
-	err = target.Resolve(ctx, pool, given, rootpath.Rules(e))
-	defer target.Root.Close()
-	if err == nil && target.Root.IsSymlink {
-		err = rootpath.ErrLink
-	} else if err == nil {
-		err = work(unmount.NewJob(ctx, &failures, target))
-	}
-	switch {
-	case err == errMissing: //nolint:errorlint // never wrapped
-		return &Error{Op: op, Path: given, Err: syscall.ENOENT}
-	case err != nil:
-		return newError(op, given, err)
-	}
-	return failures.Err(target.Root.Path, newError)
 }
