@@ -72,6 +72,16 @@ func TestMountInUseInAnotherNamespaceIsNotDetached(t *testing.T) {
 	}
 }
 
+func TestScanThatRunsOutOfMemoryDetachesNothing(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "dir /k/pod/v")
+		kubelet, _ := h.Namespace(t, kubeletsOwn)
+		h.Block(t, unix.ENOMEM, unix.SYS_GETDENTS64)
+		h.WantError(t, cleanup.RemoveMountPoint(t.Context(), "/k/pod/v", atOnce), unix.ENOMEM)
+		h.In(t, kubelet, func() { h.WantMounts(t, "/k", "/k/pod/v") })
+	})
+}
+
 // A unit with PrivateTmp= has a slave copy of the host's mounts.
 func TestUnitWithItsOwnNamespaceLeavesTheHostsBusyVolume(t *testing.T) {
 	for _, name := range []string{"Teardown", "TeardownAll", "RemoveMountPoint"} {

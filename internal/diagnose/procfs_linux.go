@@ -1,6 +1,7 @@
 package diagnose
 
 import (
+	"errors"
 	"os"
 	"slices"
 
@@ -37,7 +38,8 @@ func (p *procfs) list(path string) []string {
 	}
 	dir := os.NewFile(uintptr(fd), path)
 	defer dir.Close()
-	names, _ := dir.Readdirnames(0)
+	names, err := dir.Readdirnames(0)
+	p.noteFailure(errors.Unwrap(err)) // Package os wraps the errno.
 	return names
 }
 
@@ -52,8 +54,8 @@ func (p *procfs) read(path string) string {
 	p.buffer = p.buffer[:0]
 	for p.task.Ctx.Err() == nil {
 		p.buffer = slices.Grow(p.buffer, os.Getpagesize())
-		n, _ := unix.Read(fd, p.buffer[len(p.buffer):cap(p.buffer)])
-		if n <= 0 {
+		n, err := unix.Read(fd, p.buffer[len(p.buffer):cap(p.buffer)])
+		if p.noteFailure(err) || n == 0 {
 			break
 		}
 		p.buffer = p.buffer[:len(p.buffer)+n]
@@ -64,7 +66,8 @@ func (p *procfs) read(path string) string {
 
 // readlink returns the target of a symlink, or "" if the link cannot be read.
 func (p *procfs) readlink(path string) string {
-	target, _ := p.task.Namespace.ReadProcLink(path)
+	target, err := p.task.Namespace.ReadProcLink(path)
+	p.noteFailure(err)
 	return target
 }
 
@@ -84,6 +87,7 @@ func (p *procfs) deviceOf(link string) uint64 {
 		return 0
 	}
 	defer sys.Close(pathFD)
-	file, _ := sys.FileAt(pathFD, "")
+	file, err := sys.FileAt(pathFD, "")
+	p.noteFailure(err)
 	return file.Device
 }
