@@ -15,83 +15,106 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
+// This file removes a deferred mount point: a mount point whose mounts cannot be unmounted, because
+// the unmount would propagate to mounts that must stay. The steps are roughly these:
+//
+//	unshare --mount --propagation slave
+//	umount --lazy /the/mount/point   # in the copy only, since a slave does not propagate back
+//	rm -r /the/mount/point           # detaches the mounts on it in every other namespace
+//
+// Unlike an unmount, the detach in the last step does not propagate to peers. The copy of the namespace
+// is needed because rmdir and unlink fail with EBUSY on an entry that is a mount point, under any path,
+// in the calling thread's own namespace. See mount_namespaces(7), and vfs_rmdir in fs/namei.c.
+
 var (
 	errNewMount = fault.New(fault.ErrMountBoundary, "a new mount has arrived on it during the call", diagnose.StopMounting)
 	errLocked   = fault.New(fault.ErrPropagation, "it goes only from a copy of the mount namespace, and is still mounted there",
 		"in a user namespace, a mount that came from outside is locked: remove it out there")
 )
 
-// runOnLeftover works from a copy of the namespace, because rmdir and unlink refuse an entry
-// that is a mount point in the caller's own, by any path.
-func (r *removal) runOnLeftover(t *worker.Task, leftover mounttree.DeferredMountPoint) error {
-	parentPath, name := mounttree.Split(leftover.Path)
-	mounts, err := kernel.Table(t, map[string]bool{r.Root.Path: true})
+// runOnDeferred checks that the deferred mount point has no unexpected mounts, and then removes the
+// mount point from inside a copy of the mount namespace.
+func (r *removal) runOnDeferred(t *worker.Task, deferred mounttree.DeferredMountPoint) error {
+	parentPath, name := mounttree.Split(deferred.Path)
+	mounts, err := kernel.Table(t, map[string]bool{r.request.Root.Path: true})
 	if err != nil {
 		return err
 	}
 	table := mounttree.NewTable(mounts)
-	onEntry := table.MountsOn(leftover.Dentry)
-	if len(onEntry) == 0 {
-		return nil // they have gone with another leftover, or only a fake mounter lists them
+	toDetach := table.MountsOn(deferred.Dentry)
+	if len(toDetach) == 0 {
+		// The mounts were detached together with another deferred mount point, or they exist only in a
+		// fake mounter.
+		return nil
 	}
-	// The removal checks nothing, and the scan for holders has taken its time.
-	if slices.ContainsFunc(onEntry, func(n *mounttree.Node) bool { return !leftover.Has(n.Mount) }) {
+	// The kernel will detach whatever is mounted there, and the caller's search for processes that use
+	// the mounts has taken time. So refuse if a mount has arrived since the mount point was deferred.
+	if slices.ContainsFunc(toDetach, func(n *mounttree.Node) bool { return !deferred.Has(n.Mount) }) {
 		return errNewMount
 	}
 	parentID, err := r.identifyParent(t, parentPath)
 	if err != nil {
-		return unlessMissing(err) // another teardown has got there first
+		return unlessMissing(err) // If the parent is missing, another teardown has already removed it.
 	}
 	return t.Namespace.InSlaveCopy(t.Ctx, func() error {
-		parent, err := sys.OpenPathDir(parentPath)
+		parentFD, err := sys.OpenPathDir(parentPath)
 		if err != nil {
 			return unlessMissing(err)
 		}
-		defer sys.Close(parent)
-		// The copy was made later, and the path may lead to another directory there.
-		if id, err := sys.FileAt(parent, ""); err != nil || id != parentID {
+		defer sys.Close(parentFD)
+		// The namespace was copied after identifyParent ran. A rename or a mount in between could make
+		// parentPath lead to a different directory in the copy.
+		if id, err := sys.FileAt(parentFD, ""); err != nil || id != parentID {
 			return cmp.Or(err, rootpath.ErrReplaced)
 		}
-		if err := uncover(t, table.PathsTo(onEntry)); err != nil {
+		if err := detachInCopy(t, table.PathsTo(toDetach)); err != nil {
 			return err
 		}
-		return r.repeat(t, func(this *round) error {
-			entry, err := t.Namespace.OpenPathInMount(parent, name)
-			if err == unix.EXDEV {
+		return r.repeatRounds(t, func(current *round) error {
+			pathFD, err := t.Namespace.OpenPathInMount(parentFD, name)
+			if err == unix.EXDEV { // The entry is still a mount point: detachInCopy could not unmount it.
 				return errLocked
 			} else if err != nil {
 				return unlessMissing(err)
 			}
-			defer sys.Close(entry)
-			this.inCopy = true
-			return this.walkFrom(leftover.Path, parent, entry)
+			defer sys.Close(pathFD)
+			current.inNamespaceCopy = true
+			return current.walkFrom(deferred.Path, parentFD, pathFD)
 		})
 	})
 }
 
-// identifyParent returns the directory that holds a mount point, after checking that the path
-// still leads through the root.
-func (r *removal) identifyParent(t *worker.Task, path string) (sys.FileID, error) {
-	parent, err := sys.OpenPathDir(path)
+// identifyParent returns the device and inode number of the directory at parentPath, which contains a
+// deferred mount point. It fails with ErrReplaced if that directory is not on the root's mount, or if
+// the root's path no longer leads to the directory that was resolved.
+func (r *removal) identifyParent(t *worker.Task, parentPath string) (sys.FileID, error) {
+	parentFD, err := sys.OpenPathDir(parentPath)
 	if err != nil {
 		return sys.FileID{}, err
 	}
-	defer sys.Close(parent)
-	mount, err := t.Namespace.MountID(parent)
-	if err == nil && mount != r.Root.MountID {
+	defer sys.Close(parentFD)
+	mountID, err := t.Namespace.MountID(parentFD)
+	if err == nil && mountID != r.request.Root.MountID {
 		err = rootpath.ErrReplaced
 	}
-	if err := cmp.Or(err, r.Root.CheckUnchanged(t)); err != nil {
+	if err := cmp.Or(err, r.request.Root.CheckUnchanged(t)); err != nil {
 		return sys.FileID{}, err
 	}
-	return sys.FileAt(parent, "")
+	return sys.FileAt(parentFD, "")
 }
 
-// uncover detaches every layer on the paths, in the copy. Outer mounts go too, since a copy of
-// the entry's mounts can be hidden beneath one. A pinned directory stays usable when its mount
-// is detached, and the mounts inside that come off it. What is locked stays, and fails the removal.
-func uncover(t *worker.Task, paths []string) error {
-	// From here on an unmount is in flight: the removal waits for a filesystem to shut down.
+// detachInCopy lazily unmounts all the mounts that are stacked on each of the paths. It must be called
+// only inside the copy of the mount namespace.
+//
+// The paths include the mounts above the deferred mount point, because such a mount can hide a
+// propagated copy of the mounts to detach. The caller's descriptor of the parent directory stays usable
+// after the parent's mount is detached, and the mounts inside a detached mount are disconnected from it.
+//
+// Errors from umount2 are ignored. A mount that cannot be unmounted, such as one that is locked in a
+// user namespace, makes the removal fail afterwards.
+func detachInCopy(t *worker.Task, paths []string) error {
+	// Register the rest of this task as an unmount in flight, which other calls on the tree wait for.
+	// Like umount2, removing the mount point can block while a detached filesystem shuts down.
 	if err := t.BeginUnmount(); err != nil {
 		return err
 	}

@@ -9,161 +9,210 @@ import (
 	"github.com/teardown/teardown/internal/sys"
 )
 
+// This file removes single entries. Throughout, name is an entry of the walker's current directory.
+// Only tryRmdir and removeEntry make the system call that deletes.
+
 var (
 	errIsFile   = fault.New(unix.ENOTEMPTY, "it is a file, and only empty directories are to be removed", "")
 	errHasFiles = fault.New(unix.ENOTEMPTY, unix.ENOTEMPTY.Error(),
 		"check the path; if it is right, its files were written while nothing was mounted there, and may be the only copy")
 )
 
-// isInUseElsewhere must be false before an entry is removed. Where it is a mount point only in other
-// namespaces, rmdir and unlink succeed and detach those mounts, busy or not: see mount_namespaces(7).
-func (w *walker) isInUseElsewhere(name string) bool {
-	if w.DryRun || w.InUse != nil && len(w.InUse) == 0 {
+// skipIfInUseElsewhere reports whether name must be skipped because another mount namespace has, or
+// may have, a mount on it that is in use. It must return false before any entry is removed.
+//
+// The kernel refuses to remove only the mount points of the calling thread's own namespace. If an
+// entry is a mount point only in other namespaces, such as a container's, then rmdir and unlink
+// succeed and detach the mounts there, even busy ones. See mount_namespaces(7), and vfs_rmdir in
+// fs/namei.c.
+func (w *walker) skipIfInUseElsewhere(name string) bool {
+	inUse := w.request.InUse
+	nothingInUse := inUse != nil && len(inUse) == 0
+	if w.request.DryRun || nothingInUse {
 		return false
 	}
-	if w.InUse == nil {
-		if sys.MayBeMountedElsewhere(w.fd(), name) {
-			w.needsInUse.Store(true)
+	if inUse == nil {
+		// The caller has not searched the other namespaces yet. If this entry may be a mount point
+		// there, stop the whole removal, so that Run asks the caller to search.
+		if sys.MayBeMountedElsewhere(w.currentFD(), name) {
+			w.removal.needsInUse.Store(true)
 		}
-		return w.needsInUse.Load()
+		return w.removal.needsInUse.Load()
 	}
-	err := w.InUse[w.pathOf(name)]
+	// An entry that is also a mount point in this namespace need not be skipped. The kernel refuses to
+	// remove that entry, and handleFailure then treats it like any other mount point.
+	err := inUse[w.pathOf(name)]
 	if err == nil || w.isMountPoint(name) {
 		return false
 	}
-	w.fail(w.pathOf(name), err)
-	w.at.stays.Store(true)
+	w.removal.addFailure(w.pathOf(name), err)
+	w.current.stays.Store(true)
 	return true
 }
 
-// removedIfEmpty spares an empty directory its listing. It needs no boundary
-// check, since the kernel refuses to remove a mount point.
-func (w *walker) removedIfEmpty(name string) bool {
-	if w.DryRun || !w.mayChange() {
+// tryRmdir tries to remove name as an empty directory, which saves opening and reading it. It returns
+// true if the caller has nothing more to do, because name was removed or the walker has stopped.
+//
+// No check for a mount is needed here, because rmdir(2) fails with EBUSY on a mount point.
+func (w *walker) tryRmdir(name string) bool {
+	if w.request.DryRun || !w.mayChange() {
 		return w.stopped()
 	}
-	if sys.Rmdir(w.fd(), name) != nil {
+	if sys.Rmdir(w.currentFD(), name) != nil {
 		return false
 	}
-	w.removed(name)
+	w.noteRemoved(name)
 	return true
 }
 
-func (w *walker) removeEmptied(name string) {
-	if err := w.apply(name, sys.Rmdir); err == unix.ENOTEMPTY || err == unix.EEXIST || err == unix.ENOTDIR {
-		w.changed()
-	} else if err != nil {
-		w.failed(name, err)
+// removeEmptiedDir removes the directory name after the walker has removed its contents.
+func (w *walker) removeEmptiedDir(name string) {
+	switch err := w.removeEntry(name, sys.Rmdir); err {
+	case nil:
+	case unix.ENOTEMPTY, unix.EEXIST, unix.ENOTDIR:
+		// The directory has entries that the walk did not see, or a file has replaced the directory.
+		w.retryNextRound()
+	default:
+		w.handleFailure(name, err)
 	}
 }
 
+// removeFile unlinks name, which is not a directory, unless name is kept or the request forbids
+// deleting files.
 func (w *walker) removeFile(name string) {
 	var err error
 	switch {
-	case w.keeping(name)&(rootpath.OnKeptPath|rootpath.KeptWhole) != 0: // a symlink that a kept path runs through
-		w.at.stays.Store(true)
-	case (w.DryRun || w.EmptyDirsOnly) && w.isMountPoint(name):
+	case w.keepReason(name)&(rootpath.OnKeptPath|rootpath.KeptWhole) != 0:
+		// The entry is kept itself, or is a symlink that a kept path leads through.
+		w.current.stays.Store(true)
+	case (w.request.DryRun || w.request.EmptyDirsOnly) && w.isMountPoint(name):
+		// These two modes never call unlink, so no EBUSY would reveal that the file is a mount point.
 		err = unix.EXDEV
-	case w.EmptyDirsOnly:
+	case w.request.EmptyDirsOnly:
 		err = errIsFile
 	default:
-		err = w.apply(name, sys.Unlink)
+		err = w.removeEntry(name, sys.Unlink)
 	}
-	if err == unix.EISDIR {
-		w.changed()
+	if err == unix.EISDIR { // A directory has replaced the file.
+		w.retryNextRound()
 	} else if err != nil {
-		w.failed(name, err)
+		w.handleFailure(name, err)
 	}
 }
 
-// removeAlone removes an entry that holds no data: an empty directory or file, a device node or the like.
-func (w *walker) removeAlone(name string) {
-	switch err := w.apply(name, sys.Rmdir); err {
+// removeIfNoData removes the top entry, name, only if no data is lost by that: the entry must be an
+// empty directory, an empty regular file, or a special file such as a device node.
+func (w *walker) removeIfNoData(name string) {
+	switch err := w.removeEntry(name, sys.Rmdir); err {
 	case nil:
 	case unix.ENOTDIR:
-		if err := refuseData(w.rootPin); err != nil {
-			w.failed(name, err)
+		if err := checkNoData(w.round.top.pathFD); err != nil {
+			w.handleFailure(name, err)
 		} else {
 			w.removeFile(name)
 		}
 	case unix.ENOTEMPTY, unix.EEXIST:
-		w.failed(name, errHasFiles)
+		w.handleFailure(name, errHasFiles)
 	default:
-		w.failed(name, err)
+		w.handleFailure(name, err)
 	}
 }
 
-// refuseData does for a regular file what rmdir does for a directory, since unlink does not.
-func refuseData(pin int) error {
-	st, err := sys.Stat(pin)
+// checkNoData returns ErrHasData if pathFD is a regular file that is not empty. rmdir refuses a
+// directory that is not empty, but unlink has no such check for a file.
+func checkNoData(pathFD int) error {
+	st, err := sys.Stat(pathFD)
 	if err == nil && st.Mode&unix.S_IFMT == unix.S_IFREG && st.Size > 0 {
 		return ErrHasData
 	}
 	return err
 }
 
-// apply makes the system call that removes name, unless the walk has stopped.
-func (w *walker) apply(name string, remove func(dir int, name string) error) error {
-	return w.unlocking(name, func() (err error) {
-		if w.isInUseElsewhere(name) || !w.mayChange() {
+// removeEntry makes the last safety checks and then calls remove, which is sys.Rmdir or sys.Unlink,
+// on name. It returns the error of that call. It returns nil without removing anything if name is in
+// use in another mount namespace or the walker has stopped. A dry run only reports the removal.
+func (w *walker) removeEntry(name string, remove func(dir int, name string) error) error {
+	return w.withUnlock(name, func() (err error) {
+		if w.skipIfInUseElsewhere(name) || !w.mayChange() {
 			return nil
 		}
-		if !w.DryRun {
-			err = remove(w.fd(), name)
+		if !w.request.DryRun {
+			err = remove(w.currentFD(), name)
 		}
 		if err == nil {
-			w.removed(name)
+			w.noteRemoved(name)
 		}
 		return err
 	})
 }
 
-func (w *walker) removed(name string) {
-	if !w.progress.Load() {
-		w.progress.Store(true)
+// noteRemoved records that the round has removed an entry, and sends the event for name.
+func (w *walker) noteRemoved(name string) {
+	if !w.round.removedAny.Load() {
+		w.round.removedAny.Store(true)
 	}
-	if w.OnEvent != nil {
-		w.emit(Event{Path: w.pathOf(name)})
+	if w.request.OnEvent != nil {
+		w.round.emit(Event{Path: w.pathOf(name)})
 	}
 }
 
-// changed leaves the current directory to the next round.
-func (w *walker) changed() {
-	w.at.stays.Store(true)
-	w.unsettled.Store(true)
+// retryNextRound leaves the current directory in place for now, and makes sure that another round
+// follows. It is called when the directory's contents are not what the walker had read.
+func (w *walker) retryNextRound() {
+	w.current.stays.Store(true)
+	w.round.treeChanged.Store(true)
 }
 
+// isMountPoint reports whether a mount is visible on name. It returns false if the check fails.
 func (w *walker) isMountPoint(name string) bool {
-	mounted, _ := w.task.Namespace.IsMountPoint(w.fd(), name)
+	mounted, _ := w.task.Namespace.IsMountPoint(w.currentFD(), name)
 	return mounted
 }
 
-func (w *walker) failed(name string, err error) {
+// handleFailure deals with an error from opening or removing name. In most cases it records a failure
+// and marks the current directory as staying.
+func (w *walker) handleFailure(name string, err error) {
 	if err == unix.ENOENT {
-		w.unsettled.Store(true) // someone else was faster, or the filesystem is wrong
+		// Either another process removed the entry first, or the filesystem lists an entry that it
+		// cannot look up. Another round shows whether the entry is really gone.
+		w.round.treeChanged.Store(true)
 		return
 	}
-	isRoot := w.at.parent == nil
+	isTop := w.isAboveTop()
+	// With EmptyMountedRoot the root is allowed to be a mount point, so that does not explain err.
+	mountIsAllowed := isTop && w.request.EmptyMountedRoot
+	stoppedByMount := err == unix.EXDEV || !mountIsAllowed && w.isMountPoint(name)
 	switch {
-	case err != unix.EXDEV && (isRoot && w.EmptyMountedRoot || !w.isMountPoint(name)):
-		w.fail(w.describe(name).Explain(err))
-	case w.keeping(name) != 0 && !isRoot: // a mount that holds a kept path stays whole
-	case w.Unmounted[w.pathOf(name)]:
-		w.removed(name)
+	case !stoppedByMount:
+		w.removal.addFailure(w.diagnoseEntry(name).Explain(err))
+	case w.keepReason(name) != 0 && !isTop:
+		// A mount that contains a kept path stays with all its contents, and that is not a failure.
+	case w.request.Unmounted[w.pathOf(name)]:
+		// This is a dry run, and a real run would have unmounted and removed this mount point.
+		w.noteRemoved(name)
 		return
 	default:
-		w.fail(w.pathOf(name), w.BoundaryError())
+		w.removal.addFailure(w.pathOf(name), w.request.BoundaryError())
 	}
-	w.at.stays.Store(true)
+	w.current.stays.Store(true)
 }
 
-func (w *walker) describe(name string) diagnose.Entry {
-	e := diagnose.Entry{
-		Task: w.task, Root: w.Root.Path, FSType: w.Root.FSType, Path: w.pathOf(name), Dir: w.fd(), InTree: w.at.parent != nil,
-		OpenPath: func() (int, error) { return w.pinEntry(name) }, KeepDir: w.KeepDir, Unlock: w.Unlock, AfterUnmount: w.AfterUnmount,
+// diagnoseEntry collects what package diagnose needs to explain why name could not be removed.
+func (w *walker) diagnoseEntry(name string) diagnose.Entry {
+	entry := diagnose.Entry{
+		Task:         w.task,
+		Root:         w.request.Root.Path,
+		FSType:       w.request.Root.FSType,
+		Path:         w.pathOf(name),
+		Dir:          w.currentFD(),
+		InTree:       !w.isAboveTop(),
+		OpenPath:     func() (int, error) { return w.openEntryPath(name) },
+		KeepDir:      w.request.KeepDir,
+		Unlock:       w.request.Unlock,
+		AfterUnmount: w.request.AfterUnmount,
 	}
-	if w.at.snapshot != nil {
-		e.Snapshot = w.at.snapshot.path
+	if w.current.snapshot != nil {
+		entry.Snapshot = w.current.snapshot.path
 	}
-	return e
+	return entry
 }

@@ -1,8 +1,6 @@
 package remove
 
 import (
-	"bytes"
-	"io"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -10,124 +8,89 @@ import (
 	"github.com/teardown/teardown/internal/sys"
 )
 
-// A descriptor follows its directory when that is moved out of the tree, and no
-// system call unlinks only "if still below". So a walker checks its place on
-// entering a directory and again every few removals.
+// This file notices when a directory is moved out of the tree while a walker is inside it:
+//
+//	mv /the/root/data /srv/saved
+//
+// The walker's descriptor follows the directory, so the walker would go on deleting in /srv/saved.
+// Linux has no system call that unlinks an entry only if it is still below a given directory. So a
+// walker checks where it is before its first change in a directory that it has entered, and again at
+// intervals. That limits the loss, but cannot rule it out.
+
 const (
-	checkEvery  = 16
-	checkLevels = 64
+	// changesPerCheck is how many changes a walker makes after one call of isStillInTree. It is
+	// therefore the most entries that each walker can delete from a directory that was moved out,
+	// down to a depth of maxCheckedDepth.
+	changesPerCheck = 16
+	// maxCheckedDepth is the greatest depth below the top entry at which isStillInTree follows ".."
+	// all the way up.
+	maxCheckedDepth = 64
 )
 
-var upward = strings.Repeat("../", checkLevels)
+// dotDots is "../../../" and so on. A prefix of it is the relative path to an ancestor.
+var dotDots = strings.Repeat("../", maxCheckedDepth)
 
-func (w *walker) stopped() bool { return w.lost || w.needsInUse.Load() || w.task.Ctx.Err() != nil }
+// stopped reports whether the walker must make no more changes: its directory may have been moved out,
+// the removal needs Request.InUse, or the context has ended.
+func (w *walker) stopped() bool {
+	return w.movedOut || w.removal.needsInUse.Load() || w.task.Ctx.Err() != nil
+}
 
-// mayChange must be true right before each change to the tree.
+// mayChange reports whether the walker may make one more change to the tree. It must be called, and
+// return true, right before each removal or unlock. This is what keeps a destructive system call from
+// starting after the context has ended, or long after a directory was moved out.
 func (w *walker) mayChange() bool {
-	if w.unchecked == 0 && !w.stopped() {
-		if w.unchecked = checkEvery; !w.inPlace() {
-			w.loseWay()
+	if w.changesUntilCheck == 0 && !w.stopped() {
+		w.changesUntilCheck = changesPerCheck
+		if !w.isStillInTree() {
+			w.stopAsMovedOut()
 		}
 	}
-	w.unchecked--
+	w.changesUntilCheck--
 	w.task.NoteProgress()
 	return !w.stopped()
 }
 
-func (w *walker) loseWay() {
-	w.lost = true
+// stopAsMovedOut stops this walker, because it cannot confirm that it is still inside the tree. The
+// next round starts again from the top entry and removes whatever is in the tree then.
+func (w *walker) stopAsMovedOut() {
+	w.movedOut = true
 	w.base.stays.Store(true)
-	w.unsettled.Store(true)
+	w.round.treeChanged.Store(true)
 }
 
-// inPlace reports whether the root still has its name, and going up still leads
-// where the walk came from.
-func (w *walker) inPlace() bool {
-	if w.at.parent == nil {
+// isStillInTree reports whether the current directory still appears to be inside the tree. It checks
+// that the top entry has not been renamed or replaced, and that following ".." from the current
+// directory still arrives at the top entry.
+func (w *walker) isStillInTree() bool {
+	if w.isAboveTop() {
 		return true
 	}
-	if id, err := sys.FileAt(w.rootParent, w.rootName); err != nil || id != w.rootID {
+	top := &w.round.top
+	if id, err := sys.FileAt(top.parentFD, top.name); err != nil || id != top.id {
 		return false
 	}
-	ancestor, levels := w.at, 0
-	for ; ancestor.parent.parent != nil && levels < checkLevels; levels++ {
+	ancestor := w.current
+	depth := 0
+	for !ancestor.isTop() && depth < maxCheckedDepth {
 		ancestor = ancestor.parent
+		depth++
 	}
-	// On a bind mount each ".." costs the kernel a step for every level above it, so
-	// deeper than this only the climb checks.
-	if levels == 0 || ancestor.parent.parent != nil {
+	// Below maxCheckedDepth the ".." check is skipped, because it is too slow on a bind mount (see
+	// climb_linux.go). There only reopenParent notices a move, when the walker climbs back up.
+	tooDeep := !ancestor.isTop()
+	if depth == 0 || tooDeep {
 		return true
 	}
-	id, err := sys.FileAt(w.fd(), upward[:3*levels-1])
+	id, err := sys.FileAt(w.currentFD(), dotDots[:len("../")*depth-1])
 	if err == unix.EACCES {
-		// In a directory that cannot be searched, nothing can be removed either.
-		_, err = sys.FileAt(w.fd(), ".")
+		// Some directory on the way up lacks search permission. If the current directory lacks it, the
+		// walker can safely go on, because the kernel refuses to remove entries from it too.
+		_, err = sys.FileAt(w.currentFD(), ".")
 		return err == unix.EACCES
 	}
 	return err == nil && id == ancestor.id
 }
 
-// reopenParent climbs one level, and checks that it arrives where it left.
-func (w *walker) reopenParent() bool {
-	parent := w.at.parent
-	fd, err := w.openParent()
-	if err != nil {
-		return false
-	}
-	if id, err := sys.FileAt(fd, ""); err != nil || id != parent.id {
-		sys.Close(fd)
-		return false
-	}
-	// Where removals shift the offsets this skips entries; the next round gets them.
-	if _, err := unix.Seek(fd, parent.resume, io.SeekStart); err != nil {
-		parent.listed = true
-	}
-	parent.fd = fd
-	return true
-}
-
-const (
-	// On a bind mount ".." costs the kernel a step for every level above it, which
-	// makes climbing 100,000 levels take minutes. Below a path of this many bytes a
-	// walker comes down again from a directory that it holds instead.
-	deepBytes = 4096
-	// shortcutBytes is how far above the walker that directory is chosen.
-	shortcutBytes = 1024
-)
-
-// A shortcut is an open ancestor. Its path is the first end bytes of the walker's.
-type shortcut struct{ fd, end int }
-
-// openParent opens what should be the parent of the current directory.
-func (w *walker) openParent() (int, error) {
-	if end := len(w.path) - len(w.at.name) - 1; end-w.baseEnd > deepBytes && w.placeShortcut(end) {
-		if pin, err := sys.OpenPathBelow(w.shortcut.fd, string(w.path[w.shortcut.end+1:end])); err == nil {
-			defer sys.Close(pin)
-			return sys.ReopenDir(pin)
-		}
-	}
-	return w.task.Namespace.OpenDirInMount(w.at.fd, "..")
-}
-
-// placeShortcut makes sure that the shortcut is a little above the path that ends at end.
-func (w *walker) placeShortcut(end int) bool {
-	if s := w.shortcut; s != nil && s.end < end && end-s.end <= 2*shortcutBytes {
-		return true
-	}
-	if w.dropShortcut(); w.noShortcuts {
-		return false
-	}
-	end = bytes.LastIndexByte(w.path[:end-shortcutBytes], '/')
-	fd, err := sys.OpenPathBelow(w.baseFD, string(w.path[w.baseEnd+1:end]))
-	if w.noShortcuts = err != nil; err == nil {
-		w.shortcut = &shortcut{fd, end}
-	}
-	return err == nil
-}
-
-func (w *walker) dropShortcut() {
-	if w.shortcut != nil {
-		sys.Close(w.shortcut.fd)
-		w.shortcut = nil
-	}
-}
+// isTop reports whether d is the round's top entry. d must be the top entry or a directory below it.
+func (d *directory) isTop() bool { return d.parent.parent == nil }

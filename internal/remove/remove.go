@@ -1,152 +1,138 @@
-// Package remove deletes a tree without ever entering another mount. It walks by
-// descriptor and asks the kernel at every directory, so it depends on nothing
-// that was checked before.
 package remove
 
 import (
 	"context"
 	"errors"
-	"io/fs"
 	"sync"
 	"sync/atomic"
 	"syscall"
 
-	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// A Request says what to remove. The fields follow cleanup's options.
+// A Request says what to remove. Most fields mirror options of package cleanup.
 type Request struct {
-	Root             rootpath.Root
-	KeepDir          bool
+	// Root is the directory or file to remove.
+	Root rootpath.Root
+	// KeepDir removes the contents of the root, but not the root directory itself.
+	KeepDir bool
+	// EmptyMountedRoot allows the root to be a mount point, and empties the filesystem mounted there.
 	EmptyMountedRoot bool
-	AllowNetwork     bool
-	EmptyDirsOnly    bool
-	Unlock           bool
-	Keep             *rootpath.KeepSet
-	// AfterUnmount says that the tree's mounts have been taken, so one that is met is new.
+	// AllowNetwork allows the root to be on a network or FUSE filesystem.
+	AllowNetwork bool
+	// EmptyDirsOnly removes only directories. Each file stays and is reported as a failure.
+	EmptyDirsOnly bool
+	// Unlock lets the removal clear the modes and flags that forbid deleting an entry.
+	Unlock bool
+	// Keep holds the entries that must not be removed. It must not be nil.
+	Keep *rootpath.KeepSet
+	// AfterUnmount says that the mounts at and below the root have already been unmounted. Errors
+	// then describe a mount that the walk meets as one that arrived during the call.
 	AfterUnmount bool
-	// RootOnly removes the root itself, and fails if it holds anything.
+	// RootOnly removes the root without recursing. The removal fails if the root is a directory that
+	// has entries, or a regular file that has data.
 	RootOnly bool
-	// DryRun reports entries as removed, in the order of a single walker, without
-	// removing them. Unmounted holds the mount points that would be free by then.
-	DryRun    bool
+	// DryRun changes nothing, but reports each entry to OnEvent as if it had been removed. The events
+	// come in depth-first order, with each directory right after its contents.
+	DryRun bool
+	// Unmounted holds the paths of the mount points that a real run would have unmounted first. A dry
+	// run reports these mount points as removed instead of failing on them.
 	Unmounted map[string]bool
 
-	// InUse has the error for each entry that is a mount point in another namespace and is in use
-	// there. While it is nil, the removal ends at the first entry that may be a mount point.
+	// InUse lists, by path, the entries on which another mount namespace has a mount that is in use.
+	// Such an entry stays, and its error from the map is reported.
+	//
+	// A nil map means that the caller has not yet searched the other namespaces, which is expensive.
+	// Run then stops at the first entry that may be a mount point there, and asks for the map.
 	InUse map[string]error
 
-	// OnEvent, if set, is called on Run's goroutine.
+	// OnEvent, if set, is called for each Event, on the goroutine that called Run.
 	OnEvent func(Event)
 }
 
-// An Event is one entry removed or unlocked.
+// An Event reports that the entry at Path was removed or, if Unlocked is set, made deletable.
 type Event struct {
 	Path     string
 	Unlocked bool
 }
 
-// A removal is the state that Run shares with its walkers, which may outlive it.
+// A removal is the state of one call of Run or RunOnDeferred. The walkers use it from worker
+// goroutines, and a walker that is blocked in a system call may still use it after Run has returned.
 type removal struct {
-	Request
-	pool  *worker.Pool
-	kinds []error // that each failure matches
+	request Request
+	pool    *worker.Pool
+	// sentinels are attached to every failure, so that errors.Is finds them.
+	sentinels []error
 
+	// needsInUse is set when a walker meets a possible mount point of another namespace while
+	// request.InUse is nil. Setting it stops all walkers.
 	needsInUse atomic.Bool
 
 	mu       sync.Mutex
-	failures fault.List // of the current round
+	failures fault.List // the failures of the current round only, guarded by mu
 }
 
-// Run carries out a request. It adds no failure only after a walk that found nothing more to remove,
-// or if it needs InUse: then it is to be run again with that.
+// Run removes request.Root and adds whatever goes wrong to failures.
+//
+// Run returns true, and adds no failure, if it stopped early because it needs request.InUse. The
+// caller must then fill in that map and call Run again. If Run returns false and has added no
+// failure, then a final walk of the tree found nothing left to remove.
 func Run(ctx context.Context, pool *worker.Pool, request Request, failures *fault.List) (needsInUse bool) {
-	r := &removal{Request: request, pool: pool}
-	err := pool.RunExclusive(ctx, worker.Work{Name: "remove " + r.Root.Path, ViaMountID: r.Root.ViaMountID}, r.run)
+	r := &removal{request: request, pool: pool}
+	work := worker.Work{Name: "remove " + request.Root.Path, ViaMountID: request.Root.ViaMountID}
+	err := pool.RunExclusive(ctx, work, r.run)
 	if err == nil && r.needsInUse.Load() {
 		return true
 	}
-	r.finish(r.Root.Path, err, failures)
+	r.report(request.Root.Path, err, failures)
 	return false
 }
 
-// RunOnDeferred removes a mount point of the request's tree that still has the leftover's mounts
-// on it, with what it holds beneath them. The kernel then detaches them, in use or not.
-func RunOnDeferred(ctx context.Context, pool *worker.Pool, request Request, leftover mounttree.DeferredMountPoint, failures *fault.List) {
-	request.InUse = map[string]error{} // the caller has looked for holders
-	r := &removal{Request: request, pool: pool, kinds: []error{fault.ErrMountsRemain}}
-	work := worker.Work{Name: "remove", Mount: mounttree.Mount{Path: leftover.Path}}
-	err := pool.RunExclusive(ctx, work, func(t *worker.Task) error { return r.runOnLeftover(t, leftover) })
-	r.finish(leftover.Path, err, failures)
+// RunOnDeferred removes a deferred mount point: a mount point at or below the root whose mounts were
+// not unmounted, because the unmount would have propagated to mounts that must stay. The files
+// hidden under those mounts are removed as in Run. Whatever goes wrong is added to failures.
+//
+// Removing the mount point makes the kernel detach the mounts even if they are in use, so the caller
+// must first check that no process is using them.
+func RunOnDeferred(
+	ctx context.Context, pool *worker.Pool, request Request, deferred mounttree.DeferredMountPoint, failures *fault.List,
+) {
+	request.InUse = map[string]error{} // The caller has already checked for mounts that are in use.
+	r := &removal{request: request, pool: pool, sentinels: []error{fault.ErrMountsRemain}}
+	work := worker.Work{Name: "remove", Mount: mounttree.Mount{Path: deferred.Path}}
+	err := pool.RunExclusive(ctx, work, func(t *worker.Task) error { return r.runOnDeferred(t, deferred) })
+	r.report(deferred.Path, err, failures)
 }
 
-func (r *removal) finish(path string, err error, failures *fault.List) {
+// report adds the failures of the last round to the caller's list. If the removal as a whole ended
+// with an error, report also adds err as a failure for path.
+func (r *removal) report(path string, err error, failures *fault.List) {
 	if err != nil {
-		r.fail(path, err)
+		r.addFailure(path, err)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	failures.Merge(&r.failures)
 }
 
-// fail reports a mount, or a file that was not to be deleted, by its own path. Any other cause is reported once, for all that it stops.
-func (r *removal) fail(path string, cause error) {
+// addFailure records that path could not be removed. Failures with a common cause are grouped, so
+// that a thousand files without permission give one error with a count.
+func (r *removal) addFailure(path string, cause error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	cause = fault.Wrap(cause, r.kinds...)
+	cause = fault.Wrap(cause, r.sentinels...)
 	switch {
 	case fault.Errno(cause) == 0, fault.IsAny(cause, syscall.ENOTEMPTY, rootpath.ErrReplaced, fault.ErrMountBoundary):
+		// These failures are not grouped, because the user needs the path of each mount point and of
+		// each file that the removal refused to delete.
 		r.failures.Add("remove", path, cause)
-	case errors.Is(cause, syscall.EROFS): // path is that of the filesystem or snapshot
+	case errors.Is(cause, syscall.EROFS):
+		// Here path names the read-only filesystem or btrfs snapshot, and each of those gets one error.
 		r.failures.AddGrouped("remove", path, path, cause)
 	default:
 		r.failures.AddGrouped("remove", "", path, cause)
 	}
-}
-
-// No refusal advises unmounting by hand, which can take the host's own mounts along.
-
-// ErrHasData is the refusal for a mount point that is a regular file, and is not empty.
-var ErrHasData = fault.New(syscall.ENOTEMPTY, "it is a file that is not empty",
-	"check the path; if it is right, its data was written while nothing was mounted there, and may be the only copy")
-
-// CheckRoot returns what no unmount will mend, or nil. The root is on a filesystem of that type.
-// The very mount at / is excepted, so that a diskless machine can clean up after itself.
-func (r *Request) CheckRoot(fstype string, onSlash bool) error {
-	switch {
-	case r.EmptyMountedRoot && mounttree.IsKernelInterface(fstype):
-		return fault.New(fs.ErrInvalid, "it is a kernel interface ("+fstype+") and no data disk, so emptying it would change the machine", "check the path")
-	case mounttree.IsNetwork(fstype) && !onSlash && !r.AllowNetwork && !r.Root.Missing:
-		return fault.New(fault.ErrNetworkFilesystem, "it lies on a network or FUSE filesystem ("+fault.Quote(fstype)+")",
-			"pass AllowNetwork to delete on a share")
-	case r.Root.NotDir && (r.KeepDir || r.Root.Followed):
-		return fault.Invalid("it is not a directory")
-	}
-	return nil
-}
-
-// MountedRootError is the refusal for a root that is a mount point.
-func (r *Request) MountedRootError() error {
-	hint := "use Teardown to unmount it, or pass EmptyMountedRoot if it is a disk to be emptied"
-	switch {
-	case r.EmptyMountedRoot:
-		hint = "it cannot be opened to be emptied: check that its server still exports it"
-	case r.AfterUnmount && r.Keep.Paths[r.Root.Path] != 0:
-		hint = "a mount that holds a kept path stays whole; if it is a disk to be emptied of the rest, pass EmptyMountedRoot"
-	case r.AfterUnmount:
-		return r.BoundaryError()
-	}
-	return fault.New(fault.ErrMountBoundary, "it is a mount point", hint)
-}
-
-// BoundaryError is the refusal for a mount below the root.
-func (r *Request) BoundaryError() error {
-	if r.AfterUnmount {
-		return fault.New(fault.ErrMountBoundary, "it has become a mount point during the call", diagnose.StopMounting)
-	}
-	return fault.New(fault.ErrMountBoundary, "it is a mount point", "use Teardown to unmount it, or pass Keep with this path")
 }

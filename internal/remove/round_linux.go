@@ -2,7 +2,6 @@ package remove
 
 import (
 	"cmp"
-	"slices"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -15,14 +14,17 @@ import (
 )
 
 const (
-	// maxRounds ends the contest with a writer that never stops. A listing that
-	// skips every other entry needs only log2(entries) rounds.
+	// maxRounds limits the walks of one removal, so that it ends even if another process never stops
+	// creating files. The limit is ample for filesystems that skip entries when a directory is read
+	// during deletion: skipping every second entry costs only log2(entries) rounds.
 	maxRounds = 1000
-	// maxIdleRounds is for a tree that changes without giving up an entry.
+	// maxIdleRounds limits the consecutive rounds that see the tree change but remove nothing.
 	maxIdleRounds = 8
 )
 
-// errKeepsChanging allows for FUSE and SMB, where a deleted file keeps a name while it is open.
+// errKeepsChanging returns the error for a removal that has reached maxRounds or maxIdleRounds. On a
+// network mount the hint also mentions open files, because on FUSE and SMB a deleted file keeps a
+// directory entry for as long as the file is open.
 func errKeepsChanging(fstype string) error {
 	hint := "stop whatever writes to it"
 	if mounttree.IsNetwork(fstype) {
@@ -31,84 +33,108 @@ func errKeepsChanging(fstype string) error {
 	return fault.New(unix.ENOTEMPTY, "it keeps changing while it is removed", hint)
 }
 
-// A round is one walk of the whole tree. Walking again, rather than remembering
-// what failed or was skipped, keeps memory bounded and makes the last walk a
-// fresh look: only its failures are reported.
+// A round is one walk of the whole tree, shared by all the walkers that take part in it.
+//
+// A removal does not remember which entries failed or were skipped. It walks the tree again instead,
+// which keeps memory bounded. Only the failures of the last round are reported, so the result
+// describes the tree as it was at the end.
 type round struct {
-	*removal
-	task *worker.Task
-	// inCopy is set in a copy of the namespace, where helpers could not follow.
-	inCopy bool
+	removal *removal
+	request *Request // points to removal.request
+	task    *worker.Task
+	// inNamespaceCopy is set if the round runs in a temporary copy of the mount namespace. The round
+	// then starts no helpers, because helper threads run in the caller's namespace.
+	inNamespaceCopy bool
 
-	rootPath   string
-	rootParent int
-	rootName   string
-	rootPin    int
-	rootID     sys.FileID
+	top topEntry
 
-	progress  atomic.Bool
-	unsettled atomic.Bool // the tree changed under a walker
-	helpers   atomic.Int32
+	removedAny  atomic.Bool  // a walker has removed at least one entry
+	treeChanged atomic.Bool  // a walker found an entry added, replaced, moved or already gone
+	helperCount atomic.Int32 // the number of helper walkers that are running
 }
 
-func (r *removal) run(t *worker.Task) error { return r.repeat(t, (*round).walk) }
+// A topEntry is the entry at which a round starts: the root for Run, and the deferred mount point for
+// RunOnDeferred.
+type topEntry struct {
+	path     string
+	parentFD int    // an O_PATH descriptor of the directory that contains the entry
+	name     string // the entry's name in that directory
+	pathFD   int    // an O_PATH descriptor of the entry itself
+	id       sys.FileID
+}
 
-// repeat makes rounds until one finds nothing to do.
-func (r *removal) repeat(t *worker.Task, walk func(*round) error) error {
-	for n, idle := 1, 0; ; n++ {
-		this := &round{removal: r, task: t}
-		if err := walk(this); err != nil || t.Ctx.Err() != nil {
+// run removes the root. It is the function that Run starts on a worker.
+func (r *removal) run(t *worker.Task) error { return r.repeatRounds(t, (*round).walkRoot) }
+
+// repeatRounds calls walk with a new round again and again, until a round neither removes an entry
+// nor sees the tree change. A dry run has only one round. The failures for single entries are left in
+// r.failures, and the returned error is for the removal as a whole.
+func (r *removal) repeatRounds(t *worker.Task, walk func(*round) error) error {
+	idleRounds := 0
+	for rounds := 1; ; rounds++ {
+		current := &round{removal: r, request: &r.request, task: t}
+		if err := walk(current); err != nil || t.Ctx.Err() != nil {
 			return cmp.Or(t.Ctx.Err(), err)
 		}
-		if idle++; this.progress.Load() {
-			idle = 0
+		idleRounds++
+		if current.removedAny.Load() {
+			idleRounds = 0
 		}
-		if r.DryRun || r.needsInUse.Load() || idle > 0 && !this.unsettled.Load() {
+		nothingLeft := idleRounds > 0 && !current.treeChanged.Load()
+		if r.request.DryRun || r.needsInUse.Load() || nothingLeft {
 			return nil
 		}
-		if n == maxRounds || idle == maxIdleRounds {
-			return errKeepsChanging(r.Root.FSType)
+		if rounds == maxRounds || idleRounds == maxIdleRounds {
+			return errKeepsChanging(r.request.Root.FSType)
 		}
+		// Forget this round's failures. The next round finds again those that still apply.
 		r.mu.Lock()
 		r.failures = fault.List{}
 		r.mu.Unlock()
 	}
 }
 
-func (r *round) walk() error {
-	parent, root, err := r.Root.Open(r.task)
+// walkRoot opens the root and walks it once. Root.Open fails if the root's path now leads to a
+// different directory than the one that was resolved. A root that no longer exists is a success.
+func (r *round) walkRoot() error {
+	parentFD, rootFD, err := r.request.Root.Open(r.task)
 	if err == unix.EXDEV {
-		return r.atMountedRoot()
+		return r.handleMountedRoot()
 	} else if err != nil {
 		return unlessMissing(err)
 	}
-	defer sys.Close(parent)
-	defer sys.Close(root)
-	return r.walkFrom(r.Root.Path, parent, root)
+	defer sys.Close(parentFD)
+	defer sys.Close(rootFD)
+	return r.walkFrom(r.request.Root.Path, parentFD, rootFD)
 }
 
-// walkFrom removes the pinned entry at path, which is the root or a mount point below it.
-func (r *round) walkFrom(path string, parent, root int) (err error) {
-	_, name := mounttree.Split(path)
-	r.rootPath, r.rootParent, r.rootName, r.rootPin = path, parent, name, root
-	if r.rootID, err = sys.FileAt(root, ""); err != nil {
+// walkFrom makes the entry at path the round's top entry, and removes or empties that entry. pathFD
+// and parentFD are O_PATH descriptors of the entry and of the directory that contains it.
+func (r *round) walkFrom(path string, parentFD, pathFD int) error {
+	id, err := sys.FileAt(pathFD, "")
+	if err != nil {
 		return unlessMissing(err)
 	}
-	if r.rootID == r.task.Namespace.ID.Root.File {
-		return rootpath.ErrSlash // a mount that did not say so when it was resolved
+	// Refuse a bind mount of "/". rootpath.Resolve makes the same check, but cannot make it for the
+	// root directory of a network mount, which Resolve never stats.
+	if id == r.task.Namespace.ID.Root.File {
+		return rootpath.ErrSlash
 	}
-	w := r.newRootWalker()
+	_, name := mounttree.Split(path)
+	r.top = topEntry{path: path, parentFD: parentFD, name: name, pathFD: pathFD, id: id}
+	w := r.newTopWalker()
 	switch {
-	case r.KeepDir && path == r.Root.Path:
-		w.empty(name, root)
-	case r.RootOnly:
-		w.removeAlone(name)
+	case r.request.KeepDir && path == r.request.Root.Path:
+		w.removeContents(name, pathFD)
+	case r.request.RootOnly:
+		w.removeIfNoData(name)
 	default:
 		w.removeTree(name)
 	}
 	return nil
 }
 
+// unlessMissing returns err, or nil if err is ENOENT. An entry that is already gone needs no removal.
 func unlessMissing(err error) error {
 	if err == unix.ENOENT {
 		return nil
@@ -116,71 +142,17 @@ func unlessMissing(err error) error {
 	return err
 }
 
-func (r *round) atMountedRoot() error {
-	if !r.Unmounted[r.Root.Path] {
-		return r.MountedRootError()
+// handleMountedRoot returns the error for a root that has a mount on it. If this is a dry run and a
+// real run would have unmounted the root, it returns nil and reports what would be removed.
+func (r *round) handleMountedRoot() error {
+	if !r.request.Unmounted[r.request.Root.Path] {
+		return r.request.MountedRootError()
 	}
-	if !r.KeepDir {
-		r.emit(Event{Path: r.Root.Path})
+	if !r.request.KeepDir {
+		r.emit(Event{Path: r.request.Root.Path})
 	}
 	return nil
 }
 
-func (r *round) emit(event Event) { r.task.RunOnCaller(func() { r.OnEvent(event) }) }
-
-// maxHelpers is not tied to the cores, because rmdir mostly waits for the disk. On
-// two cores 15 were no faster. Each walker holds at most seven descriptors.
-const maxHelpers = 7
-
-// allHelpers bounds the threads that concurrent removals add to the process.
-var allHelpers = make(chan struct{}, 16)
-
-// recruit starts a helper on the current directory if subdirectories are waiting.
-func (w *walker) recruit() {
-	d := w.at
-	d.mu.Lock()
-	waiting := len(d.subdirs)
-	d.mu.Unlock()
-	if waiting == 0 || w.DryRun || w.inCopy || !w.hire() {
-		return
-	}
-	fd, err := sys.Dup(d.fd)
-	if err != nil {
-		w.dismiss()
-		return
-	}
-	helper := w.newWalker(d, fd, slices.Clone(w.path))
-	d.helpers.Add(1)
-	w.pool.Go(helper.help)
-}
-
-// help leaves the work to the walker that recruited it if it is not in the view.
-func (w *walker) help(viewErr error) {
-	defer w.base.helpers.Done()
-	defer w.dismiss()
-	defer sys.Close(w.baseFD)
-	for viewErr == nil && !w.stopped() {
-		name, ok := w.base.next()
-		if !ok {
-			return
-		}
-		w.removeTree(name)
-	}
-}
-
-func (r *round) hire() bool {
-	if r.helpers.Add(1) <= maxHelpers {
-		select {
-		case allHelpers <- struct{}{}:
-			return true
-		default:
-		}
-	}
-	r.helpers.Add(-1)
-	return false
-}
-
-func (r *round) dismiss() {
-	<-allHelpers
-	r.helpers.Add(-1)
-}
+// emit passes an event to Request.OnEvent, on the goroutine that called Run.
+func (r *round) emit(event Event) { r.task.RunOnCaller(func() { r.request.OnEvent(event) }) }

@@ -11,6 +11,6 @@ import (
 
 func (*removal) run(*worker.Task) error { return errors.ErrUnsupported }
 
-func (*removal) runOnLeftover(*worker.Task, mounttree.DeferredMountPoint) error {
+func (*removal) runOnDeferred(*worker.Task, mounttree.DeferredMountPoint) error {
 	return errors.ErrUnsupported
 }

@@ -6,91 +6,126 @@ import (
 	"github.com/teardown/teardown/internal/sys"
 )
 
-func isLocked(err error) bool { return err == unix.EACCES || err == unix.EPERM || err == unix.EROFS }
+// This file implements Request.Unlock. A lock here is a setting that forbids deletion: a directory
+// mode that denies the owner access, the immutable or append-only flag (chattr +i, chattr +a), or the
+// read-only flag of a btrfs subvolume. A lock is cleared only after a system call has failed.
 
-// unlocking runs a step on name and, if the caller asked for it, lifts one lock
-// after another for as long as a lock is what stops the step.
-func (w *walker) unlocking(name string, step func() error) error {
-	const locks = 5 // the mode and the flags, of the directory and of the entry, and a snapshot around them
+// mayBeLocked reports whether err is one of the errors that a lock can cause.
+func mayBeLocked(err error) bool { return err == unix.EACCES || err == unix.EPERM || err == unix.EROFS }
+
+// withUnlock calls step, which opens or removes the entry name, and returns the last error of step.
+// With Request.Unlock, each time that step fails in a way that a lock can cause, withUnlock clears one
+// lock and calls step again.
+func (w *walker) withUnlock(name string, step func() error) error {
+	// Five locks can apply to one entry: the entry's mode and flags, the mode and flags of the
+	// directory that contains the entry, and a read-only subvolume around both.
+	const maxLocks = 5
 	err := step()
-	for n := 0; n < locks && isLocked(err) && w.Unlock && !w.DryRun && w.unlockOne(name, err); n++ {
+	if !w.request.Unlock || w.request.DryRun {
+		return err
+	}
+	for range maxLocks {
+		if !mayBeLocked(err) || !w.clearOneLock(name, err) {
+			break
+		}
 		err = step()
 	}
 	return err
 }
 
-func (w *walker) unlockOne(name string, err error) bool {
+// clearOneLock clears one lock that may have caused err for the entry name, and reports whether it
+// changed anything.
+func (w *walker) clearOneLock(name string, err error) bool {
 	if !w.mayChange() {
 		return false
 	}
 	if err == unix.EROFS {
 		return w.unlockSnapshot()
 	}
-	if inTree := w.at.parent != nil; inTree && w.unlock(w.fd(), string(w.path)) {
+	// Try the current directory before the entry, but never change the directory that contains the top
+	// entry, because that directory is outside the tree.
+	if !w.isAboveTop() && w.unlockInode(w.currentFD(), string(w.path)) {
 		return true
 	}
-	pin, err := w.pinEntry(name)
+	pathFD, err := w.openEntryPath(name)
 	if err != nil {
 		return false
 	}
-	defer sys.Close(pin)
-	return w.unlock(pin, w.pathOf(name))
+	defer sys.Close(pathFD)
+	return w.unlockInode(pathFD, w.pathOf(name))
 }
 
-func (w *walker) pinEntry(name string) (int, error) {
-	if w.at.parent == nil {
-		return sys.Dup(w.rootPin)
+// openEntryPath returns a new O_PATH descriptor of the entry name in the current directory. It fails
+// with EXDEV on a mount point below the top entry, so that nothing on another mount is unlocked.
+func (w *walker) openEntryPath(name string) (int, error) {
+	if w.isAboveTop() {
+		return sys.Dup(w.round.top.pathFD)
 	}
-	return w.task.Namespace.OpenPathInMount(w.fd(), name)
+	return w.task.Namespace.OpenPathInMount(w.currentFD(), name)
 }
 
-func (w *walker) unlock(fd int, path string) bool {
-	return w.unlocked(path, w.task.Namespace.ClearLockFlags(fd) || w.task.Namespace.GrantOwnerAccess(fd))
-}
-
-func (w *walker) unlocked(path string, changed bool) bool {
-	if changed && w.OnEvent != nil {
-		w.emit(Event{Path: path, Unlocked: true})
+// unlockInode clears the immutable and append-only flags of fd. If that changes nothing and fd is a
+// directory, it gives the owner full access instead. It reports whether it changed anything.
+func (w *walker) unlockInode(fd int, path string) bool {
+	changed := w.task.Namespace.ClearLockFlags(fd) || w.task.Namespace.GrantOwnerAccess(fd)
+	if changed {
+		w.noteUnlocked(path)
 	}
 	return changed
 }
 
-// A snapshot is a btrfs subvolume of the tree that was read-only when the walk entered it.
-// The lock is on its top directory, and stops removals at any depth.
-type snapshot struct {
-	top  *directory
-	path string
-}
-
-// noteSnapshot is called on entering a directory.
-func (w *walker) noteSnapshot() {
-	switch d := w.at; {
-	case w.Root.FSType != "btrfs":
-	case d.id.Inode != sys.SubvolumeInode:
-		d.snapshot = d.parent.snapshot
-	case sys.IsReadOnlySubvolume(d.fd):
-		d.snapshot = &snapshot{d, string(w.path)}
+func (w *walker) noteUnlocked(path string) {
+	if w.request.OnEvent != nil {
+		w.round.emit(Event{Path: path, Unlocked: true})
 	}
 }
 
-// unlockSnapshot climbs to the top, since the walk keeps only a few levels open.
+// A snapshot is a btrfs subvolume in the tree that was read-only when the walk entered it. The
+// read-only flag prevents removals at any depth, but is cleared on the subvolume's top directory.
+type snapshot struct {
+	dir  *directory // the subvolume's top directory
+	path string     // the path of dir
+}
+
+// recordSnapshot records which read-only btrfs subvolume, if any, contains the directory that the
+// walker has just entered. A subvolume that begins above the top entry is never recorded, and is
+// therefore never made writable.
+func (w *walker) recordSnapshot() {
+	dir := w.current
+	switch {
+	case w.request.Root.FSType != "btrfs":
+	case dir.id.Inode != sys.SubvolumeInode: // An ordinary directory is in its parent's subvolume.
+		dir.snapshot = dir.parent.snapshot
+	case sys.IsReadOnlySubvolume(dir.fd):
+		dir.snapshot = &snapshot{dir: dir, path: string(w.path)}
+	}
+}
+
+// unlockSnapshot makes the read-only subvolume that contains the current directory writable, and
+// reports whether it changed anything. It reaches the subvolume's top directory through "..", because
+// the walker may have closed that directory.
 func (w *walker) unlockSnapshot() bool {
-	s := w.at.snapshot
-	if s == nil {
+	subvolume := w.current.snapshot
+	if subvolume == nil {
 		return false
 	}
-	fd, err := sys.Dup(w.fd())
-	for d := w.at; d != s.top && err == nil; d = d.parent {
-		below := fd
-		fd, err = w.task.Namespace.OpenDirInMount(below, "..")
-		sys.Close(below)
+	fd, err := sys.Dup(w.currentFD())
+	for dir := w.current; dir != subvolume.dir && err == nil; dir = dir.parent {
+		childFD := fd
+		fd, err = w.task.Namespace.OpenDirInMount(childFD, "..")
+		sys.Close(childFD)
 	}
 	if err != nil {
 		return false
 	}
 	defer sys.Close(fd)
-	if id, err := sys.FileAt(fd, ""); err != nil || id != s.top.id { // moved out since
+	// If a directory has been moved meanwhile, ".." may have led to a subvolume outside the tree.
+	if id, err := sys.FileAt(fd, ""); err != nil || id != subvolume.dir.id {
 		return false
 	}
-	return w.unlocked(s.path, sys.MakeSubvolumeWritable(fd))
+	changed := sys.MakeSubvolumeWritable(fd)
+	if changed {
+		w.noteUnlocked(subvolume.path)
+	}
+	return changed
 }

@@ -10,144 +10,191 @@ import (
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/sys"
+	"github.com/teardown/teardown/internal/worker"
 )
 
 const (
-	// openLevels is how many directories a walker keeps open. It climbs back to the
-	// others through "..", so depth costs no descriptors.
+	// openLevels is how many of its innermost directories a walker keeps open. The walker closes the
+	// directories above those and reopens them on the way back up, so that a tree of any depth needs
+	// only a fixed number of descriptors.
 	openLevels = 3
+	// batchBytes is the size of the buffer for one getdents call.
 	batchBytes = 32 << 10
-	closed     = -1
+	// closedFD is the value of directory.fd while the directory is not open.
+	closedFD = -1
 )
 
-// A directory is one level of the walk. Helpers share those above their own.
+// A directory is a directory that a walker has entered and not yet left. The parent links form the
+// walker's stack. A helper's stack continues into the stack of the walker that started the helper.
 type directory struct {
-	parent    *directory
-	name      string
-	id        sys.FileID
-	holdsKept bool
-	snapshot  *snapshot // the one that it lies in, or nil
+	parent       *directory // nil only for the directory that contains the round's top entry
+	name         string     // the directory's name in parent
+	id           sys.FileID // the device and inode number that the directory had when it was entered
+	containsKept bool       // Keep.Paths may have paths below this directory
+	snapshot     *snapshot  // the read-only btrfs subvolume that the directory is in, or nil
 
-	// These belong to the walker that entered the directory.
-	fd     int
-	resume int64
-	listed bool
+	// Only the walker that entered the directory uses these three fields, so they need no lock.
+	fd           int   // open for reading, or closedFD
+	resumeOffset int64 // where to continue reading entries after the directory is reopened
+	fullyRead    bool  // there are no more entries to read in this round
 
 	mu      sync.Mutex
-	subdirs []string // of the last batch, still to be removed
-	helpers sync.WaitGroup
-	stays   atomic.Bool // something in it is kept, or has failed and been reported
+	subdirs []string // the queue of possible subdirectories that are still to be removed, guarded by mu
+
+	helpers sync.WaitGroup // counts the helpers that take work from subdirs
+	// stays is set if this round must not try to remove the directory, for example because an entry in
+	// it is kept or could not be removed. A failure deep in the tree is then reported once, and not
+	// again as ENOTEMPTY for every directory above it.
+	stays atomic.Bool
 }
 
-func (d *directory) next() (name string, ok bool) {
+// takeSubdir takes the next name from the queue of subdirectories. ok is false if the queue is empty.
+func (d *directory) takeSubdir() (name string, ok bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if ok = len(d.subdirs) > 0; ok {
-		name, d.subdirs = d.subdirs[0], d.subdirs[1:]
+	ok = len(d.subdirs) > 0
+	if ok {
+		name = d.subdirs[0]
+		d.subdirs = d.subdirs[1:]
 	}
 	if len(d.subdirs) == 0 {
-		d.subdirs = nil
+		d.subdirs = nil // Let the garbage collector free the queue's array.
 	}
 	return name, ok
 }
 
-// A walker removes entries of one directory, its base, depth first.
+// A walker removes entries of one directory, called its base, together with everything below those
+// entries. It works depth first and without recursion. Only one goroutine uses each walker.
 type walker struct {
-	*round
-	base   *directory
-	baseFD int
-	at     *directory
-	path   []byte // of at, without a trailing slash
-	buffer []byte
+	// These four fields are the same for all walkers of a round.
+	request *Request
+	task    *worker.Task
+	removal *removal
+	round   *round
 
-	baseEnd     int // the length of the base's path
-	shortcut    *shortcut
-	noShortcuts bool // one could not be opened
+	base        *directory
+	baseFD      int // this walker's descriptor of base
+	basePathLen int // path[:basePathLen] is the path of base
 
-	unchecked int  // removals that may be made before at's place is checked again
-	lost      bool // at is no longer where it was entered
+	current *directory // the directory that the walker is in: base, or a directory below base
+	path    []byte     // the path of current, without a trailing slash
+	buffer  []byte     // the buffer for getdents, allocated on first use
+
+	shortcut       *shortcut // an open ancestor for climbing out of a very deep tree, or nil
+	shortcutFailed bool      // opening a shortcut has failed, so the walker does not try again
+
+	changesUntilCheck int  // how many more changes mayChange allows before it calls isStillInTree
+	movedOut          bool // current may have been moved out of the tree, so the walker has stopped
 }
 
-// newRootWalker starts in the root's parent, the only directory without a parent of its own.
-func (r *round) newRootWalker() *walker {
-	base := &directory{holdsKept: len(r.Keep.Paths) > 0}
-	path, _ := mounttree.Split(r.rootPath)
-	return r.newWalker(base, r.rootParent, []byte(strings.TrimSuffix(path, "/")))
+// newTopWalker returns the first walker of a round. Its base is the directory that contains the top
+// entry.
+func (r *round) newTopWalker() *walker {
+	base := &directory{containsKept: len(r.request.Keep.Paths) > 0}
+	path, _ := mounttree.Split(r.top.path)
+	return r.newWalker(base, r.top.parentFD, []byte(strings.TrimSuffix(path, "/")))
 }
 
-func (r *round) newWalker(base *directory, fd int, path []byte) *walker {
-	return &walker{round: r, base: base, baseFD: fd, baseEnd: len(path), at: base, path: path}
+func (r *round) newWalker(base *directory, baseFD int, path []byte) *walker {
+	return &walker{
+		request:     r.request,
+		task:        r.task,
+		removal:     r.removal,
+		round:       r,
+		base:        base,
+		baseFD:      baseFD,
+		basePathLen: len(path),
+		current:     base,
+		path:        path,
+	}
 }
 
-func (w *walker) fd() int {
-	if w.at == w.base {
+// currentFD returns this walker's descriptor of the current directory.
+func (w *walker) currentFD() int {
+	if w.current == w.base {
 		return w.baseFD
 	}
-	return w.at.fd
+	return w.current.fd
 }
 
+// isAboveTop reports whether the current directory is the one that contains the round's top entry.
+// That directory is outside the tree being removed, and the walker touches no other entry in it.
+func (w *walker) isAboveTop() bool { return w.current.parent == nil }
+
+// pathOf returns the path of the entry name in the current directory.
 func (w *walker) pathOf(name string) string { return string(w.path) + "/" + name }
 
-// keeping looks up an entry of the current directory: by its path, which also covers
-// one that was made after the kept paths were traced, and by the directory's identity.
-func (w *walker) keeping(name string) rootpath.KeepReason {
-	need := w.Keep.Entries[rootpath.Entry{Dir: w.at.id, Name: name}]
-	if w.at.holdsKept {
-		need |= w.Keep.Paths[w.pathOf(name)]
+// keepReason returns why the entry name in the current directory must stay, or 0 if it may be removed.
+//
+// The entry is looked up in two ways. The lookup by the directory's device and inode number works
+// through whichever path the directory was reached. The lookup by path also finds a kept entry that
+// was created after the kept paths were resolved.
+func (w *walker) keepReason(name string) rootpath.KeepReason {
+	reason := w.request.Keep.Entries[rootpath.Entry{Dir: w.current.id, Name: name}]
+	if w.current.containsKept {
+		reason |= w.request.Keep.Paths[w.pathOf(name)]
 	}
-	return need
+	return reason
 }
 
-// removeTree removes an entry of the base, whatever it is.
+// removeTree removes the entry name of the base directory, with all its contents if it is a directory.
 func (w *walker) removeTree(name string) {
-	w.enter(name)
-	w.finish()
+	w.removeOrEnter(name)
+	w.walkUntilBase()
 }
 
-// empty removes all that the pinned directory holds.
-func (w *walker) empty(name string, pin int) {
+// removeContents removes everything in the directory name, but leaves that directory in place. pathFD
+// is an O_PATH descriptor of the directory.
+func (w *walker) removeContents(name string, pathFD int) {
 	var fd int
-	err := w.unlocking(name, func() (err error) {
-		fd, err = sys.ReopenDir(pin)
+	err := w.withUnlock(name, func() (err error) {
+		fd, err = sys.ReopenDir(pathFD)
 		return err
 	})
 	if err != nil {
-		w.failed(name, err)
+		w.handleFailure(name, err)
 	} else if w.descend(name, fd) {
-		w.at.stays.Store(true)
-		w.finish()
+		w.current.stays.Store(true)
+		w.walkUntilBase()
 	}
 }
 
-// finish works until the walker is back at its base.
-func (w *walker) finish() {
-	for w.at != w.base {
+// walkUntilBase is the main loop of the walk. In each directory it alternates between reading a batch
+// of entries and removing the subdirectories of that batch, and leaves the directory when no entries
+// remain. It returns when the walker is back in its base directory.
+func (w *walker) walkUntilBase() {
+	for w.current != w.base {
 		if w.stopped() {
 			w.abandon()
-		} else if name, ok := w.at.next(); ok {
-			w.recruit()
-			w.enter(name)
-		} else if !w.at.listed {
-			w.readBatch()
+		} else if name, ok := w.current.takeSubdir(); ok {
+			w.maybeStartHelper()
+			w.removeOrEnter(name)
+		} else if !w.current.fullyRead {
+			w.processBatch()
 		} else {
 			w.leave()
 		}
 	}
 }
 
-// enter removes name if that takes one step, and otherwise descends into it.
-func (w *walker) enter(name string) {
-	mayGo := w.keeping(name) == 0
-	if mayGo && w.isInUseElsewhere(name) {
+// removeOrEnter removes the entry name if it is a file or an empty directory. If it is any other
+// directory, removeOrEnter makes it the current directory, for walkUntilBase to empty.
+func (w *walker) removeOrEnter(name string) {
+	removable := w.keepReason(name) == 0
+	// Check before entering, so that a directory which stays for another namespace keeps its contents.
+	if removable && w.skipIfInUseElsewhere(name) {
 		return
 	}
-	// An empty directory may be the source of a kept bind, and only descend tells that.
-	if mayGo && len(w.Keep.Files) == 0 && w.removedIfEmpty(name) {
+	// Try rmdir first, unless some directories are kept by inode number. This directory could then be
+	// the empty source of a kept bind mount, and only descend compares inode numbers.
+	if removable && len(w.request.Keep.Files) == 0 && w.tryRmdir(name) {
 		return
 	}
+	// This open is what keeps the walk out of other mounts. It fails with EXDEV if name is a mount
+	// point, even for a bind mount from the same disk, and with ENOTDIR if name is a symlink.
 	var fd int
-	err := w.unlocking(name, func() (err error) {
-		fd, err = w.task.Namespace.OpenDirInMount(w.fd(), name)
+	err := w.withUnlock(name, func() (err error) {
+		fd, err = w.task.Namespace.OpenDirInMount(w.currentFD(), name)
 		return err
 	})
 	switch err {
@@ -156,53 +203,72 @@ func (w *walker) enter(name string) {
 	case unix.ENOTDIR:
 		w.removeFile(name)
 	default:
-		w.failed(name, err)
+		w.handleFailure(name, err)
 	}
 }
 
+// descend makes the subdirectory name, which is open as fd, the current directory, and reports whether
+// it did. It takes ownership of fd in either case.
 func (w *walker) descend(name string, fd int) bool {
 	id, err := sys.FileAt(fd, "")
 	if err != nil {
 		sys.Close(fd)
-		w.failed(name, err)
+		w.handleFailure(name, err)
 		return false
 	}
-	if w.Keep.Files[id] != 0 && w.at.parent != nil { // a kept directory under another name
+	// Do not enter a kept directory that appears here under another name, because it was renamed or is
+	// the source of a kept bind mount. The top entry is exempt: a root that is to be emptied can be in
+	// Keep.Files to protect it from the removal of other roots.
+	if w.request.Keep.Files[id] != 0 && !w.isAboveTop() {
 		sys.Close(fd)
-		w.at.stays.Store(true)
+		w.current.stays.Store(true)
 		return false
 	}
-	w.at = &directory{parent: w.at, name: name, id: id, fd: fd, holdsKept: w.keeping(name)&rootpath.OnKeptPath != 0}
+	containsKept := w.keepReason(name)&rootpath.OnKeptPath != 0
+	w.current = &directory{parent: w.current, name: name, id: id, fd: fd, containsKept: containsKept}
 	w.path = append(append(w.path, '/'), name...)
-	w.unchecked = 0
-	w.noteSnapshot()
-
-	above := w.at
-	for level := 0; level < openLevels && above != w.base; level++ {
-		above = above.parent
-	}
-	if above != w.base && above.fd != closed {
-		sys.Close(above.fd)
-		above.fd = closed
-	}
+	w.changesUntilCheck = 0
+	w.recordSnapshot()
+	w.closeDistantAncestor()
 	return true
 }
 
-func (w *walker) readBatch() {
+// closeDistantAncestor closes the directory that is openLevels levels above the current directory. The
+// base directory always stays open.
+func (w *walker) closeDistantAncestor() {
+	ancestor := w.current
+	for level := 0; level < openLevels && ancestor != w.base; level++ {
+		ancestor = ancestor.parent
+	}
+	if ancestor != w.base && ancestor.fd != closedFD {
+		sys.Close(ancestor.fd)
+		ancestor.fd = closedFD
+	}
+}
+
+// processBatch reads the next batch of entries from the current directory. It removes the files at
+// once and queues the entries that may be directories. Working in batches bounds the memory that a
+// huge directory needs.
+func (w *walker) processBatch() {
 	if w.buffer == nil {
 		w.buffer = make([]byte, batchBytes)
 	}
-	batch, err := sys.ReadBatch(w.at.fd, w.buffer)
+	dir := w.current
+	batch, err := sys.ReadBatch(dir.fd, w.buffer)
 	w.task.NoteProgress()
-	if w.at.listed = len(batch) == 0; err != nil && err != unix.ENOENT {
-		w.at.stays.Store(true)
-		w.fail(string(w.path), err)
+	dir.fullyRead = len(batch) == 0
+	if err != nil && err != unix.ENOENT { // ENOENT means that the directory has already been removed.
+		dir.stays.Store(true)
+		w.removal.addFailure(string(w.path), err)
 	}
 	var subdirs []string
 	for entry := range batch.Entries() {
-		switch w.at.resume = entry.Next; {
-		case w.keeping(entry.Name)&(rootpath.KeptWhole|rootpath.NotEntered) != 0:
-			w.at.stays.Store(true)
+		dir.resumeOffset = entry.Next
+		switch {
+		case w.keepReason(entry.Name)&(rootpath.KeptWhole|rootpath.NotEntered) != 0:
+			// This case must come before IsDot. The keep set marks the entry "." of a directory
+			// that may be emptied but must itself stay.
+			dir.stays.Store(true)
 		case entry.IsDot():
 		case entry.MayBeDir():
 			subdirs = append(subdirs, entry.Name)
@@ -210,47 +276,52 @@ func (w *walker) readBatch() {
 			w.removeFile(entry.Name)
 		}
 	}
-	w.at.mu.Lock()
-	defer w.at.mu.Unlock()
-	w.at.subdirs = subdirs
+	dir.mu.Lock()
+	defer dir.mu.Unlock()
+	dir.subdirs = subdirs
 }
 
-// leave climbs out of a finished directory, and removes it unless it stays.
+// leave waits for the helpers in the current directory, moves up to the parent, and removes the
+// directory that it has left, unless that directory is marked as staying.
 func (w *walker) leave() {
-	left := w.at
+	left := w.current
 	left.helpers.Wait()
-	if left.parent != w.base && left.parent.fd == closed && !w.reopenParent() {
-		w.loseWay()
+	parentIsClosed := left.parent != w.base && left.parent.fd == closedFD
+	if parentIsClosed && !w.reopenParent() {
+		w.stopAsMovedOut()
 		return
 	}
 	w.pop()
-	// The descriptor outlasts the rmdir, so that the inode is freed by the close,
-	// outside the parent's lock.
+	// Close the directory only after the rmdir. The kernel then frees the inode during the close, and
+	// not during the rmdir, which holds the lock on the parent that other walkers need.
 	defer sys.Close(left.fd)
 	if left.stays.Load() {
-		w.at.stays.Store(true)
+		w.current.stays.Store(true)
 	} else {
-		w.removeEmptied(left.name)
+		w.removeEmptiedDir(left.name)
 	}
 }
 
+// pop makes the parent the current directory. The caller must close the directory that pop leaves.
 func (w *walker) pop() {
-	w.path = w.path[:len(w.path)-len(w.at.name)-1]
-	w.at = w.at.parent
-	if w.shortcut != nil && len(w.path) <= w.shortcut.end {
-		w.dropShortcut()
+	w.path = w.path[:len(w.path)-len(w.current.name)-1]
+	w.current = w.current.parent
+	if w.shortcut != nil && len(w.path) <= w.shortcut.pathLen {
+		w.closeShortcut()
 	}
 }
 
-// abandon gives up the current directory without touching it.
+// abandon moves up to the parent without removing anything more. A walker that has stopped calls it
+// for each level, in order to close its descriptors.
 func (w *walker) abandon() {
+	// Empty the queue first, so that the helpers in this directory run out of work.
 	for ok := true; ok; {
-		_, ok = w.at.next()
+		_, ok = w.current.takeSubdir()
 	}
-	w.at.helpers.Wait()
-	if w.at.fd != closed {
-		sys.Close(w.at.fd)
+	w.current.helpers.Wait()
+	if w.current.fd != closedFD {
+		sys.Close(w.current.fd)
 	}
 	w.pop()
-	w.at.stays.Store(true)
+	w.current.stays.Store(true)
 }
