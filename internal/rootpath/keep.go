@@ -8,83 +8,98 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// A KeepReason says why a place has to stay. It is a set of these bits, and 0 for a place that may go.
+// A KeepReason is a set of bits that say why an entry must not be removed. It is 0 for an entry that
+// may be removed.
 type KeepReason int
 
 const (
-	// OnKeptPath is on the way to something that stays: a directory, a mount point or a symlink.
+	// OnKeptPath marks a directory, mount point or symlink that a kept path leads through. The entry
+	// stays, but the other contents of such a directory may be removed.
 	OnKeptPath KeepReason = 1 << iota
-	// KeptWhole is kept, with all that it holds.
+	// KeptWhole marks an entry that stays with all its contents.
 	KeptWhole
-	// NotEntered is not entered by the removal of a root around it, as the root of another target is not.
+	// NotEntered marks an entry that the removal of an enclosing root must skip. For example, if one
+	// call removes /a and only empties /a/b, then the removal of /a must not enter or remove /a/b.
 	NotEntered
 )
 
-// A KeepSet is all that has to stay for some paths to lead to the same data afterwards.
+// A KeepSet lists everything that must stay so that the kept paths lead to the same data after a
+// removal. It has three indexes, because one file can be reached under several paths.
 type KeepSet struct {
-	// Paths has the places by their real paths, and by the path of each root that they lie in.
+	// Paths is indexed by path, with symlinks resolved. If a kept path reaches a root under a different
+	// path, as through a bind mount, its entries are also listed under the root's own path.
 	Paths map[string]KeepReason
-	// Entries knows them under the names that their directories list, by whichever path those are seen.
+	// Entries is indexed by parent directory and name, so it matches through any path to the parent.
 	Entries map[Entry]KeepReason
-	// Files knows the ends under any name: after a rename, or as the source of a bind.
+	// Files is indexed by the device and inode number of the files that the kept paths end at. It
+	// matches such a file after a rename, and matches the source directory of a kept bind mount.
 	Files map[sys.FileID]KeepReason
 }
 
-// An Entry is one name in one directory.
+// An Entry identifies a directory entry by its name and the directory that contains it.
 type Entry struct {
 	Dir  sys.FileID
 	Name string
 }
 
-// A KeptPath is one path to follow, and where it has last led.
+// A KeptPath is one path to keep. The caller sets Absolute and Reason, and each call of KeepSet.Resolve
+// sets the other fields. The target of a kept path is the file that the path leads to when all symlinks
+// are followed.
 type KeptPath struct {
 	Absolute string
-	Reason   KeepReason // of its end
+	Reason   KeepReason // the reason to record for the target's directory entry
 
-	// RealPath is the real path of its last element, be that a symlink.
+	// RealPath is Absolute with the symlinks resolved in all elements but the last.
 	RealPath string
-	// TargetPaths has every path of the place where it ends, and Files that place after the
-	// directories above it. The last of those is zero if the end is missing, or is the root of a share.
+	// TargetPaths holds the target's path without symlinks, followed by the target's path under each
+	// root that contains it. TargetPaths is empty if there is no target, as in a symlink loop.
 	TargetPaths []string
-	Files       []sys.FileID
+	// Files identifies the directories between "/" and the target, outermost first, and then the target.
+	// The last element is zero if the target is missing or is the root directory of a network mount.
+	Files []sys.FileID
 }
 
-// TargetFile identifies the place where the trail ends, or is zero.
-func (t *KeptPath) TargetFile() (end sys.FileID) {
-	if len(t.TargetPaths) > 0 && len(t.Files) > 0 {
-		end = t.Files[len(t.Files)-1]
+// TargetFile returns the device and inode number of the file that the path leads to, or zero if they
+// are unknown.
+func (p *KeptPath) TargetFile() (target sys.FileID) {
+	if len(p.TargetPaths) > 0 && len(p.Files) > 0 {
+		target = p.Files[len(p.Files)-1]
 	}
-	return end
+	return target
 }
 
-// NewKeepSet returns a route on which nothing stays.
+// NewKeepSet returns an empty KeepSet.
 func NewKeepSet() *KeepSet {
-	return &KeepSet{map[string]KeepReason{}, map[Entry]KeepReason{}, map[sys.FileID]KeepReason{}}
+	return &KeepSet{Paths: map[string]KeepReason{}, Entries: map[Entry]KeepReason{}, Files: map[sys.FileID]KeepReason{}}
 }
 
-// Add notes that the place at path stays, and so the directories above it.
-func (r *KeepSet) Add(need KeepReason, paths ...string) {
+// Add records the reason for each of the paths, and marks every directory above them as OnKeptPath.
+func (s *KeepSet) Add(reason KeepReason, paths ...string) {
 	for _, path := range paths {
-		r.Paths[path] |= need
+		s.Paths[path] |= reason
 		parent, _ := mounttree.Split(path)
 		for dir := range mounttree.Upward(parent) {
-			r.Paths[dir] |= OnKeptPath
+			s.Paths[dir] |= OnKeptPath
 		}
 	}
 }
 
-// InKept reports whether path is kept whole, or lies in something that is.
-func (r *KeepSet) InKept(path string) bool {
+// InKept reports whether path, or any directory above path, is marked KeptWhole.
+func (s *KeepSet) InKept(path string) bool {
 	for dir := range mounttree.Upward(path) {
-		if r.Paths[dir]&KeptWhole != 0 {
+		if s.Paths[dir]&KeptWhole != 0 {
 			return true
 		}
 	}
 	return false
 }
 
-// Resolve follows the trails as they lead now. It adds to the route each symlink on the way, and the
-// entries. Whether the ends stay is for the caller to say. If it fails, neither may be read any more.
-func (r *KeepSet) Resolve(ctx context.Context, pool *worker.Pool, roots []Root, trails []*KeptPath) error {
-	return pool.Run(ctx, func(t *worker.Task) error { return r.trace(t, roots, trails) })
+// Resolve looks up each kept path afresh and fills in its result fields. It adds every entry that a
+// lookup passes to s.Entries, and every symlink that a lookup follows to s.Paths. It does not add the
+// targets to s.Paths or s.Files, because the caller decides whether a target stays.
+//
+// If Resolve fails, the caller must not use the set or the kept paths again, because a worker that was
+// blocked may still write to them.
+func (s *KeepSet) Resolve(ctx context.Context, pool *worker.Pool, roots []Root, keptPaths []*KeptPath) error {
+	return pool.Run(ctx, func(t *worker.Task) error { return s.resolveAll(t, roots, keptPaths) })
 }

@@ -13,174 +13,218 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// A tracer notes what a walk meets.
-type tracer struct {
+// A keepResolver walks the kept paths one after another, and records in a KeepSet each entry that a
+// walk passes.
+type keepResolver struct {
 	walker walker
-	route  *KeepSet
-	roots  map[sys.FileID][]string
-	// asked holds, for each directory in a root, the names that were found in it.
-	asked map[string]map[string]KeepReason
+	set    *KeepSet
+	// rootPaths maps the device and inode number of each root to the root's paths, so that a root is
+	// recognised even when a walk reaches it under a different path.
+	rootPaths map[sys.FileID][]string
+	// lookedUp holds the names that the walks looked up inside the roots, by the path of the directory.
+	// It is the input for addStoredNames.
+	lookedUp map[string]map[string]KeepReason
 
-	trail *KeptPath
-	dir   sys.FileID // the walker's
-	// here has the walker's real path, and then the same by the path of each root that it has
-	// entered, by whichever name.
-	here      []string
-	rootMount uint64 // of the last root that it has entered
+	// The remaining fields describe the walk that is in progress.
+
+	kept  *KeptPath
+	dirID sys.FileID // the device and inode number of the walker's directory
+	// dirPaths holds the path of the walker's directory, followed by the path of the same directory
+	// under each root that the walk has entered. With /mnt/disk/kubelet bound on the root
+	// /var/lib/kubelet, the directory /mnt/disk/kubelet/pods also has the path /var/lib/kubelet/pods.
+	dirPaths []string
+	// rootMountID is the ID of the mount on which the walk last entered a root, or 0.
+	rootMountID uint64
 }
 
-func (r *KeepSet) trace(t *worker.Task, roots []Root, trails []*KeptPath) error {
-	tr := &tracer{route: r, roots: map[sys.FileID][]string{}, asked: map[string]map[string]KeepReason{}}
-	tr.walker = walker{task: t, visit: tr.visit}
-	defer tr.walker.close()
+// resolveAll does the work of KeepSet.Resolve, on a worker.
+func (s *KeepSet) resolveAll(t *worker.Task, roots []Root, keptPaths []*KeptPath) error {
+	r := &keepResolver{set: s, rootPaths: map[sys.FileID][]string{}, lookedUp: map[string]map[string]KeepReason{}}
+	r.walker = walker{task: t, visit: r.visit}
+	defer r.walker.close()
 	for _, root := range roots {
-		tr.roots[root.File] = append(tr.roots[root.File], root.Path)
+		r.rootPaths[root.File] = append(r.rootPaths[root.File], root.Path)
 	}
-	delete(tr.roots, sys.FileID{})
-	for _, trail := range trails {
-		if err := tr.follow(trail); err != nil {
+	delete(r.rootPaths, sys.FileID{}) // A root whose inode number is unknown cannot be recognised.
+	for _, kept := range keptPaths {
+		if err := r.resolveOne(kept); err != nil {
 			return err
 		}
 	}
-	for dir, names := range tr.asked {
-		if err := tr.addListedNames(dir, names); err != nil && err != unix.EACCES && !isMissing(err) {
+	for dir, names := range r.lookedUp {
+		// A directory that is unreadable or gone is skipped.
+		if err := r.addStoredNames(dir, names); err != nil && err != unix.EACCES && !isMissing(err) {
 			return err
 		}
 	}
 	return nil
 }
 
-func (tr *tracer) follow(trail *KeptPath) error {
-	tr.trail, trail.RealPath, trail.TargetPaths = trail, "", nil
-	rest, err := tr.walker.walk(trail.Absolute, true)
+// resolveOne walks one kept path and fills in its result fields. A missing target and a symlink loop
+// are not errors.
+func (r *keepResolver) resolveOne(kept *KeptPath) error {
+	r.kept = kept
+	kept.RealPath = ""
+	kept.TargetPaths = nil
+	rest, err := r.walker.walk(kept.Absolute, true)
 	switch {
-	case isMissing(err) && !slices.Contains(elements(rest), ".."): // it stays if it is made during the call
-		err = tr.arrive()
-		trail.TargetPaths, trail.Files = tr.pathsOf(rest), append(trail.Files, sys.FileID{})
-		trail.RealPath = cmp.Or(trail.RealPath, trail.TargetPaths[0])
-	case err == nil && rest == "":
-		trail.TargetPaths, trail.Files = []string{"/"}, nil
-	case err == unix.ELOOP:
+	case isMissing(err) && !slices.Contains(splitElements(rest), ".."):
+		// The target does not exist. Record the path that it would have, so that the target is kept if
+		// it is created during the call. That path is unknown if the missing part contains "..".
+		err = r.identifyDir()
+		kept.TargetPaths = r.pathsOf(rest)
+		kept.Files = append(kept.Files, sys.FileID{})
+		kept.RealPath = cmp.Or(kept.RealPath, kept.TargetPaths[0])
+	case err == nil && rest == "": // The target is "/".
+		kept.TargetPaths = []string{"/"}
+		kept.Files = nil
+	case err == unix.ELOOP: // There is no target, and visit has already recorded the symlinks.
 		return nil
 	}
 	return unlessMissing(err)
 }
 
-// arrive identifies the walker's directory.
-func (tr *tracer) arrive() (err error) {
-	w := &tr.walker
+// identifyDir sets r.dirID for the walker's directory. If that directory is a root, identifyDir also
+// adds the root's paths to r.dirPaths.
+func (r *keepResolver) identifyDir() (err error) {
+	w := &r.walker
 	if w.path == "/" {
-		tr.here, tr.rootMount, tr.trail.Files = []string{"/"}, 0, nil
+		// The walk has just started, or has started again after ".." or an absolute symlink.
+		r.dirPaths = []string{"/"}
+		r.rootMountID = 0
+		r.kept.Files = nil
 	}
-	if tr.dir, err = sys.FileAt(w.dir, ""); err != nil && err != unix.EIO { // a shut-down XFS
+	r.dirID, err = sys.FileAt(w.dirFD, "")
+	if err != nil && err != unix.EIO { // EIO is tolerated, because a shut-down XFS fails every stat.
 		return err
 	}
-	if roots := tr.roots[tr.dir]; roots != nil {
-		tr.here, tr.rootMount = append(tr.here, roots...), w.mount
+	if paths := r.rootPaths[r.dirID]; paths != nil {
+		r.dirPaths = append(r.dirPaths, paths...)
+		r.rootMountID = w.mountID
 	}
 	return nil
 }
 
-func (tr *tracer) pathsOf(name string) (paths []string) {
-	for _, dir := range tr.here {
+// pathsOf returns name appended to each known path of the walker's directory.
+func (r *keepResolver) pathsOf(name string) (paths []string) {
+	for _, dir := range r.dirPaths {
 		paths = append(paths, strings.TrimSuffix(dir, "/")+"/"+name)
 	}
 	return paths
 }
 
-// visit notes one name in the walker's directory.
-func (tr *tracer) visit(name string, isLink, isLast bool) error {
-	w, trail := &tr.walker, tr.trail
-	if err := tr.arrive(); err != nil {
+// visit records that the kept path leads through the entry name in the walker's directory. The walker
+// calls visit for each element, before it enters or follows that element.
+func (r *keepResolver) visit(name string, isLink, isLast bool) error {
+	w := &r.walker
+	kept := r.kept
+	if err := r.identifyDir(); err != nil {
 		return err
 	}
-	if name == ".." { // the directory has to be there, but may be emptied
-		tr.route.Add(KeptWhole, tr.pathsOf(".")...)
+	if name == ".." {
+		// The path "a/../b" works only while the directory "a" exists, but needs nothing inside "a".
+		// Marking the entry "a/." keeps the directory and still lets the removal empty it.
+		r.set.Add(KeptWhole, r.pathsOf(".")...)
 		return nil
 	}
-	found, file, err := tr.identify(w.dir, w.path, name)
+	tableName, file, err := r.identifyEntry(w.dirFD, w.path, name)
 	if err != nil {
 		return err
 	}
-	paths := tr.pathsOf(found)
+	paths := r.pathsOf(tableName)
 	if isLast {
-		trail.RealPath = cmp.Or(trail.RealPath, paths[0])
+		// If the last element is a symlink, visit is called with isLast again for the link's target.
+		// RealPath must remain the path of the symlink.
+		kept.RealPath = cmp.Or(kept.RealPath, paths[0])
 	}
-	need := OnKeptPath
+	reason := OnKeptPath
 	switch {
 	case isLink:
-		tr.route.Add(OnKeptPath, paths...)
-	case isLast:
-		need, trail.TargetPaths, trail.Files = trail.Reason, slices.Concat(paths, tr.roots[file]), append(trail.Files, file)
-	default:
-		tr.here, trail.Files = paths, append(trail.Files, file)
+		r.set.Add(OnKeptPath, paths...)
+	case isLast: // The entry is the target.
+		reason = kept.Reason
+		kept.TargetPaths = slices.Concat(paths, r.rootPaths[file])
+		kept.Files = append(kept.Files, file)
+	default: // The entry is a directory that the walker is about to enter.
+		r.dirPaths = paths
+		kept.Files = append(kept.Files, file)
 	}
-	tr.route.Entries[Entry{tr.dir, name}] |= need
-	if w.mount == tr.rootMount {
-		if tr.asked[w.path] == nil {
-			tr.asked[w.path] = map[string]KeepReason{}
+	r.set.Entries[Entry{Dir: r.dirID, Name: name}] |= reason
+	if w.mountID == r.rootMountID {
+		if r.lookedUp[w.path] == nil {
+			r.lookedUp[w.path] = map[string]KeepReason{}
 		}
-		tr.asked[w.path][name] |= need
+		r.lookedUp[w.path][name] |= reason
 	}
 	return nil
 }
 
-// identify returns an entry's name as the mount table would have it, and its file. The file is
-// zero if the entry is missing, or is the root of a mount that may be dead.
-func (tr *tracer) identify(dir int, dirPath, name string) (found string, file sys.FileID, err error) {
-	t := tr.walker.task
-	pin, err := sys.OpenPath(dir, name)
-	if isMissing(err) || sys.IsUnopenableMountRoot(dir, err) {
+// identifyEntry looks up name in the directory dirFD, whose path is dirPath. It returns the name as the
+// mount table would show it, and the entry's device and inode number. The numbers are zero if the entry
+// is missing, or is the root directory of a network mount, where a stat could block.
+func (r *keepResolver) identifyEntry(dirFD int, dirPath, name string) (tableName string, file sys.FileID, err error) {
+	t := r.walker.task
+	pathFD, err := sys.OpenPath(dirFD, name)
+	if isMissing(err) || sys.IsUnopenableMountRoot(dirFD, err) {
 		return name, file, nil
 	}
 	if err != nil {
 		return name, file, err
 	}
-	defer sys.Close(pin)
-	mounted, err := t.Namespace.IsMountPoint(dir, name)
+	defer sys.Close(pathFD)
+	mounted, err := t.Namespace.IsMountPoint(dirFD, name)
 	fstype := ""
 	if mounted {
-		fstype, err = kernel.FSType(t, pin)
+		fstype, err = kernel.FSType(t, pathFD)
 	}
 	if err != nil && err != sys.ErrNoMountID {
 		return name, file, err
 	}
-	taken, err := identify(t.Namespace, pin, fstype, mounted)
+	identity, err := identify(t.Namespace, pathFD, fstype, mounted)
 	if err != nil {
 		return name, file, err
 	}
-	found, err = trueName(t.Namespace, pin, path.Join(dirPath, name))
-	return path.Base(found), taken.id.File, err
+	tablePath, err := mountTablePath(t.Namespace, pathFD, path.Join(dirPath, name))
+	return path.Base(tablePath), identity.id.File, err
 }
 
-// addListedNames is for a filesystem that folds case. It finds "Data" when asked for
-// that, but lists it as "data", and the listing is what a removal goes by.
-func (tr *tracer) addListedNames(dirPath string, names map[string]KeepReason) error {
-	dir, err := sys.OpenPathDir(dirPath)
+// addStoredNames protects kept entries on a case-insensitive filesystem. There a lookup of "Data" finds
+// an entry that getdents returns as "data", and the removal compares the names from getdents. So
+// addStoredNames reads the directory at dirPath, and also keeps the stored form of each of the names.
+// It deletes from names those that are stored exactly as they were looked up.
+func (r *keepResolver) addStoredNames(dirPath string, names map[string]KeepReason) error {
+	dirFD, err := sys.OpenPathDir(dirPath)
 	if err != nil {
 		return err
 	}
-	defer sys.Close(dir)
-	err = list(tr.walker.task, dir, func(listed sys.DirEntry) bool {
-		delete(names, listed.Name)
+	defer sys.Close(dirFD)
+	// Drop the names that the directory stores unchanged. On most filesystems that is all of them.
+	err = forEachEntry(r.walker.task, dirFD, func(stored sys.DirEntry) bool {
+		delete(names, stored.Name)
 		return len(names) > 0
 	})
-	dirID, idErr := sys.FileAt(dir, "")
-	failure, unlisted := cmp.Or(err, idErr), map[sys.FileID]KeepReason{}
-	for name, need := range names {
-		_, file, err := tr.identify(dir, dirPath, name)
-		unlisted[file], failure = unlisted[file]|need, cmp.Or(failure, err)
+	dirID, idErr := sys.FileAt(dirFD, "")
+	failure := cmp.Or(err, idErr)
+	// Find out which files the remaining names lead to.
+	reasonByFile := map[sys.FileID]KeepReason{}
+	for name, reason := range names {
+		_, file, err := r.identifyEntry(dirFD, dirPath, name)
+		reasonByFile[file] |= reason
+		failure = cmp.Or(failure, err)
 	}
 	if failure != nil || len(names) == 0 {
 		return failure
 	}
-	err = list(tr.walker.task, dir, func(listed sys.DirEntry) bool {
+	// Keep each stored entry that is one of those files. Also keep an entry whose name differs only in
+	// case, because a FUSE server may give "Data" and "data" different inode numbers.
+	err = forEachEntry(r.walker.task, dirFD, func(stored sys.DirEntry) bool {
 		var file sys.FileID
-		_, file, failure = tr.identify(dir, dirPath, listed.Name)
-		tr.route.Entries[Entry{dirID, listed.Name}] |= unlisted[file]
-		for name, need := range names {
-			if strings.EqualFold(name, listed.Name) { // FUSE may give each spelling an inode number of its own
-				tr.route.Entries[Entry{dirID, listed.Name}] |= need
+		_, file, failure = r.identifyEntry(dirFD, dirPath, stored.Name)
+		entry := Entry{Dir: dirID, Name: stored.Name}
+		r.set.Entries[entry] |= reasonByFile[file]
+		for name, reason := range names {
+			if strings.EqualFold(name, stored.Name) {
+				r.set.Entries[entry] |= reason
 			}
 		}
 		return failure == nil

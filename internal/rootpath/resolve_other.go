@@ -11,11 +11,12 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// resolve serves fake mounters only, so it need not be safe against races.
+// resolve does the lookups for Resolve. On systems other than Linux only fake mounters work and nothing
+// is deleted, so these lookups need no protection against concurrent changes.
 func resolve(ctx context.Context, pool *worker.Pool, _, absolute string, rules Rules) (Root, error) {
 	var root Root
 	err := pool.RunExclusive(ctx, worker.Work{Name: "look up " + absolute}, func(*worker.Task) error {
-		root = find(absolute, rules)
+		root = lookUp(absolute, rules)
 		return nil
 	})
 	if err != nil {
@@ -24,7 +25,8 @@ func resolve(ctx context.Context, pool *worker.Pool, _, absolute string, rules R
 	return root, nil
 }
 
-func find(given string, rules Rules) Root {
+// lookUp returns the Root for an absolute path. A path that cannot be looked up counts as missing.
+func lookUp(given string, rules Rules) Root {
 	info, err := os.Lstat(given)
 	root := Root{Path: resolveParents(given), Missing: err != nil}
 	if err != nil || info.Mode()&os.ModeSymlink == 0 {
@@ -34,12 +36,16 @@ func find(given string, rules Rules) Root {
 	if rules.Follow && err == nil {
 		return Root{Path: CleanAbs(target), Followed: true}
 	}
-	root.IsSymlink, root.Missing = err == nil && !rules.LinkIsFile, rules.Follow
+	root.IsSymlink = err == nil && !rules.LinkIsFile
+	root.Missing = rules.Follow // With Follow, this line is reached only for a dangling symlink.
 	return root
 }
 
+// resolveParents resolves the symlinks in all elements of a path but the last. Elements that do not
+// exist are left as they are.
 func resolveParents(given string) string {
-	dir, name := filepath.Dir(given), filepath.Base(given)
+	dir := filepath.Dir(given)
+	name := filepath.Base(given)
 	if dir == given || name == ".." {
 		return CleanAbs(given)
 	}
@@ -49,7 +55,7 @@ func resolveParents(given string) string {
 	return path.Join(resolveParents(dir), name)
 }
 
-// Absolute validates a path, and puts the working directory before a relative one.
+// Absolute validates a path and, if the path is relative, puts the working directory in front of it.
 func Absolute(given string, rules Rules) (string, error) {
 	if err := Validate(given, rules); err != nil {
 		return "", err
@@ -57,17 +63,20 @@ func Absolute(given string, rules Rules) (string, error) {
 	return filepath.Abs(given)
 }
 
-func (*KeepSet) trace(_ *worker.Task, _ []Root, trails []*KeptPath) error {
-	for _, trail := range trails {
-		trail.RealPath, trail.TargetPaths = resolveParents(trail.Absolute), []string{find(trail.Absolute, Rules{Follow: true}).Path}
+// resolveAll fills in the RealPath and TargetPaths of each kept path. It adds nothing to the set.
+func (*KeepSet) resolveAll(_ *worker.Task, _ []Root, keptPaths []*KeptPath) error {
+	for _, kept := range keptPaths {
+		kept.RealPath = resolveParents(kept.Absolute)
+		kept.TargetPaths = []string{lookUp(kept.Absolute, Rules{Follow: true}).Path}
 	}
 	return nil
 }
 
-type anchors struct{}
+// A rootIdentity is empty, because a root's identity is recorded only on Linux.
+type rootIdentity struct{}
 
-// Close does nothing.
-func (root Root) Close() { _ = root.anchors }
+// Close does nothing, because a Root holds a descriptor only on Linux.
+func (root Root) Close() { _ = root.identity }
 
-// CheckUnchanged has nothing to compare.
+// CheckUnchanged returns nil, because a root's identity is recorded only on Linux.
 func (Root) CheckUnchanged(*worker.Task) error { return nil }
