@@ -7,7 +7,7 @@ import (
 	"github.com/teardown/teardown/internal/mounttree"
 )
 
-func TestAroundKeepsWhatBearsOnTheRootFromAfar(t *testing.T) {
+func TestFilterRelatedKeepsWhatBearsOnTheRootFromAfar(t *testing.T) {
 	slash := mounttree.Mount{ID: 1, Path: "/", FSRoot: "/", Minor: 1}
 	other := mounttree.Mount{ID: 2, ParentID: 1, Path: "/other", FSRoot: "/", Minor: 2}
 	volume := mounttree.Mount{ID: 3, ParentID: 1, Path: "/r/v", FSRoot: "/a", Minor: 3}
