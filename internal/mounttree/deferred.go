@@ -1,74 +1,113 @@
 package mounttree
 
 import (
-	"cmp"
 	"maps"
-	"path"
 	"slices"
 	"strings"
 )
 
-// Some mounts cannot be unmounted without harm, or cannot be reached at all:
+// This file decides which mounts may be detached by removing their mount point. That is for mounts
+// that no path leads to, and for mounts that cannot be unmounted without harm:
 //
-//	mount --bind /staging /pod/target
-//	mount /dev/sdc /staging            # is copied onto /pod/target
+//	mount /dev/sdb /staging
+//	mount --bind /staging /kubelet/v
+//	mount /dev/sdc /staging    # copied onto /kubelet/v
 //
-// To unmount the copy on /pod/target is to unmount /dev/sdc from /staging, and the bind
-// beneath cannot be made a slave, since no path leads to it. But the kernel detaches every
-// mount on a directory that is removed from another namespace, and that spreads to no peer.
-// This file works out which mounts may be left to such a removal.
+// /dev/sdc on /staging is the twin of the upper mount on /kubelet/v, so `umount /kubelet/v` would
+// unmount it. The bind underneath cannot be made a slave, because no path leads to it.
+//
+// But a directory can be removed from a mount namespace in which it is not a mount point. The kernel
+// then detaches the mounts on it in all other namespaces, and that does not propagate
+// (mount_namespaces(7), __detach_mounts in fs/namespace.c). Package remove does this from a private
+// copy of the namespace. Both mounts on /kubelet/v are detached, and /staging keeps /dev/sdc.
 
-// A DeferredMountPoint is a mount point whose mounts go only when it is removed.
+// A DeferredMountPoint is a mount point whose mounts are not unmounted, but are detached by removing
+// the mount point from a copy of the mount namespace.
 type DeferredMountPoint struct {
-	Path   string // by the root's path
+	Path   string // the mount point's path through the root
 	Dentry Dentry
-	mounts map[uint64]Mount // all that sit on it or inside it, by whichever path
+	mounts map[uint64]Mount // by ID, every mount that the removal will detach, under any path
 }
 
-// Has reports whether m is one of the mounts that were judged to go with the mount point.
-func (l DeferredMountPoint) Has(m Mount) bool {
-	judged, found := l.mounts[m.ID]
-	// The table marks a bind whose source has gone, as it may have with another leftover.
-	m.FSRoot = strings.TrimSuffix(m.FSRoot, "//deleted")
-	judged.FSRoot = strings.TrimSuffix(judged.FSRoot, "//deleted")
-	return found && judged.Is(&m)
+// Has reports whether m is one of the mounts that were approved for detaching when the mount point
+// was deferred.
+func (d DeferredMountPoint) Has(m Mount) bool {
+	approved, found := d.mounts[m.ID]
+	// If m is a bind, removing another deferred mount point may have deleted its source in the
+	// meantime. That changes m's FSRoot, but m is still the same mount.
+	m.FSRoot = strings.TrimSuffix(m.FSRoot, deletedSuffix)
+	approved.FSRoot = strings.TrimSuffix(approved.FSRoot, deletedSuffix)
+	return found && approved.Is(&m)
 }
 
-// siteOf locates an entry at or below the root. The result is false if the table
-// does not say where the root's directory lies, as a chroot's or a fake's does not.
-func (tree *Tree) siteOf(entry string) (Dentry, bool) {
-	base := cmp.Or(Nearest(tree.roots, entry), new(Root)).ContainingMount
-	if base == nil || base.device() == (device{}) || !path.IsAbs(base.FSRoot) {
-		return Dentry{}, false
+// DeferToRemoval tries to make n's mount point a deferred mount point, and reports whether it is one
+// now. n must be an overmount on a mount point that the caller is going to remove, and the removal
+// must not detach a mount that has to stay. Deferred returns the mount points that were accepted.
+func (tree *Tree) DeferToRemoval(n *Node) bool {
+	return n.isOvermount() && n.removableMountPoint != "" && tree.deferMountPoint(n.removableMountPoint)
+}
+
+// deferMountPoint records the entry at path as a deferred mount point, and reports whether it could.
+// It refuses if removing the entry would detach a foreign or kept mount, or if the table does not
+// tell which mounts are on the entry.
+func (tree *Tree) deferMountPoint(path string) bool {
+	if _, already := tree.deferred[path]; already {
+		return true
 	}
-	return base.DentryAt(entry), true
+	dentry, known := tree.dentryOf(path)
+	if !known {
+		return false
+	}
+	point := DeferredMountPoint{path, dentry, map[uint64]Mount{}}
+	for _, n := range tree.Table.MountsOn(dentry) {
+		if !n.ToUnmount() && !n.judgedCopy && !n.ownedAlias {
+			return false
+		}
+		point.mounts[n.ID] = n.Mount
+	}
+	tree.deferred[path] = point
+	return true
 }
 
-// MountsOn returns the mounts that removing the entry at site would detach: those on it or
-// on an entry below it, and all that is mounted inside them.
-func (t *Table) MountsOn(site Dentry) (mounts []*Node) {
+// Deferred returns the deferred mount points, outer ones first.
+func (tree *Tree) Deferred() (points []DeferredMountPoint) {
+	for _, path := range slices.Sorted(maps.Keys(tree.deferred)) {
+		points = append(points, tree.deferred[path])
+	}
+	return points
+}
+
+// callerRemoves reports whether the caller is going to remove the entry at path.
+func (tree *Tree) callerRemoves(path string) bool {
+	return tree.selection.Removes != nil && tree.selection.Removes(path)
+}
+
+// MountsOn returns the mounts that removing dentry would detach: the mounts on dentry or on an entry
+// below it, under any path, and all their descendants.
+func (t *Table) MountsOn(dentry Dentry) (mounts []*Node) {
 	for i := range t.nodes {
-		if n := &t.nodes[i]; n.Parent != nil && n.Parent.device() == site.device && Within(n.site().location, site.location) {
+		n := &t.nodes[i]
+		if n.Parent != nil && n.Parent.device() == dentry.device && Within(n.dentry().pathInFS, dentry.pathInFS) {
 			n.Walk(func(inner *Node) { mounts = append(mounts, inner) })
 		}
 	}
 	return mounts
 }
 
-// EachMountIn is MountsOn for every entry of the dirs. It visits each mount with the entry that it
-// would be detached from.
+// EachMountIn calls visit for each mount that removing the directories in dirs would detach. entry
+// is the path of the mount point in those directories that n, or an ancestor of n, is mounted on.
 func (t *Table) EachMountIn(dirs DirIndex, visit func(entry string, n *Node)) {
 	for i := range t.nodes {
 		if n := &t.nodes[i]; n.Parent != nil && dirs[n.Parent.device()] != nil {
-			if _, entry := dirs.Find(n.site()); entry != "" {
+			if _, entry := dirs.Find(n.dentry()); entry != "" {
 				n.Walk(func(inner *Node) { visit(entry, inner) })
 			}
 		}
 	}
 }
 
-// PathsTo returns the path of each mount that a lookup of one of the mounts may pass through or
-// end in, other than "/". An outer one comes before those below it.
+// PathsTo returns every mount point, other than "/", that is at or above the path of one of the
+// mounts. The paths are sorted, so each comes before the paths below it.
 func (t *Table) PathsTo(mounts []*Node) (paths []string) {
 	for i := range t.nodes {
 		dir := t.nodes[i].Path
@@ -78,43 +117,4 @@ func (t *Table) PathsTo(mounts []*Node) (paths []string) {
 	}
 	slices.Sort(paths)
 	return slices.Compact(paths)
-}
-
-// DeferToRemoval reports whether n is a layer of a stack that the caller can take by removing
-// its mount point. If so, that becomes one of the Leftovers.
-func (tree *Tree) DeferToRemoval(n *Node) bool {
-	return n.covers() && n.removedAs != "" && tree.leave(n.removedAs)
-}
-
-// leave makes an entry a Leftover, unless its removal would detach a mount that has to stay.
-func (tree *Tree) leave(path string) bool {
-	if _, left := tree.leftovers[path]; left {
-		return true
-	}
-	site, known := tree.siteOf(path)
-	if !known {
-		return false
-	}
-	leftover := DeferredMountPoint{path, site, map[uint64]Mount{}}
-	for _, n := range tree.Table.MountsOn(site) {
-		if !n.ToUnmount() && !n.goes && !n.own {
-			return false
-		}
-		leftover.mounts[n.ID] = n.Mount
-	}
-	tree.leftovers[path] = leftover
-	return true
-}
-
-// Deferred returns the mount points that have been left to the removal, outer ones first.
-func (tree *Tree) Deferred() (leftovers []DeferredMountPoint) {
-	for _, path := range slices.Sorted(maps.Keys(tree.leftovers)) {
-		leftovers = append(leftovers, tree.leftovers[path])
-	}
-	return leftovers
-}
-
-// removes reports whether the caller is going to remove the entry at path.
-func (tree *Tree) removes(path string) bool {
-	return tree.selection.Removes != nil && tree.selection.Removes(path)
 }

@@ -1,6 +1,3 @@
-// Package mounttree decides, from a mount table alone, which mounts to take, in
-// which order, and which of them would take a foreign mount along. It makes no
-// system calls.
 package mounttree
 
 import (
@@ -10,8 +7,8 @@ import (
 	"strings"
 )
 
-// Mount is one line of a mount table. It converts to and from mount.Mount,
-// which documents the fields.
+// A Mount is one line of a mount table. It has the same fields as mount.Mount, which documents them,
+// so that the two types convert to each other.
 type Mount struct {
 	ID, ParentID      uint64
 	Path              string
@@ -22,8 +19,10 @@ type Mount struct {
 	UniqueID          uint64
 }
 
-// FromFields decodes a line of mountinfo, all but its optional fields. head has at least the
-// five fields up to the mount point, and tail the two that follow " - ".
+// FromFields decodes a line of /proc/pid/mountinfo (see proc(5)) that has been split into fields.
+// head must have at least the first five fields, up to the mount point. tail must have at least the
+// two fields after " - ", which are the filesystem type and the source. The optional fields are left
+// to SetPropagation.
 func FromFields(head, tail []string) (m Mount, err error) {
 	number := func(what, digits string, bits int) uint64 {
 		value, parseErr := strconv.ParseUint(digits, 10, bits)
@@ -34,17 +33,22 @@ func FromFields(head, tail []string) (m Mount, err error) {
 	}
 	major, minor, _ := strings.Cut(head[2], ":")
 	m = Mount{
-		// The last bit is left for the IDs of the mounts that a fake adds.
-		ID: number("mount ID", head[0], 63), ParentID: number("parent ID", head[1], 63),
-		Major: uint32(number("major device number", major, 32)), Minor: uint32(number("minor device number", minor, 32)),
-		Path: Unescape(head[4]), FSType: Unescape(tail[0]), Source: Unescape(tail[1]),
+		// IDs are limited to 63 bits, so that the fake mounter can give higher IDs to the mounts
+		// that it adds to a parsed table.
+		ID:       number("mount ID", head[0], 63),
+		ParentID: number("parent ID", head[1], 63),
+		Major:    uint32(number("major device number", major, 32)),
+		Minor:    uint32(number("minor device number", minor, 32)),
+		Path:     Unescape(head[4]),
+		FSType:   Unescape(tail[0]),
+		Source:   Unescape(tail[1]),
 	}
 	m.setFSRoot(Unescape(head[3]))
 	return m, err
 }
 
-// SetPropagation fills in PeerGroup and Master from mountinfo's optional fields.
-// The result is false if one of them is damaged.
+// SetPropagation fills in PeerGroup and Master from mountinfo's optional fields, such as
+// "shared:3 master:1". It returns false if the number of a peer group cannot be parsed.
 func (m *Mount) SetPropagation(fields string) bool {
 	for field := range strings.FieldsSeq(fields) {
 		tag, number, _ := strings.Cut(field, ":")
@@ -52,7 +56,9 @@ func (m *Mount) SetPropagation(fields string) bool {
 		switch tag {
 		case "shared":
 			m.PeerGroup = group
-		case "master", "propagate_from": // the latter follows if the master is out of sight
+		case "master", "propagate_from":
+			// propagate_from follows master if the direct master is not in this mount table. It
+			// names the nearest master that is, and so replaces the first value (mount_namespaces(7)).
 			m.Master = group
 		default:
 			continue
@@ -64,32 +70,37 @@ func (m *Mount) SetPropagation(fields string) bool {
 	return true
 }
 
-// setFSRoot fills in FSRoot from mountinfo's root field, given FSType and Source.
-// NFS writes "/" there even for a bind of a subdirectory, and adds the subdirectory
-// to the source.
+// setFSRoot fills in FSRoot from mountinfo's root field. FSType and Source must be set already.
+//
+// NFS writes "/" in that field even for a bind of a subdirectory, and appends the subdirectory to
+// the source instead. So for NFS, FSRoot is the path on the server: the source "server:/export/a"
+// gives "/export/a". Otherwise the twins under such a bind would not be found.
 func (m *Mount) setFSRoot(field string) {
 	m.FSRoot = field
 	if field != "/" || m.FSType != "nfs" && m.FSType != "nfs4" {
 		return
 	}
 	endOfHost := ":"
-	if strings.HasPrefix(m.Source, "[") {
+	if strings.HasPrefix(m.Source, "[") { // An IPv6 address contains colons.
 		endOfHost = "]:"
 	}
 	_, onServer, _ := strings.Cut(m.Source, endOfHost)
 	m.FSRoot = path.Clean("/" + onServer)
 }
 
-// A Mode says how to unmount. It converts to and from mount.Mode.
+// A Mode says whether an unmount is lazy (MNT_DETACH) or forced (MNT_FORCE). The zero Mode is a
+// plain unmount. Mode converts to and from mount.Mode.
 type Mode struct{ Detach, Force bool }
 
-// Is reports whether both are the same mount, as far as two looks can tell. The kernel
-// reuses ID at once, and UniqueID never.
+// Is reports whether m and other, which may come from different listings, are the same mount. The
+// kernel reuses an ID as soon as its mount is gone, so Is also compares the mount point and what is
+// mounted there. UniqueID is never reused, and is compared if both mounts have one.
 func (m *Mount) Is(other *Mount) bool {
 	return m.ID == other.ID && m.Path == other.Path && m.ShowsSameDir(other) &&
 		(m.UniqueID == other.UniqueID || m.UniqueID == 0 || other.UniqueID == 0)
 }
 
+// A device is the device number that identifies a filesystem. It is zero if it is not known.
 type device struct{ major, minor uint32 }
 
 func (m *Mount) device() device { return device{m.Major, m.Minor} }
@@ -99,10 +110,12 @@ func (m *Mount) ShowsSameDir(other *Mount) bool {
 	return m.device() == other.device() && m.FSRoot == other.FSRoot
 }
 
-// locate turns a path at or below the mount into a path within its filesystem.
-func (m *Mount) locate(path string) string { return Rebase(path, m.Path, m.FSRoot) }
+// pathInFS turns a path at or below m's mount point into a path within m's filesystem. If m shows its
+// filesystem's directory /a at /mnt, then pathInFS("/mnt/b") is "/a/b".
+func (m *Mount) pathInFS(path string) string { return Rebase(path, m.Path, m.FSRoot) }
 
-// IsFileBacked reports whether m's source is a file or directory that the kernel keeps open for it.
+// IsFileBacked reports whether m's Source is a file or directory that the kernel keeps open while m
+// is mounted. That is so for eCryptfs, and for an EROFS image that is mounted without a block device.
 func (m *Mount) IsFileBacked() bool {
 	return m.Major == 0 && (m.FSType == "erofs" || m.FSType == "ecryptfs")
 }
@@ -110,8 +123,8 @@ func (m *Mount) IsFileBacked() bool {
 // IsNetwork reports whether m is of a network or FUSE filesystem.
 func (m *Mount) IsNetwork() bool { return IsNetwork(m.FSType) }
 
-// IsNetwork reports whether a filesystem type keeps its data on a server or in
-// another process, so that the data is shared and any call may block.
+// IsNetwork reports whether a filesystem type is a network, cluster or FUSE filesystem. Others may be
+// using the data of such a filesystem, and any system call on it can block if its server hangs.
 func IsNetwork(fstype string) bool {
 	family, _, _ := strings.Cut(fstype, ".")
 	switch family {
@@ -124,8 +137,8 @@ func IsNetwork(fstype string) bool {
 	return false
 }
 
-// IsKernelInterface reports whether a filesystem type shows the kernel's own objects, so that
-// deleting there changes the machine and frees no disk.
+// IsKernelInterface reports whether a filesystem type shows kernel objects instead of stored files,
+// as proc and cgroup do. Deleting an entry there changes the state of the machine.
 func IsKernelInterface(fstype string) bool {
 	switch fstype {
 	case "proc", "sysfs", "devtmpfs", "devpts", "cgroup", "cgroup2", "cpuset", "resctrl", "bpf", "mqueue", "configfs",
@@ -136,8 +149,9 @@ func IsKernelInterface(fstype string) bool {
 	return false
 }
 
-// IsPlainLocal reports whether a filesystem type is known never to wait for a
-// server, and to list every name that can be mounted on.
+// IsPlainLocal reports whether a filesystem type is one of the common local ones. These are known
+// never to wait for a server, and reading one of their directories returns every entry that can be
+// a mount point.
 func IsPlainLocal(fstype string) bool {
 	return fstype == "ext4" || fstype == "xfs" || fstype == "btrfs" || fstype == "tmpfs"
 }

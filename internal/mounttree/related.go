@@ -2,58 +2,65 @@ package mounttree
 
 import "slices"
 
-// maxWanted bounds the paths that Around compares each mount with. With more, it would cost more
-// than it saves.
-const maxWanted = 32
+// maxFilterSize limits the number of paths, of filesystems, and of directories per filesystem that
+// FilterRelated compares each mount with. Beyond that, filtering would cost more time than it saves.
+const maxFilterSize = 32
 
-// FilterRelated returns the mounts that can bear on the roots, in their order. Select finds the same tree
-// in them as in the whole table, and on a crowded host it takes a fraction of the time.
+// FilterRelated returns the mounts that can affect what Select decides for the roots, in their
+// original order. Select finds the same tree in the result as in the whole table, and is much faster
+// on a host with thousands of mounts. If filtering is unsafe or too costly, all mounts are returned.
 //
-// They are the mounts at, below and above each root, and the same for every other path that
-// shows one of those directories: the twins and the root's other names are there.
+// The related mounts are those at, below and above each root. Twins and aliases are at other paths
+// that show the same directories, so the mounts at, below and above those paths are related too.
 func FilterRelated(mounts []Mount, roots []*Root) []Mount {
-	if isChroot(mounts) { // there a twin is known only by how its path ends
+	// In a chroot, a twin can be recognized only by the end of its path, so any mount may be one.
+	if isChroot(mounts) {
 		return mounts
 	}
-	f := filter{shown: map[device][]string{}}
+	f := filter{visibleDirs: map[device][]string{}}
 	for _, root := range roots {
-		f.want(root.Path, true)
+		f.addPath(root.Path, true)
 	}
-	ownWants, kept := len(f.wanted), make([]bool, len(mounts))
-	for next := 0; next < len(f.wanted); next++ {
-		w := f.wanted[next]
+	rootPaths := len(f.paths)
+	isRelated := make([]bool, len(mounts))
+	for next := 0; next < len(f.paths); next++ { // f.paths grows during the loop.
+		p := f.paths[next]
+		isRootPath := next < rootPaths
 		for i := range mounts {
 			switch m := &mounts[i]; {
-			case w.below && Within(m.Path, w.path):
-				kept[i] = true
-				f.show(m, m.FSRoot)
-			case !Within(w.path, m.Path):
-			case next < ownWants && m.IsNetwork(): // the attempts of all roots in one share are counted together
+			case p.withSubmounts && Within(m.Path, p.path):
+				isRelated[i] = true
+				f.addVisibleDir(m, m.FSRoot)
+			case !Within(p.path, m.Path): // m is not at or above the path either.
+			case isRootPath && m.IsNetwork():
+				// The root is inside a network mount. The unmount loop limits the blocked unmounts
+				// in that network mount across all roots, so it needs the other roots' mounts too.
 				return mounts
-			case next < ownWants:
-				f.show(m, m.locate(w.path))
-				fallthrough
+			case isRootPath:
+				isRelated[i] = true
+				f.addVisibleDir(m, m.pathInFS(p.path))
 			default:
-				kept[i] = true
+				isRelated[i] = true
 			}
 		}
-		if next == len(f.wanted)-1 && len(f.shown) <= maxWanted {
-			f.wantOtherNames(mounts)
+		if next == len(f.paths)-1 && len(f.visibleDirs) <= maxFilterSize {
+			f.addOtherPaths(mounts)
 		}
-		if len(f.wanted) > maxWanted || len(f.shown) > maxWanted || f.overflows {
+		if len(f.paths) > maxFilterSize || len(f.visibleDirs) > maxFilterSize || f.tooManyDirs {
 			return mounts
 		}
 	}
-	var around []Mount
+	var related []Mount
 	for i := range mounts {
-		if kept[i] {
-			around = append(around, mounts[i])
+		if isRelated[i] {
+			related = append(related, mounts[i])
 		}
 	}
-	return around
+	return related
 }
 
-// isChroot reports whether some mounts lie on one that the table omits.
+// isChroot reports whether mounts is the table of a chroot whose "/" is not a mount point. Such a
+// table has no mount on "/", or has one with the same unlisted parent as another mount.
 func isChroot(mounts []Mount) bool {
 	i := slices.IndexFunc(mounts, func(m Mount) bool { return m.Path == "/" })
 	return i < 0 || slices.ContainsFunc(mounts, func(m Mount) bool {
@@ -61,45 +68,56 @@ func isChroot(mounts []Mount) bool {
 	})
 }
 
+// A filter holds the paths and directories that FilterRelated has found to be related so far.
 type filter struct {
-	wanted []wantedPath
-	// shown has the directories of each filesystem that the wanted paths show.
-	shown     map[device][]string
-	overflows bool
+	paths []relatedPath
+	// visibleDirs has, for each filesystem, the directories that are visible at or below the related
+	// paths. Each is given by its path within the filesystem.
+	visibleDirs map[device][]string
+	tooManyDirs bool // set if one filesystem's list in visibleDirs has reached maxFilterSize
 }
 
-// A wantedPath stands for the mounts on it and above it, and perhaps those below it.
-type wantedPath struct {
-	path  string
-	below bool
+// A relatedPath selects the mounts at and above path, and with withSubmounts also those below path.
+type relatedPath struct {
+	path          string
+	withSubmounts bool
 }
 
-func (f *filter) want(path string, below bool) {
-	includes := func(w wantedPath) bool { return w.below && Within(path, w.path) || !below && Within(w.path, path) }
-	if len(f.wanted) <= maxWanted && !slices.ContainsFunc(f.wanted, includes) {
-		f.wanted = append(f.wanted, wantedPath{path, below})
+// addPath adds a related path, unless an earlier path selects all the same mounts or the list is full.
+func (f *filter) addPath(path string, withSubmounts bool) {
+	selectsSameMounts := func(earlier relatedPath) bool {
+		return earlier.withSubmounts && Within(path, earlier.path) || !withSubmounts && Within(earlier.path, path)
+	}
+	if len(f.paths) <= maxFilterSize && !slices.ContainsFunc(f.paths, selectsSameMounts) {
+		f.paths = append(f.paths, relatedPath{path, withSubmounts})
 	}
 }
 
-func (f *filter) show(m *Mount, location string) {
-	known := f.shown[m.device()]
-	f.overflows = f.overflows || len(known) == maxWanted
-	if !f.overflows && !slices.ContainsFunc(known, func(dir string) bool { return Within(location, dir) }) {
-		f.shown[m.device()] = append(known, location)
+// addVisibleDir adds a directory of m's filesystem to visibleDirs, unless the directory is at or
+// below one that is there already.
+func (f *filter) addVisibleDir(m *Mount, pathInFS string) {
+	known := f.visibleDirs[m.device()]
+	f.tooManyDirs = f.tooManyDirs || len(known) == maxFilterSize
+	if !f.tooManyDirs && !slices.ContainsFunc(known, func(dir string) bool { return Within(pathInFS, dir) }) {
+		f.visibleDirs[m.device()] = append(known, pathInFS)
 	}
 }
 
-func (f *filter) wantOtherNames(mounts []Mount) {
+// addOtherPaths adds every path at which some mount shows one of visibleDirs, or a part of one.
+func (f *filter) addOtherPaths(mounts []Mount) {
 	for i := range mounts {
 		m := &mounts[i]
-		for _, location := range f.shown[m.device()] {
+		for _, dir := range f.visibleDirs[m.device()] {
 			switch {
-			case Within(m.FSRoot, location):
-				f.want(m.Path, true)
-			case Within(location, m.FSRoot):
-				f.want(Rebase(location, m.FSRoot, m.Path), true)
-			case m.IsNetwork(), m.PeerGroup != 0 && m.Master != 0: // it forbids force, or passes unmounts on
-				f.want(m.Path, false)
+			case Within(m.FSRoot, dir): // m shows dir, or something below dir.
+				f.addPath(m.Path, true)
+			case Within(dir, m.FSRoot): // m shows a directory above dir.
+				f.addPath(Rebase(dir, m.FSRoot, m.Path), true)
+			case m.IsNetwork(), m.PeerGroup != 0 && m.Master != 0:
+				// m shows an unrelated directory of the filesystem, but m itself matters. MayForce
+				// needs every mount of a network filesystem. And a mount that is both shared and a
+				// slave passes unmounts on from its master to its own slaves.
+				f.addPath(m.Path, false)
 			}
 		}
 	}

@@ -5,198 +5,259 @@ import (
 	"slices"
 )
 
-// A Root is a directory whose mounts are to go.
+// A Root is a directory whose mounts are to be unmounted.
 type Root struct {
-	Path             string
-	KeepRoot, Strict bool
-	// ContainingMount is filled in: the mount that holds the directory and stays, or nil if that is not listed.
+	Path string
+	// KeepRoot leaves the mounts on Path itself in place. Only the mounts below Path are unmounted.
+	KeepRoot bool
+	// Strict keeps the unmount of every mount inside another mount of the tree from propagating,
+	// even if the table shows no foreign twin. It is set by mount.StrictIsolation.
+	Strict bool
+	// ContainingMount is set by Select to the mount whose filesystem holds the root directory. With
+	// KeepRoot that is the mount that Path leads to. Otherwise it is the mount that Path's parent
+	// directory leads to. It is nil if the table does not list that mount, as in a chroot.
 	ContainingMount *Node
 }
 
-// A Selection says which mounts are to go.
+// A Selection tells Select which mounts to unmount.
 type Selection struct {
-	// Roots has outer ones first. One inside another takes the mounts in it as if it were alone.
+	// Roots lists the roots, outer ones first. A mount that is below several roots belongs to the
+	// innermost, and is judged as if that root were the only one.
 	Roots []*Root
-	Keep  func(Mount) bool // may be nil
-	// Allows says whether a mount may be detached or forced. Mounts that differ in that are
-	// foreign to each other, or one root's Detach would take a twin that is busy in another.
+	// Keep reports whether the caller wants a mount to stay. It may be nil.
+	Keep func(Mount) bool
+	// Allows returns whether a mount may be detached or forced. Twins with different results count as
+	// foreign to each other. Otherwise a lazy unmount in one root could propagate to a busy mount in
+	// a root that does not allow Detach.
 	Allows func(*Node) Mode
-	// MountPointOnly takes only the mounts on a root itself, and what is inside them.
+	// MountPointOnly selects only the mounts on the root itself, and the mounts inside those. It is
+	// for a call that removes one mount point, so Roots has one element.
 	MountPointOnly bool
-	// Removes says which of the roots' entries the caller is going to remove. It is nil for a
-	// caller that only unmounts.
+	// Removes reports whether the caller is going to remove the entry at path, which is in a root. It
+	// is nil for a caller that only unmounts.
 	Removes func(path string) bool
 }
 
-// A Tree is the part of a table at and below some roots, by whichever path that is seen.
+// A Tree holds the mounts at and below some roots, and the decisions about them. It also includes
+// the aliases and copies at other paths that have to be unmounted explicitly (see outside.go).
 type Tree struct {
 	Table *Table
-	// UnmountOrder lists the mounts to take: children before parents, and a cover
-	// before what it hides.
+	// UnmountOrder lists the mounts to unmount. A child comes before its parent, and a mount comes
+	// before the mounts that it hides.
 	UnmountOrder []*Node
-	// OuterMounts lists the mounts that may have to be cut, inner ones first.
+	// OuterMounts lists the tree's mounts that have children, inner ones first. Only these mounts
+	// can need to be made recursive slaves.
 	OuterMounts []*Node
-	// Obstacles lists the mounts, other than kept ones, that will still stop a removal
-	// when Order has gone.
+	// Obstacles lists the mounts that will still be on entries of a root once all of UnmountOrder
+	// has been unmounted. It leaves out the mounts that Staying returns, and those below them.
 	Obstacles []Obstacle
 
-	selection   Selection
-	roots       map[string]*Root
-	dirs        DirIndex // of the roots, where the table says in which filesystems they lie
-	tops        []*Node  // the mounts on the roots' own filesystems, kept ones too
-	outermost   []*Node  // those of them that are not inside the mounts of an outer root
-	outsiders   map[device]bool
-	unseenBinds map[*Node]bool
-	leftovers   map[string]DeferredMountPoint
+	selection Selection
+	roots     map[string]*Root // the roots by path
+	rootDirs  DirIndex         // the roots whose places in their filesystems are known
+	// topLevel has the mounts at or below a root whose parent is the root's containing mount or is
+	// not listed. It includes the mounts that stay.
+	topLevel []*Node
+	// outermost has the mounts of the tree whose parents are not in the tree.
+	outermost []*Node
+	deferred  map[string]DeferredMountPoint // the deferred mount points by path
+
+	unforceable    map[device]bool // MayForce's cache of the filesystems that must not be forced
+	unlistedRbinds map[*Node]bool  // mayBeUnlistedRbind's cache of its results
 }
 
-// Select marks the tree in the table, so a table serves one Select only. earlier is the tree of
-// the same call's last look, or nil.
+// Select finds the mounts that s asks for, orders them, and decides how each can be unmounted
+// without unmounting a foreign mount. It stores its decisions in the table's nodes, so it can be
+// called only once for each Table. earlier is the Tree from the same call's previous listing, or nil.
 func (t *Table) Select(s Selection, earlier *Tree) *Tree {
-	tree := &Tree{Table: t, selection: s, roots: map[string]*Root{}, dirs: DirIndex{}, leftovers: map[string]DeferredMountPoint{}, unseenBinds: map[*Node]bool{}}
-	for _, tops := range tree.findTops() {
-		if !tops[0].inTree {
-			tree.markKept(tops, nil)
-			tree.outermost = append(tree.outermost, tops...)
-		}
-		tree.tops = append(tree.tops, tops...)
+	tree := &Tree{
+		Table:          t,
+		selection:      s,
+		roots:          map[string]*Root{},
+		rootDirs:       DirIndex{},
+		deferred:       map[string]DeferredMountPoint{},
+		unlistedRbinds: map[*Node]bool{},
 	}
-	for _, n := range tree.tops {
-		if !n.Stays && tree.removes(n.Path) {
-			n.removedAs = n.Path
+
+	// Find and order the mounts under the roots' own paths.
+	for _, siblings := range tree.findTopLevel() {
+		// The mounts of an inner root may have been marked already, as descendants of an outer root's.
+		if !siblings[0].inTree {
+			tree.markSubtrees(siblings, nil)
+			tree.outermost = append(tree.outermost, siblings...)
+		}
+		tree.topLevel = append(tree.topLevel, siblings...)
+	}
+	for _, n := range tree.topLevel {
+		if !n.Stays && tree.callerRemoves(n.Path) {
+			n.removableMountPoint = n.Path
 		}
 	}
-	tree.list(tree.outermost)
+	tree.appendToOrder(tree.outermost)
+
+	// Decide which unmounts may propagate. Then add the caller's mounts at other paths that
+	// propagation will miss. The added mounts have twins too, so decide again.
 	aliases := tree.findAliases()
-	tree.markOwn(aliases, earlier)
-	tree.judge()
-	if tree.adopt(aliases) {
-		tree.judge()
+	tree.markOwnedAliases(aliases, earlier)
+	tree.decidePropagation()
+	if tree.addOutsideMounts(aliases) {
+		tree.decidePropagation()
 	}
-	tree.findBuried()
-	// Where the kubelet's directory is bound on itself, a cut strands copies that no path leads to.
-	if s.MountPointOnly && len(tree.Obstacles) > 0 && tree.removes(s.Roots[0].Path) { // it has one root
-		tree.leave(s.Roots[0].Path)
+	tree.findHiddenByRootMount()
+
+	// A single mount point can have copies that neither a path nor propagation reaches:
+	//
+	//	mount --bind /kubelet /kubelet
+	//	mount --rbind /dev /kubelet/v    # the root; copied to the /kubelet/v beneath the first bind
+	//
+	// Making /kubelet/v a slave leaves the hidden copy behind. Removing the mount point detaches it.
+	if s.MountPointOnly && len(tree.Obstacles) > 0 && tree.callerRemoves(s.Roots[0].Path) {
+		tree.deferMountPoint(s.Roots[0].Path)
 	}
 	return tree
 }
 
-// findTops gives each root its Base, and each child of a base its innermost root. It returns
-// those children, base by base. The work is linear in the roots and the mounts.
-func (tree *Tree) findTops() (byBase [][]*Node) {
-	var bases []*Node
+// findTopLevel returns the mounts that are at or below a root and directly on the root's containing
+// mount, in one group for each containing mount. It sets the Root of each of these mounts to the
+// innermost root. It takes time linear in the number of roots and mounts.
+func (tree *Tree) findTopLevel() (groups [][]*Node) {
+	var containingMounts []*Node
 	rootsOn := map[*Node]map[string]*Root{}
 	for _, root := range tree.selection.Roots {
-		dir := root.Path
-		if !root.KeepRoot {
-			dir, _ = Split(dir)
-		}
-		root.ContainingMount = tree.Table.MountAt(dir)
+		tree.addRoot(root)
 		if rootsOn[root.ContainingMount] == nil {
-			bases, rootsOn[root.ContainingMount] = append(bases, root.ContainingMount), map[string]*Root{}
+			containingMounts = append(containingMounts, root.ContainingMount)
+			rootsOn[root.ContainingMount] = map[string]*Root{}
 		}
-		rootsOn[root.ContainingMount][root.Path], tree.roots[root.Path] = root, root
-		if _, known := tree.siteOf(root.Path); known {
-			tree.dirs.Add(&root.ContainingMount.Mount, root.Path)
-		}
+		rootsOn[root.ContainingMount][root.Path] = root
 	}
-	for _, base := range bases {
-		var tops []*Node
-		for _, n := range tree.Table.childrenAndStrays(base) {
-			switch root := Nearest(rootsOn[base], n.Path); {
-			case root == nil:
+	for _, containing := range containingMounts {
+		var group []*Node
+		for _, n := range tree.Table.childrenAndParentless(containing) {
+			switch root := Nearest(rootsOn[containing], n.Path); {
+			case root == nil: // The mount is outside the roots.
 			case tree.selection.MountPointOnly && n.Path != root.Path:
 				tree.Obstacles = append(tree.Obstacles, Obstacle{Entry: n.Path, Path: n.Path})
 			default:
-				n.Root, tops = root, append(tops, n)
+				n.Root = root
+				group = append(group, n)
 			}
 		}
-		if len(tops) > 0 {
-			byBase = append(byBase, tops)
+		if len(group) > 0 {
+			groups = append(groups, group)
 		}
 	}
-	return byBase
+	return groups
 }
 
-// childrenAndStrays includes the mounts that lost their parents in a torn read of the table.
-// Nothing shows them to be hidden, so they must not be overlooked.
-func (t *Table) childrenAndStrays(base *Node) []*Node {
-	if base == nil {
-		return t.orphans
+// addRoot sets root.ContainingMount, and adds the root to the tree's indexes.
+func (tree *Tree) addRoot(root *Root) {
+	dir := root.Path
+	if !root.KeepRoot {
+		dir, _ = Split(dir)
 	}
-	slash := base
-	for slash.Parent != nil {
-		slash = slash.Parent
+	root.ContainingMount = tree.Table.MountAt(dir)
+	tree.roots[root.Path] = root
+	if _, known := tree.dentryOf(root.Path); known {
+		tree.rootDirs.Add(&root.ContainingMount.Mount, root.Path)
 	}
-	strays := slices.DeleteFunc(slices.Clone(t.orphans), func(n *Node) bool { return n.ParentID == slash.ParentID })
-	return append(strays, base.Children...)
 }
 
-// markKept works out which mounts stay, and reports whether any does.
-func (tree *Tree) markKept(siblings []*Node, root *Root) (stays, kept bool) {
+// childrenAndParentless returns the children of parent, and the mounts whose parents are missing
+// from the table. Before Linux 5.8, a read of mountinfo can skip lines while mounts change. A mount
+// whose parent was skipped may still be in a root, so it must not be overlooked. A nil parent stands
+// for the unlisted mount that contains a chroot.
+func (t *Table) childrenAndParentless(parent *Node) []*Node {
+	if parent == nil {
+		return t.parentless
+	}
+	// The outermost mount and its siblings always lack a listed parent. That is not a skipped line.
+	outermost := parent
+	for outermost.Parent != nil {
+		outermost = outermost.Parent
+	}
+	lostParent := slices.DeleteFunc(slices.Clone(t.parentless), func(n *Node) bool { return n.ParentID == outermost.ParentID })
+	return append(lostParent, parent.Children...)
+}
+
+// markSubtrees marks the siblings and their descendants as part of the tree, and works out which of
+// them stay. A sibling that has no Root yet gets root. The results report whether any of these mounts
+// stays, and whether the caller's Keep accepted any.
+func (tree *Tree) markSubtrees(siblings []*Node, root *Root) (anyStays, anyKept bool) {
 	sortSiblings(siblings)
 	for _, n := range siblings {
-		n.inTree, n.Root = true, cmp.Or(n.Root, root)
-		n.Stays, n.kept = tree.markKept(n.Children, n.Root)
+		n.inTree = true
+		n.Root = cmp.Or(n.Root, root)
+		// A mount has to stay if a mount inside it stays.
+		n.Stays, n.kept = tree.markSubtrees(n.Children, n.Root)
 		if tree.selection.Keep != nil && tree.selection.Keep(n.Mount) {
-			n.Stays, n.kept = true, true
+			n.Stays = true
+			n.kept = true
 		}
+		// No path will ever lead to a mount that is hidden by a mount that stays.
 		if n.HiddenBy != nil && n.HiddenBy.Stays {
 			n.Walk(func(hidden *Node) { hidden.Stays = true })
 		}
-		stays, kept = stays || n.Stays, kept || n.kept
+		anyStays = anyStays || n.Stays
+		anyKept = anyKept || n.kept
 	}
-	return stays, kept
+	return anyStays, anyKept
 }
 
-// sortSiblings puts each mount after the one that hides it, and notes which that is.
+// sortSiblings sorts the children of one mount so that each comes after the sibling that hides it,
+// and sets HiddenBy. A mount on /kubelet/v hides a sibling on /kubelet/v/inner. Of two siblings on
+// the same path, which old kernels allow, the newer hides the older.
 func sortSiblings(siblings []*Node) {
 	if len(siblings) < 2 {
 		return
 	}
-	slices.SortFunc(siblings, func(a, b *Node) int { return cmp.Or(cmp.Compare(a.Path, b.Path), b.age-a.age) })
+	slices.SortFunc(siblings, func(a, b *Node) int { return cmp.Or(cmp.Compare(a.Path, b.Path), b.position-a.position) })
 	byPath := make(map[string]*Node, len(siblings))
 	for _, n := range siblings {
 		n.HiddenBy = cmp.Or(n.HiddenBy, Nearest(byPath, n.Path))
-		if n.Path != "/" { // a mount over / is never entered
+		if n.Path != "/" { // A mount stacked on "/" hides nothing, because lookups start beneath it.
 			byPath[n.Path] = n
 		}
 	}
 }
 
-func (tree *Tree) list(siblings []*Node) {
+// appendToOrder appends the siblings and their descendants, children first, to UnmountOrder unless
+// they stay, and to OuterMounts if they have children.
+func (tree *Tree) appendToOrder(siblings []*Node) {
 	for _, n := range siblings {
-		tree.list(n.Children)
+		tree.appendToOrder(n.Children)
 		if len(n.Children) > 0 {
 			tree.OuterMounts = append(tree.OuterMounts, n)
 		}
 		if !n.Stays {
-			tree.UnmountOrder, n.allows = append(tree.UnmountOrder, n), tree.selection.Allows(n)
+			tree.UnmountOrder = append(tree.UnmountOrder, n)
+			n.allowedMode = tree.selection.Allows(n)
 		}
 	}
 }
 
-// Walk visits n and its descendants, children first.
-func (n *Node) Walk(visit func(*Node)) {
-	for _, child := range n.Children {
-		child.Walk(visit)
-	}
-	visit(n)
-}
-
-// Roots returns the roots, each with its Base.
+// Roots returns the roots, each with its ContainingMount filled in.
 func (tree *Tree) Roots() []*Root { return tree.selection.Roots }
 
-// Staying returns the outermost mounts of the tree that stay.
+// Staying returns the mounts that stay and are directly on a root's containing mount.
 func (tree *Tree) Staying() []*Node {
-	return slices.DeleteFunc(slices.Clone(tree.tops), (*Node).ToUnmount)
+	return slices.DeleteFunc(slices.Clone(tree.topLevel), (*Node).ToUnmount)
 }
 
-// Leaves returns the mounts that could go right now. Every other mount in Order
-// waits for one of them.
-func (tree *Tree) Leaves() []*Node { return leaves(tree.outermost, nil) }
+// Leaves returns the mounts in UnmountOrder that can be unmounted right now, because they have no
+// children and are not hidden. Every other mount in UnmountOrder has to wait for one of them.
+func (tree *Tree) Leaves() []*Node { return appendLeaves(nil, tree.outermost) }
 
-func leaves(siblings, found []*Node) []*Node {
+// Leaves appends to found the mounts at or below n that can be unmounted right now, and returns the
+// extended slice. It assumes that n itself is not hidden, or no longer is.
+func (n *Node) Leaves(found []*Node) []*Node {
+	if len(n.Children) == 0 && !n.Stays {
+		return append(found, n)
+	}
+	return appendLeaves(found, n.Children)
+}
+
+func appendLeaves(found, siblings []*Node) []*Node {
 	for _, n := range siblings {
 		if n.HiddenBy == nil {
 			found = n.Leaves(found)
@@ -205,30 +266,39 @@ func leaves(siblings, found []*Node) []*Node {
 	return found
 }
 
-// Leaves appends to found the leaves at or below n, taking n to be within reach.
-func (n *Node) Leaves(found []*Node) []*Node {
-	if len(n.Children) == 0 && !n.Stays {
-		return append(found, n)
-	}
-	return leaves(n.Children, found)
-}
+// ToUnmount reports whether n is in the tree and does not stay, that is, whether n is in UnmountOrder.
+func (n *Node) ToUnmount() bool { return n.inTree && !n.Stays }
 
-// NetworkAncestors returns the network mounts that a lookup of n has to pass through and that are
-// to go, outermost first.
-func (n *Node) NetworkAncestors() (shares []*Node) {
+// MustGo reports whether n is to be unmounted and is under a root's own path. If such a mount is
+// still there after the unmounts, a listing of the root shows it, and the call fails.
+func (n *Node) MustGo() bool { return n.ToUnmount() && !n.addedFromOutside }
+
+// MayGo reports whether unmounting the tree might unmount n, directly or by propagation. It is true
+// even for a foreign twin, because each unmount can change where the next one propagates to.
+func (n *Node) MayGo() bool { return n.ToUnmount() || n.ownedAlias || n.isOutsideTwin }
+
+// isNested reports whether n's parent is in the tree and belongs to the same root as n. n is then
+// either inside that parent or stacked on it.
+func (n *Node) isNested() bool { return n.Parent != nil && n.Parent.inTree && n.Parent.Root == n.Root }
+
+// NetworkAncestors returns the network and FUSE mounts that a lookup of n's path passes through and
+// that are to be unmounted themselves, outermost first. The mounts underneath a stack's top mount do
+// not count, because a lookup asks them nothing.
+func (n *Node) NetworkAncestors() (ancestors []*Node) {
 	for ; n.Parent != nil && n.Parent.ToUnmount(); n = n.Parent {
-		if !n.covers() && n.Parent.IsNetwork() {
-			shares = append(shares, n.Parent)
+		if !n.isOvermount() && n.Parent.IsNetwork() {
+			ancestors = append(ancestors, n.Parent)
 		}
 	}
-	slices.Reverse(shares)
-	return shares
+	slices.Reverse(ancestors)
+	return ancestors
 }
 
-// NearestNetworkAncestor returns the nearest network mount that a lookup of n has to pass through,
-// be it in the tree or not, or nil. The mount at / does not count: every lookup starts there.
+// NearestNetworkAncestor returns the innermost network or FUSE mount that a lookup of n's path passes
+// through, whether or not that mount is in the tree, or nil if there is none. The mount on "/" does
+// not count, because every lookup starts there.
 func (n *Node) NearestNetworkAncestor() *Node {
-	for n = n.bottom; n.Parent != nil && n.Parent.Path != "/"; n = n.Parent.bottom {
+	for n = n.stackBottom; n.Parent != nil && n.Parent.Path != "/"; n = n.Parent.stackBottom {
 		if n.Parent.IsNetwork() {
 			return n.Parent
 		}
@@ -236,22 +306,22 @@ func (n *Node) NearestNetworkAncestor() *Node {
 	return nil
 }
 
-// MayForce reports whether n is a network mount whose filesystem is mounted
-// nowhere but on mounts that may be forced, and their copies. A forced unmount fails I/O on them all.
+// MayForce reports whether n may be unmounted with MNT_FORCE. That flag aborts the pending requests
+// of the whole filesystem, on every mount of it (umount2(2)). So n must be a network or FUSE mount,
+// and every mount of its filesystem must either allow Force or be a copy outside the tree.
 func (tree *Tree) MayForce(n *Node) bool {
 	if !n.IsNetwork() {
 		return false
 	}
-	if tree.outsiders == nil {
-		tree.outsiders = map[device]bool{}
+	if tree.unforceable == nil {
+		tree.unforceable = map[device]bool{}
 		for i := range tree.Table.nodes {
-			if other := &tree.Table.nodes[i]; !other.allows.Force && (other.ToUnmount() || !other.goes) {
-				tree.outsiders[other.device()] = true
+			other := &tree.Table.nodes[i]
+			isOutsideCopy := other.judgedCopy && !other.ToUnmount()
+			if !other.allowedMode.Force && !isOutsideCopy {
+				tree.unforceable[other.device()] = true
 			}
 		}
 	}
-	return !tree.outsiders[n.device()]
+	return !tree.unforceable[n.device()]
 }
-
-// ToUnmount reports whether n is to be unmounted.
-func (n *Node) ToUnmount() bool { return n.inTree && !n.Stays }

@@ -6,182 +6,171 @@ import (
 	"strings"
 )
 
-// A Dentry is the directory entry that a mount sits on.
-type Dentry struct {
-	device   device
-	location string
-}
+// This file finds twins. A twin of a mount is another mount that the kernel unmounts together with
+// it: both are on the same directory entry, and the twin's parent is a peer or slave of the mount's
+// parent ("Unmount semantics" in mount_namespaces(7)).
+//
+//	mount --bind /data /kubelet/v        # a peer of the mount that contains /data
+//	mount -t tmpfs tmpfs /data/m         # copied to /kubelet/v/m
+//
+// /data/m and /kubelet/v/m are twins of each other. Whether a twin may be unmounted is decided in
+// copies.go.
 
-func (n *Node) site() Dentry { return n.Parent.DentryAt(n.Path) }
-
-// DentryAt returns the entry at a path in m.
-func (m *Mount) DentryAt(path string) Dentry { return Dentry{m.device(), m.locate(path)} }
-
-// DirIndex has directories by their places in their filesystems, so that what lies in one is known
-// through whichever mount it is seen. The values are their paths.
-type DirIndex map[device]map[string]string
-
-// Add notes the directory at a path in m.
-func (d DirIndex) Add(m *Mount, path string) {
-	if d[m.device()] == nil {
-		d[m.device()] = map[string]string{}
-	}
-	d[m.device()][m.locate(path)] = path
-}
-
-// Find returns the innermost directory that site is within, and the site's path there, or "".
-func (d DirIndex) Find(site Dentry) (dir, entry string) {
-	if byLocation := d[site.device]; byLocation != nil {
-		for location := range Upward(site.location) {
-			if dir := byLocation[location]; dir != "" {
-				return dir, Rebase(site.location, location, dir)
-			}
-		}
-	}
-	return "", ""
-}
-
-// PropagationDentry returns what n has in common with every mount that its unmount can reach,
-// or that can reach it.
-func (n *Node) PropagationDentry() Dentry {
-	if n.Parent == nil || n.Parent.PeerGroup == 0 && n.Parent.Master == 0 {
-		return Dentry{location: n.Path}
-	}
-	return n.site()
-}
-
-// A twinSet is all that the kernel unmounts along with a mount at one site under
-// one peer group. Sharing it keeps a stack of n doubled layers from costing n².
+// A twinSet holds the mounts that the kernel unmounts together: those on one directory entry whose
+// parents are members or slaves of one peer group. All mounts of the tree with the same twinKey use
+// one set, so that a stack of n mounts that are twins of each other does not take n² time.
 type twinSet struct {
-	inside  []*Node // mounts that are to go anyway
-	outside []*Node
-	foreign []*Node // those of outside that no rule has let go
-	// firstOutside is the age of the oldest mount at the site that is not the tree's,
-	// be it a twin or not.
-	firstOutside int
-	spreads      bool // some mount of inside goes without a cut
+	inside  []*Node // the mounts that are to be unmounted anyway
+	outside []*Node // the other mounts, including those of the tree that stay or allow another Mode
+	foreign []*Node // the mounts in outside that have not been judged to be copies
+	// oldestOutside is the lowest table position among the mounts on this directory entry that are
+	// neither to be unmounted with this set's Mode nor owned aliases. It also counts mounts that are
+	// not twins, because the original may be under a parent that has since been made private.
+	oldestOutside int
+	// propagates is set if some mount in inside will be unmounted with no make-rslave before it.
+	propagates bool
 }
 
+// A twinKey identifies a twinSet.
 type twinKey struct {
-	site   Dentry
-	group  uint64
-	allows Mode
+	dentry      Dentry // the mount point
+	peerGroup   uint64 // the peer group of the parent mount
+	allowedMode Mode   // see Selection.Allows
 }
 
+// A twinIndex finds the twins of a mount without a search of the whole table.
 type twinIndex struct {
-	bySite  map[Dentry][]*Node
-	masters map[uint64]uint64
-	sets    map[twinKey]*twinSet
-	orphans []*Node
+	byDentry   map[Dentry][]*Node   // the mounts on each directory entry
+	masters    map[uint64]uint64    // the master of each peer group that is also a slave
+	sets       map[twinKey]*twinSet // the sets that twinsOf has built
+	parentless []*Node              // the mounts, other than on "/", whose parents are not listed
 }
 
+// twinIndex returns the table's index, and builds it on the first call.
 func (t *Table) twinIndex() *twinIndex {
 	if t.twins != nil {
 		return t.twins
 	}
-	x := &twinIndex{bySite: make(map[Dentry][]*Node, len(t.nodes)), masters: map[uint64]uint64{}, sets: map[twinKey]*twinSet{}}
+	index := &twinIndex{
+		byDentry: make(map[Dentry][]*Node, len(t.nodes)),
+		masters:  map[uint64]uint64{},
+		sets:     map[twinKey]*twinSet{},
+	}
 	for i := range t.nodes {
 		n := &t.nodes[i]
 		if n.PeerGroup != 0 && n.Master != 0 {
-			x.masters[n.PeerGroup] = n.Master
+			index.masters[n.PeerGroup] = n.Master
 		}
-		if n.Parent == nil && n.Path != "/" {
-			x.orphans = append(x.orphans, n)
-		} else if n.Parent != nil {
-			s := n.site()
-			x.bySite[s] = append(x.bySite[s], n)
+		if n.Parent != nil {
+			dentry := n.dentry()
+			index.byDentry[dentry] = append(index.byDentry[dentry], n)
+		} else if n.Path != "/" {
+			index.parentless = append(index.parentless, n)
 		}
 	}
-	t.twins = x
-	return x
+	t.twins = index
+	return index
 }
 
-// of returns the set that n belongs to, or nil if its unmount does not propagate.
-func (x *twinIndex) of(n *Node) *twinSet {
+// twinsOf returns the set that holds n and its twins. It returns nil if n's parent is not listed,
+// or is not shared, in which case n's unmount does not propagate.
+func (index *twinIndex) twinsOf(n *Node) *twinSet {
 	if n.Parent == nil || n.Parent.PeerGroup == 0 {
 		return nil
 	}
-	key := twinKey{n.site(), n.Parent.PeerGroup, n.allows}
-	if x.sets[key] == nil {
-		x.sets[key] = x.collect(key)
+	key := twinKey{n.dentry(), n.Parent.PeerGroup, n.allowedMode}
+	if index.sets[key] == nil {
+		index.sets[key] = index.buildSet(key)
 	}
-	return x.sets[key]
+	return index.sets[key]
 }
 
-func (x *twinIndex) collect(key twinKey) *twinSet {
-	set := &twinSet{firstOutside: math.MaxInt}
-	for _, n := range x.bySite[key.site] {
-		if !key.includes(n) && !n.own {
-			set.firstOutside = min(set.firstOutside, n.age)
+// buildSet collects the mounts of the set with the given key. Every outside mount starts as foreign.
+func (index *twinIndex) buildSet(key twinKey) *twinSet {
+	set := &twinSet{oldestOutside: math.MaxInt}
+	for _, n := range index.byDentry[key.dentry] {
+		if !key.isInside(n) && !n.ownedAlias {
+			set.oldestOutside = min(set.oldestOutside, n.position)
 		}
-		if x.receives(n.Parent, key.group) {
-			set.add(n, key.includes(n))
+		if index.receivesFrom(n.Parent, key.peerGroup) {
+			set.add(n, key.isInside(n))
 		}
 	}
-	// A chroot's table omits the mount it lies on. All that is known of a site
-	// there is how its path ends.
-	for _, n := range x.orphans {
-		if strings.HasSuffix(key.site.location, n.Path) {
-			set.add(n, key.includes(n))
+	// A chroot's table omits the mount that contains the chroot, so the directory entry of a mount
+	// directly on that mount is unknown. In a chroot at /jail, a mount listed as /data/m is really on
+	// /jail/data/m. Count it as a twin if the key's path ends in /data/m.
+	for _, n := range index.parentless {
+		if strings.HasSuffix(key.dentry.pathInFS, n.Path) {
+			set.add(n, key.isInside(n))
 		}
 	}
 	set.foreign = slices.Clone(set.outside)
 	return set
 }
 
-func (key twinKey) includes(n *Node) bool { return n.ToUnmount() && n.allows == key.allows }
+// isInside reports whether n is to be unmounted, and allows the same Mode as the key.
+func (key twinKey) isInside(n *Node) bool { return n.ToUnmount() && n.allowedMode == key.allowedMode }
 
 func (set *twinSet) add(n *Node, inside bool) {
 	if inside {
 		set.inside = append(set.inside, n)
 	} else {
-		set.outside, n.isTwin = append(set.outside, n), true
+		set.outside = append(set.outside, n)
+		n.isOutsideTwin = true
 	}
 }
 
-// receives reports whether n is in the peer group, or its slave at any remove.
-func (x *twinIndex) receives(n *Node, group uint64) bool {
+// receivesFrom reports whether mounts and unmounts propagate from the peer group to n: whether n is
+// a member of the group, its slave, a slave of one of its slaves, and so on.
+func (index *twinIndex) receivesFrom(n *Node, group uint64) bool {
 	master := n.Master
-	for hops := 0; master != 0 && master != group && hops < len(x.masters); hops++ {
-		master = x.masters[master]
+	// The limit on hops ends the loop if an inconsistent table has a cycle of masters.
+	for hops := 0; master != 0 && master != group && hops < len(index.masters); hops++ {
+		master = index.masters[master]
 	}
 	return n.PeerGroup == group || master == group
 }
 
-// SelfAndTwins returns n and the other mounts that go when it is unmounted.
+// SelfAndTwins returns n and the other mounts that an unmount of n propagates to.
 func (t *Table) SelfAndTwins(n *Node) []*Node {
-	if set := t.twinIndex().of(n); set != nil {
+	if set := t.twinIndex().twinsOf(n); set != nil {
 		return slices.Concat(set.inside, set.outside)
 	}
 	return []*Node{n}
 }
 
-// OrderMatters reports whether unmounts in different branches can change what
-// becomes of each other. They can where a cover is copied onto a bind's source.
+// OrderMatters reports whether the result can depend on the order of unmounts in different branches
+// of the tree, so that they must not run concurrently. That is so if an overmount has a twin outside
+// the tree, as when it was copied onto the source of the bind underneath it.
 func (tree *Tree) OrderMatters() bool {
-	return slices.ContainsFunc(tree.UnmountOrder, func(n *Node) bool { return n.covers() && n.twins != nil && len(n.twins.outside) > 0 })
+	return slices.ContainsFunc(tree.UnmountOrder, func(n *Node) bool {
+		return n.isOvermount() && n.twins != nil && len(n.twins.outside) > 0
+	})
 }
 
-// EachOutsideTwin yields each mount outside the tree that an unmount in it could reach, with one of the tree
-// at the same site. It does so too for the mounts of an earlier look that could not see their twins.
-func (tree *Tree) EachOutsideTwin(earlier []*Node, yield func(outside Mount, inside *Node)) {
+// EachOutsideTwin calls visit for each mount outside the tree that an unmount in the tree could
+// propagate to. inside is a mount of the tree that outside is a twin of.
+//
+// earlier holds the mounts from an earlier listing that was too partial to show their twins. These
+// mounts may have been unmounted since. visit is also called for their twins in the present table.
+func (tree *Tree) EachOutsideTwin(earlier []*Node, visit func(outside Mount, inside *Node)) {
 	seen := map[*twinSet]bool{nil: true}
 	for _, n := range tree.UnmountOrder {
 		if !seen[n.twins] {
 			seen[n.twins] = true
 			for _, outside := range n.twins.outside {
-				yield(outside.Mount, n)
+				visit(outside.Mount, n)
 			}
 		}
 	}
 	for _, n := range earlier {
 		parent := tree.Table.Node(n.ParentID)
 		if parent == nil || !Within(n.Path, parent.Path) {
-			continue // it has gone too, and its ID may be another's
+			continue // n's parent has been unmounted, and the kernel may have reused the parent's ID.
 		}
 		for _, twin := range tree.Table.SelfAndTwins(&Node{Mount: n.Mount, Parent: parent, inTree: true}) {
 			if !twin.ToUnmount() && twin.ShowsSameDir(&n.Mount) {
-				yield(twin.Mount, n)
+				visit(twin.Mount, n)
 			}
 		}
 	}

@@ -1,0 +1,118 @@
+package mounttree
+
+import (
+	"cmp"
+	"path"
+	"strings"
+)
+
+// A Dentry identifies a directory entry by its filesystem and its path within that filesystem. Two
+// paths that lead to the same entry through different mounts have equal Dentry values. With
+// /disk/kubelet bound on /kubelet, that is true of /kubelet/v and /disk/kubelet/v.
+type Dentry struct {
+	device   device
+	pathInFS string
+}
+
+// DentryAt returns the directory entry of m's filesystem that is at path. path must be at or below
+// m's mount point.
+func (m *Mount) DentryAt(path string) Dentry { return Dentry{m.device(), m.pathInFS(path)} }
+
+// dentry returns the directory entry that n is mounted on. n's parent must be in the table.
+func (n *Node) dentry() Dentry { return n.Parent.DentryAt(n.Path) }
+
+// PropagationDentry returns a value that is equal for any two mounts if unmounting one can
+// propagate to the other. That is the directory entry that n is mounted on. If n's parent is private
+// or not listed, the value is made from n's path alone.
+func (n *Node) PropagationDentry() Dentry {
+	if n.Parent == nil || n.Parent.PeerGroup == 0 && n.Parent.Master == 0 {
+		return Dentry{pathInFS: n.Path}
+	}
+	return n.dentry()
+}
+
+// A DirIndex is a set of directories that tells whether a Dentry lies in one of them, through
+// whichever mount the Dentry was reached. It maps a filesystem, and a directory's path within that
+// filesystem, to the path that was given to Add.
+type DirIndex map[device]map[string]string
+
+// Add adds the directory at path, which must lie on the mount m.
+func (d DirIndex) Add(m *Mount, path string) {
+	if d[m.device()] == nil {
+		d[m.device()] = map[string]string{}
+	}
+	d[m.device()][m.pathInFS(path)] = path
+}
+
+// Find returns the innermost directory of the index that is or contains dentry, and dentry's path
+// through that directory. Both results are "" if there is no such directory.
+func (d DirIndex) Find(dentry Dentry) (dir, entry string) {
+	if byPathInFS := d[dentry.device]; byPathInFS != nil {
+		for ancestor := range Upward(dentry.pathInFS) {
+			if dir := byPathInFS[ancestor]; dir != "" {
+				return dir, Rebase(dentry.pathInFS, ancestor, dir)
+			}
+		}
+	}
+	return "", ""
+}
+
+// dentryOf returns the Dentry of entry, which is a path at or below a root. The bool is false if the
+// table does not say where the root lies in its filesystem, as in a chroot, or with a custom mounter
+// that lists no device numbers.
+func (tree *Tree) dentryOf(entry string) (Dentry, bool) {
+	containing := cmp.Or(Nearest(tree.roots, entry), new(Root)).ContainingMount
+	if containing == nil || containing.device() == (device{}) || !path.IsAbs(containing.FSRoot) {
+		return Dentry{}, false
+	}
+	return containing.DentryAt(entry), true
+}
+
+// AddInnerRoot makes EntryAt and SourceOf recognize the entries of a further root, which lies below
+// one of the tree's roots. It does so only if the further root is on a mount of the tree that stays.
+func (tree *Tree) AddInnerRoot(path string) {
+	parent, _ := Split(path)
+	if containing := tree.Table.MountAt(parent); containing != nil && containing.Stays {
+		tree.rootDirs.Add(&containing.Mount, path)
+	}
+}
+
+// EntryAt returns the path, through a root, of the entry that path leads to. It returns "" if that
+// entry is not in a root. If /disk/kubelet is bound on /kubelet and the root is /kubelet/pods, then
+// EntryAt("/disk/kubelet/pods/a") is "/kubelet/pods/a".
+func (tree *Tree) EntryAt(path string) string {
+	containing := tree.Table.MountAt(path)
+	if containing != nil {
+		_, entry := tree.rootDirs.Find(containing.DentryAt(path))
+		return entry
+	}
+	// The path is on the mount that contains a chroot. That mount is not listed, so compare paths.
+	if Nearest(tree.roots, path) != nil {
+		return path
+	}
+	return ""
+}
+
+// deletedSuffix is what mountinfo appends to FSRoot once the source of a bind has been deleted.
+const deletedSuffix = "//deleted"
+
+// SourceOf returns the path, through a root, of the file or directory that m is a bind of. It
+// returns "" if m's source is not in a root, or has been deleted.
+func (tree *Tree) SourceOf(m *Mount) string {
+	if strings.HasSuffix(m.FSRoot, deletedSuffix) {
+		return ""
+	}
+	if _, entry := tree.rootDirs.Find(m.DentryAt(m.Path)); entry != "" || tree.Table.slashMount != nil {
+		return entry
+	}
+	// The caller is in a chroot, and the table does not say where the chroot lies in its filesystem.
+	// So try each directory above m's source as the chroot's "/": the FSRoot /jail/kubelet/data may
+	// be the caller's /kubelet/data.
+	for chrootDir := range Upward(m.FSRoot) {
+		entry := m.FSRoot[len(chrootDir):]
+		if chrootDir != "/" && entry != "" && tree.EntryAt(entry) == entry {
+			return entry
+		}
+	}
+	return ""
+}
