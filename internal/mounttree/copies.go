@@ -191,7 +191,7 @@ func (n *Node) isStackedInRootDir() bool {
 	return bottom != n && !insideAnotherMount && !hasForeignTwin
 }
 
-// markAmbiguousTwin sets AmbiguousTwin on the uppermost mount of top's stack, if that mount is a
+// markAmbiguousTwin sets AmbiguousTwin on the uppermost mount of n's stack, if that mount is a
 // bind from a data disk on the root and a twin in the bind's source could be either a copy or the
 // original. After
 //
@@ -206,8 +206,8 @@ func (n *Node) isStackedInRootDir() bool {
 // /disk/kubelet/v is the twin of /kubelet/v. In the first case it is a copy, which a make-rslave
 // would leave behind for good. In the second it is the host's mount, which propagation would
 // unmount. So RslaveTarget refuses /kubelet/v, and both mounts stay.
-func (tree *Tree) markAmbiguousTwin(top *Node) {
-	bind := top
+func (tree *Tree) markAmbiguousTwin(n *Node) {
+	bind := n
 	for bind.overmount() != nil {
 		bind = bind.overmount()
 	}

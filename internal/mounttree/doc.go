@@ -15,6 +15,7 @@
 //   - A foreign mount is not the caller's to unmount.
 //   - An alias is a mount on an entry of a root that the table lists under another path.
 //   - A deferred mount point is one whose mounts are detached by removing it, not by unmounting.
+//   - A listing is one fresh answer to "what is mounted?". Each listing gets a new Table.
 //   - An overmount is a mount stacked directly on another mount, at the same path.
 //
 // The examples in the comments assume that "/" is shared, as systemd leaves it, and that the root

@@ -217,9 +217,9 @@ func (n *Node) hasForeignTwin() bool { return len(n.twins.foreign) > 0 }
 //	mount --bind /kubelet/v /kubelet/v
 //	mount --rbind /kubelet /kubelet/v
 //
-// /kubelet/v/v and the upper mount on /kubelet/v are both mounted on the directory v. Unmounting
-// /kubelet/v/v holds a descriptor in /kubelet/v, and a twin that is in use can make an unmount fail
-// with EBUSY (propagate_mount_busy in fs/pnode.c). So /kubelet/v is made a slave first.
+// /kubelet/v/v and the upper mount on /kubelet/v are both mounted on the directory v, and are twins.
+// To reach /kubelet/v/v the unmount holds a descriptor of /kubelet/v, so a twin is in use, and the
+// unmount would fail with EBUSY. Making /kubelet/v a slave first avoids that.
 func (n *Node) isOnSameDentryAsOuterMount() bool {
 	return n.OuterMount != nil && n.OuterMount.Parent != nil && n.OuterMount.dentry() == n.dentry()
 }

@@ -151,8 +151,8 @@ func (tree *Tree) OrderMatters() bool {
 // EachOutsideTwin calls visit for each mount outside the tree that an unmount in the tree could
 // propagate to. inside is a mount of the tree that outside is a twin of.
 //
-// earlier holds the mounts from an earlier listing that was too partial to show their twins. These
-// mounts may have been unmounted since. visit is also called for their twins in the present table.
+// earlier holds the tree's mounts from the previous listing, which may not have included their twins.
+// These mounts may have been unmounted since. visit is also called for their twins in this table.
 func (tree *Tree) EachOutsideTwin(earlier []*Node, visit func(outside Mount, inside *Node)) {
 	seen := map[*twinSet]bool{nil: true}
 	for _, n := range tree.UnmountOrder {

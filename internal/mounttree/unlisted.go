@@ -25,7 +25,9 @@ func (tree *Tree) mayBeVolumeOfUnlistedSource() bool { return tree.selection.Mou
 // bind whose source may not be in this mount table. Suppose that the host runs:
 //
 //	mount --rbind /dev /kubelet/dev
-//	mount --rbind /data/sub /kubelet/v    # with a disk mounted on /data/sub/disk
+//	mount /dev/sdb /data
+//	mount /dev/sdc /data/sub/disk
+//	mount --rbind /data/sub /kubelet/v
 //
 // A pod that has only /kubelet sees neither of the twins /dev/pts and /data/sub/disk. But it sees
 // that /kubelet/dev is a system directory, and that /kubelet/v is a bind of a subdirectory whose
@@ -52,11 +54,12 @@ func (tree *Tree) isSharedBindOfUnlistedSource(n *Node) bool {
 // shouldDeferForUnlistedTwin reports whether n is an overmount that may have a twin which is not in
 // this mount table, and that the caller can detach by removing the mount point instead:
 //
+//	mount /dev/sdb /data
 //	mount --bind /data/vol /kubelet/v
 //	mount /dev/sdc /data/vol    # copied onto /kubelet/v
 //
-// The disk on /data/vol is the twin. A container that cannot see /data would unmount the disk by
-// unmounting /kubelet/v. So /kubelet/v becomes a deferred mount point, and the disk stays.
+// /dev/sdc on /data/vol is the twin. A container that cannot see /data would unmount that twin by
+// unmounting /kubelet/v. So /kubelet/v becomes a deferred mount point, and the twin stays.
 func (tree *Tree) shouldDeferForUnlistedTwin(n *Node) bool {
 	canDefer := n.isOvermount() && n.removableMountPoint != ""
 	return canDefer && !n.isRedundant() && tree.Table.lacksSourceOf(n.Parent)
