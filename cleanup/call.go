@@ -22,9 +22,9 @@ import (
 // Each step covers all roots before the next step begins, and the first step that records a
 // failure ends the call. Only the last two steps delete anything.
 func (c *call) tearDown() {
-	// Package kubemount sets Finally to update /run/mount/utab, whether or not the call succeeds.
-	if finally := c.common.unmounting.Finally; finally != nil {
-		defer finally(c.pool, c.errorPath)
+	// Package kubemount sets AfterCall to update /run/mount/utab, whether or not the call succeeds.
+	if afterCall := c.common.unmounting.AfterCall; afterCall != nil {
+		defer afterCall(c.pool, c.errorPath)
 	}
 	c.runSteps(
 		// Refuse a root that could not be deleted even after the unmount, such as a root on NFS.

@@ -103,7 +103,7 @@ func (c *call) protectEntries(found []dependents.Dependent, when phase) {
 	for _, d := range found {
 		entry := c.underRealRoot(d.Entry)
 		keptOrIgnored := c.keepSet.InKept(entry) || mounttree.Nearest(c.byPath, entry).ignoresDependents
-		mayYetBeUnmounted := d.MayGo && when != beforeRemoval
+		mayYetBeUnmounted := d.MayBeUnmounted && when != beforeRemoval
 		if !keptOrIgnored && !mounttree.Nearest(protected, entry) && !mayYetBeUnmounted {
 			refused[entry] = append(refused[entry], d)
 		}
@@ -138,7 +138,7 @@ func (c *call) isHarmless(d dependents.Dependent) bool {
 	if d.Role != dependents.SourceFile || c.keepsMount(d.Mount) {
 		return false
 	}
-	return d.MayGo || mounttree.Nearest(c.byPath, d.Mount.Path) == nil
+	return d.MayBeUnmounted || mounttree.Nearest(c.byPath, d.Mount.Path) == nil
 }
 
 // keepsMount reports whether m is kept, or a kept path leads through m. The mount at "/" does not

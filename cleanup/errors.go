@@ -27,7 +27,7 @@ func newError(op, path string, cause error) error {
 		Op:      op,
 		Path:    path,
 		Err:     fault.Wrap(cause),
-		Holders: diagnose.HoldersIn[mount.Holder](cause),
+		Holders: diagnose.HoldersFromError[mount.Holder](cause),
 		Hint:    fault.Hint(cause),
 	}
 }

@@ -25,7 +25,7 @@ import (
 func (c *call) refuseBusyDeferred() {
 	var dirs []diagnose.Dir
 	for _, point := range c.deferred {
-		dirs = append(dirs, diagnose.Dir{Path: point.Path, Mount: c.targetToRemove(point).removal.Root.MountID})
+		dirs = append(dirs, diagnose.Dir{Path: point.Path, MountID: c.targetToRemove(point).removal.Root.MountID})
 	}
 	ignoreNone := func(diagnose.Holder) bool { return false }
 	inUse := c.findInUse(dirs, ignoreNone)
@@ -44,7 +44,7 @@ func (c *call) refuseBusyDeferred() {
 func (c *call) findInUse(dirs []diagnose.Dir, ignore func(diagnose.Holder) bool) map[string]error {
 	dirs = slices.DeleteFunc(dirs, func(d diagnose.Dir) bool { return mounttree.Nearest(c.byPath, d.Path).mayDetach() })
 	for tries := 1; ; tries++ {
-		found, err := diagnose.FindHoldersIn(c.ctx, c.pool, dirs)
+		found, err := diagnose.FindHoldersBelow(c.ctx, c.pool, dirs)
 		if err != nil {
 			c.failures.Add("remove", c.errorPath, fault.Prefix("cannot tell whether a mount on it is in use", err))
 			return nil
@@ -80,7 +80,7 @@ func (c *call) findInUse(dirs []diagnose.Dir, ignore func(diagnose.Holder) bool)
 
 // mayDetach reports whether the target's options allow detaching a mount that is in use, which
 // Detach(AsFallback) and Detach(FromStart) do. The hint to pass Detach is empty in just those cases.
-func (t *target) mayDetach() bool { return t.unmount.Config.Policy.DetachHint() == "" }
+func (t *target) mayDetach() bool { return t.unmount.Config.Policy.DetachesBusy() }
 
 // inUseError returns the EBUSY error for an entry whose mounts the holders are using.
 func (c *call) inUseError(holders []diagnose.Holder, detachHint string) error {

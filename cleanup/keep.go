@@ -91,7 +91,7 @@ func (c *call) identifyRootDirs() {
 		return
 	}
 	for i, t := range c.targets {
-		t.dirIDs = slices.Concat(parents[i].Files, []sys.FileID{t.removal.Root.File})
+		t.dirIDs = slices.Concat(parents[i].FileIDs, []sys.FileID{t.removal.Root.File})
 	}
 }
 
@@ -116,7 +116,7 @@ func (c *call) followKeptPaths() {
 		// /r/link -> /r, keep only the link. Keeping its target would keep the whole root.
 		if around := c.outermostRootAbove(names); around != nil && around.isInKeptPath(kept) {
 			kept.TargetPaths = slices.DeleteFunc(kept.TargetPaths, around.isWithin)
-			kept.Files = nil
+			kept.FileIDs = nil
 		}
 		c.keepSet.Add(rootpath.KeptWhole, kept.TargetPaths...)
 		c.keepSet.Files[kept.TargetFile()] |= rootpath.KeptWhole

@@ -50,7 +50,7 @@ func (c *call) targetToRemove(point mounttree.DeferredMountPoint) *target {
 
 // isDeferred reports whether m will be detached when one of the deferred mount points is removed.
 func (c *call) isDeferred(m mounttree.Mount) bool {
-	return slices.ContainsFunc(c.deferred, func(point mounttree.DeferredMountPoint) bool { return point.Has(m) })
+	return slices.ContainsFunc(c.deferred, func(point mounttree.DeferredMountPoint) bool { return point.Detaches(m) })
 }
 
 // removeRoots deletes all roots. Inner roots are deleted first, so that the files of each root are
@@ -81,12 +81,12 @@ func (c *call) removeRoots() {
 // without the scan and stops at the first entry that may be a mount point in any namespace.
 // removeRoot then scans, once for all roots, and runs the removal again.
 func (c *call) removeRoot(t *target) {
-	t.removal.InUse = c.inUse
+	t.removal.InUseElsewhere = c.inUse
 	// A root that allows detaching needs no scan, which an empty map tells the removal. But if an
 	// inner root has caused a scan already, the result still counts: the inner root may forbid
 	// detaching, and this removal will meet the entries that were left there.
 	if t.mayDetach() && c.inUse == nil {
-		t.removal.InUse = map[string]error{}
+		t.removal.InUseElsewhere = map[string]error{}
 	}
 	needsScan := remove.Run(c.ctx, t.unmount.Pool, t.removal, &c.failures)
 	if !needsScan {
@@ -94,7 +94,7 @@ func (c *call) removeRoot(t *target) {
 	}
 	var dirs []diagnose.Dir
 	for _, each := range c.targets {
-		dirs = append(dirs, diagnose.Dir{Path: each.path(), Mount: each.removal.Root.MountID})
+		dirs = append(dirs, diagnose.Dir{Path: each.path(), MountID: each.removal.Root.MountID})
 	}
 	// Ignore the users of mounts in the caller's own namespace. The kernel protects those mounts
 	// itself: rmdir and unlink of their mount points fail with EBUSY.

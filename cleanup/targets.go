@@ -110,9 +110,9 @@ func (c *call) resolveRoot(t *target, cfg *config) error {
 	case err != nil:
 		return err
 	case t.unmount.Root.IsSymlink && keepsSomething:
-		return rootpath.ErrLink
+		return rootpath.ErrSymlink
 	case t.unmount.Root.IsSymlink:
-		return fault.New(rootpath.ErrLink, rootpath.ErrLink.Error(),
+		return fault.New(rootpath.ErrSymlink, rootpath.ErrSymlink.Error(),
 			"pass FollowRoot to unmount and remove its target, which others may share, or remove the link alone with SafeRemoveAll")
 	}
 	return nil
@@ -127,7 +127,7 @@ func (c *call) isMountedOrLinked(t *target) (bool, error) {
 	if t.unmount.Config.Mounter == nil {
 		return false, nil
 	}
-	table, err := unmount.NewJob(c.ctx, nil, t.unmount).Table()
+	table, err := unmount.NewJob(c.ctx, nil, t.unmount).ReadTable()
 	if err != nil {
 		return false, err
 	}

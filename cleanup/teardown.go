@@ -22,7 +22,8 @@ import "context"
 // be impossible to unmount the one without the other. Teardown handles such a mount point after
 // all other unmounts, and only if it sees no process using the mounts on it: it removes the mount
 // point from a private copy of the mount namespace. That detaches the mounts on that mount point
-// and no others, and is reported as [mount.Detached].
+// and no others, and is reported as [mount.Detached]. If a mount is found after this step, these
+// mount points and the files underneath them are already deleted, but no other file is.
 //
 // With a fake mounter, a path counts as mounted if either the fake or the kernel lists it.
 // Deletion is never faked: the files are really deleted.

@@ -42,7 +42,7 @@ func (e entryPoint) run(ctx context.Context, given string, opts []Option, work f
 	err = target.Resolve(ctx, pool, given, rules)
 	defer target.Root.Close()
 	if err == nil && target.Root.IsSymlink {
-		err = rootpath.ErrLink
+		err = rootpath.ErrSymlink
 	} else if err == nil {
 		err = work(unmount.NewJob(ctx, &failures, target))
 	}

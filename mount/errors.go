@@ -128,7 +128,7 @@ func newError(op, path string, cause error) error {
 		Op:      op,
 		Path:    path,
 		Err:     fault.Wrap(cause),
-		Holders: diagnose.HoldersIn[Holder](cause),
+		Holders: diagnose.HoldersFromError[Holder](cause),
 		Hint:    fault.Hint(cause),
 	}
 }

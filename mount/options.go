@@ -52,9 +52,12 @@ func FollowRoot() Option {
 }
 
 // Keep leaves the mounts for which keep returns true mounted. The mounts that contain a kept mount
-// or are hidden by one stay too, and are not reported as errors. If a mount is under another path
-// to the root, such as the source of a bind on the root, keep is asked about both paths, and the
-// mount stays if either answer is true. Keep may be given more than once.
+// or are hidden by one stay too, and are not reported as errors. Keep may be given more than once.
+//
+// Recognise a mount by its path below the root. The root may also be visible under another path,
+// such as the source of a bind on the root. Before a mount is unmounted through that other path,
+// keep is asked about both paths, and the mount stays if either answer is true. But keep is not
+// asked about a propagated copy there, which the kernel unmounts with the mount below the root.
 //
 // [UnmountTree] and [List] take this option. cleanup.WithUnmount refuses it; use cleanup.Keep
 // instead.

@@ -80,6 +80,7 @@ func TestPropagation(t *testing.T) {
 			outside: []string{"/out/src", "/out/src/m"},
 		},
 		"mount that twins its own parent": {layout: []string{"tmpfs /r", "bind /r /r/a", "tmpfs /r/a/a"}},
+		"twin of the mount around it":     {layout: []string{"bind /r/v /r/v", "rbind /r /r/v"}},
 		"copy tucked beneath an older mount": {
 			layout:  []string{"tmpfs /r/v", "bind /r/v /out", "slave /out", "tmpfs /out/m", "tmpfs /r/v/m"},
 			outside: []string{"/out", "/out/m"},

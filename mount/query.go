@@ -28,7 +28,7 @@ func IsMountPoint(ctx context.Context, path string, opts ...Option) (mounted boo
 			mounted = t.Root.Mounted
 			return requireExists(t, new(mounttree.Table), mounted)
 		}
-		table, err := job.Table()
+		table, err := job.ReadTable()
 		if err != nil {
 			return err
 		}
@@ -55,7 +55,7 @@ func Refs(ctx context.Context, path string, opts ...Option) (mounts []Mount, err
 	entry := entryPoint{op: "find references", rules: rootpath.Rules{ReadOnly: true}}
 	err = entry.run(ctx, path, opts, func(job *unmount.Job) error {
 		t := job.Targets[0]
-		table, err := job.Table()
+		table, err := job.ReadTable()
 		if err != nil {
 			return err
 		}
@@ -89,7 +89,7 @@ func requireExists(t *unmount.Target, table *mounttree.Table, knownToMounter boo
 	if !t.Root.Missing || knownToMounter {
 		return nil
 	}
-	if t.Config.Mounter.InMemory() && table.HasMountWithin(t.ListedPath) {
+	if t.Config.Mounter.IsMounttestFake() && table.HasMountWithin(t.ListedPath) {
 		return nil
 	}
 	return errMissing

@@ -114,7 +114,7 @@ func tryClaim(ctx context.Context, pool *worker.Pool, path string) (string, erro
 	var name string
 	var claimErr error
 	err := pool.RunExclusive(ctx, worker.Work{Name: "claim " + path}, func(t *worker.Task) error {
-		name, claimErr = kernel.TryClaim(t, path)
+		name, claimErr = kernel.CheckDeviceUnused(t, path)
 		return nil
 	})
 	if err != nil {

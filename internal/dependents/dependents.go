@@ -42,9 +42,9 @@ type Result struct {
 // the mount's data. A mount that depends on several files has one Dependent for each.
 type Dependent struct {
 	Mount mounttree.Mount
-	// MayGo is set if the teardown may still unmount the mount, for example by propagation when
+	// MayBeUnmounted is set if the teardown may still unmount the mount, for example by propagation when
 	// another mount is unmounted.
-	MayGo bool
+	MayBeUnmounted bool
 	// Entry is the path of the file or directory that the mount depends on. The path starts with the
 	// root's path, even if the mount refers to the file by another path.
 	Entry string

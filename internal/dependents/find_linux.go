@@ -36,7 +36,7 @@ func Find(t *worker.Task, tree *mounttree.Tree, listing kernel.Listing) (Result,
 	}
 	for i := range listing.All {
 		m := &listing.All[i]
-		if n := tree.Table.Node(m.ID); n != nil && n.MustGo() {
+		if n := tree.Table.Node(m.ID); n != nil && n.IsUnmountedUnderRoot() {
 			continue
 		}
 		f.add(m, Source, tree.SourceOf(m))
@@ -109,7 +109,7 @@ func (f *finder) add(m *mounttree.Mount, role Role, entry string) {
 		return
 	}
 	n := f.tree.Table.Node(m.ID)
-	f.found = append(f.found, Dependent{Mount: *m, MayGo: n != nil && n.MayGo(), Entry: entry, Role: role})
+	f.found = append(f.found, Dependent{Mount: *m, MayBeUnmounted: n != nil && n.MayBeUnmounted(), Entry: entry, Role: role})
 }
 
 // stat returns the creation time of the file at path (0 if unknown), and whether the file is

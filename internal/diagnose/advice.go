@@ -199,5 +199,5 @@ func PropagationError(n *mounttree.Node, inMemory, callerRemoves bool) error {
 	return fault.New(fault.ErrPropagation, text, hint)
 }
 
-// StopMounting is the hint for a mount that was created while the call was running.
-const StopMounting = "stop whatever mounts there, and try again"
+// StopMountingHint is the hint for a mount that was created while the call was running.
+const StopMountingHint = "stop whatever mounts there, and try again"

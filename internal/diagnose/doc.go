@@ -4,7 +4,7 @@
 // The package makes system calls, but none that changes a mount or a file; source_test.go checks
 // that. It may call fault, mounttree, worker, the read-only functions of sys, and the functions of
 // kernel that read mount tables. Most of its results only go into error messages. The exceptions
-// are [FindHoldersIn] and [FindHolders], whose holders also decide whether a mount point is
+// are [FindHoldersBelow] and [FindHolders], whose holders also decide whether a mount point is
 // removed, [FindClaims], whose holders show that an offline disk is still mounted, and
 // [IsUnreachable], which the unmount loop uses to choose its next attempt.
 //

@@ -59,8 +59,8 @@ type Finding struct {
 
 // A Dir is a directory or file that is about to be removed, together with everything below it.
 type Dir struct {
-	Path  string
-	Mount uint64 // the ID of the mount that contains Path
+	Path    string
+	MountID uint64 // the ID of the mount that contains Path
 }
 
 // A subject is what one caller wants the holders of, together with the results so far. One of mount,
@@ -159,7 +159,7 @@ func findWithTimeout(ctx context.Context, pool *worker.Pool, subjects []*subject
 	return found
 }
 
-// FindHoldersIn returns the holders of all mounts, in any mount namespace that /proc shows, whose
+// FindHoldersBelow returns the holders of all mounts, in any mount namespace that /proc shows, whose
 // mount points are at or below dirs. The result is keyed by the mount point's path in the caller's
 // namespace. Without /proc the result is empty.
 //
@@ -167,7 +167,7 @@ func findWithTimeout(ctx context.Context, pool *worker.Pool, subjects []*subject
 // have on the removed entry, even busy ones (see mount_namespaces(7)). A scan that stopped early could
 // let that happen. So scanTimeout does not apply, only ctx and the pool's stall timeout, and a scan
 // that cannot finish returns an error.
-func FindHoldersIn(ctx context.Context, pool *worker.Pool, dirs []Dir) (byEntry map[string][]Holder, err error) {
+func FindHoldersBelow(ctx context.Context, pool *worker.Pool, dirs []Dir) (byEntry map[string][]Holder, err error) {
 	s := &subject{dirs: dirs, byEntry: map[string][]Holder{}}
 	if len(dirs) > 0 && pool.Namespace.HasProc() {
 		err = find(ctx, pool, []*subject{s})
@@ -207,7 +207,7 @@ func find(ctx context.Context, pool *worker.Pool, subjects []*subject) (err erro
 	return err
 }
 
-// heldBy is an error that carries a list of holders, for HoldersIn to extract.
+// heldBy is an error that carries a list of holders, for HoldersFromError to extract.
 type heldBy []Holder
 
 func (heldBy) Error() string { return "held" }
@@ -221,9 +221,9 @@ func HeldByMounts(paths []string) error {
 	return errors.Join(syscall.EBUSY, heldBy(holders))
 }
 
-// HoldersIn returns the holders that ExplainBusy, ExplainClaimed or HeldByMounts attached to err.
+// HoldersFromError returns the holders that ExplainBusy, ExplainClaimed or HeldByMounts attached to err.
 // Exported is mount.Holder, which this package cannot import.
-func HoldersIn[Exported ~Holder](err error) (holders []Exported) {
+func HoldersFromError[Exported ~Holder](err error) (holders []Exported) {
 	var held heldBy
 	errors.As(err, &held)
 	for _, h := range held {

@@ -68,7 +68,7 @@ func (s *scan) scanOpenFiles(t thread) {
 			return
 		}
 		info := s.proc.read(t.dir + "/fdinfo/" + fd)
-		id := sys.MountIDIn(info)
+		id := sys.ParseFdinfoMountID(info)
 		if id == 0 {
 			continue
 		}

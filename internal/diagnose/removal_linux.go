@@ -23,8 +23,8 @@ type Entry struct {
 	Root   string // the path of the removal's root
 	FSType string // the type of the filesystem that contains the root
 	Path   string // the entry's path
-	// Dir is a descriptor of the entry's parent directory.
-	Dir int
+	// ParentFD is a descriptor of the entry's parent directory.
+	ParentFD int
 	// InTree reports whether Dir is the root or lies below the root. It is false if the entry is the
 	// root itself.
 	InTree bool
@@ -54,7 +54,7 @@ func (e Entry) Explain(err error) (place string, cause error) {
 		// Removing an entry needs write and search permission on its parent directory (see unlink(2)).
 		// The parent of a root that is only being emptied does not matter.
 		if e.InTree || !e.KeepDir {
-			cause = e.denialByFlagsOrMode(e.Dir, "its directory", unix.W_OK|unix.X_OK, e.InTree, err)
+			cause = e.denialByFlagsOrMode(e.ParentFD, "its directory", unix.W_OK|unix.X_OK, e.InTree, err)
 		}
 		if cause == nil {
 			cause = cmp.Or(e.denialByEntry(err), e.unexplainedDenial(err))
@@ -71,7 +71,7 @@ func (e Entry) whyReadOnly() (place string, cause error) {
 	const isSnapshot = "it is a read-only btrfs snapshot or subvolume"
 	// If btrfs returns EROFS although it is mounted read-write, the subvolume is read-only.
 	var fs unix.Statfs_t
-	isWritableBtrfs := e.FSType == "btrfs" && unix.Fstatfs(e.Dir, &fs) == nil && fs.Flags&unix.ST_RDONLY == 0
+	isWritableBtrfs := e.FSType == "btrfs" && unix.Fstatfs(e.ParentFD, &fs) == nil && fs.Flags&unix.ST_RDONLY == 0
 	switch {
 	case !isWritableBtrfs: // the whole filesystem is read-only; see below
 	case e.Snapshot == "":
@@ -113,7 +113,7 @@ func (e Entry) whyBusy(err error) error {
 			"use Teardown for the first, and turn on fs.may_detach_mounts for the second")
 	case e.AfterUnmount:
 		// The call found no such mount when it unmounted the tree, so the mount is new.
-		return fault.Because(err, "it has become a mount point by another path", StopMounting)
+		return fault.Because(err, "it has become a mount point by another path", StopMountingHint)
 	}
 	return fault.Because(err, "it is a mount point by another path", "use Teardown, which takes or names that mount")
 }
@@ -178,7 +178,7 @@ func (e Entry) denialByEntry(err error) error {
 		return cause
 	}
 	entry, _ := sys.Stat(pathFD)
-	dir, _ := sys.Stat(e.Dir)
+	dir, _ := sys.Stat(e.ParentFD)
 	me := os.Geteuid()
 	isSticky := dir.Mode&unix.S_ISVTX != 0
 	ownsEntryOrDir := int(entry.Uid) == me || int(dir.Uid) == me

@@ -135,7 +135,7 @@ func scanForWaiting(ctx context.Context, pool *worker.Pool) error {
 	}
 }
 
-// isForRemoval reports whether any of the subjects comes from FindHoldersIn.
+// isForRemoval reports whether any of the subjects comes from FindHoldersBelow.
 func (s *scan) isForRemoval() bool {
 	return slices.ContainsFunc(s.subjects, func(subj *subject) bool { return subj.dirs != nil })
 }
@@ -182,7 +182,7 @@ func (s *scan) prepare(subj *subject, table *mounttree.Table) bool {
 	case subj.dirs != nil:
 		s.dirs[subj] = mounttree.DirIndex{}
 		for _, dir := range subj.dirs {
-			if containing := table.Node(dir.Mount); containing != nil && mounttree.Within(dir.Path, containing.Path) {
+			if containing := table.Node(dir.MountID); containing != nil && mounttree.Within(dir.Path, containing.Path) {
 				s.dirs[subj].Add(&containing.Mount, dir.Path)
 			}
 		}

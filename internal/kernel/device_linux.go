@@ -10,14 +10,14 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// TryClaim tests whether the block device at path is in use, and fails with EBUSY if it is. name is
+// CheckDeviceUnused tests whether the block device at path is in use, and fails with EBUSY if it is. name is
 // the kernel's name for the device, such as "sdb1", or "" if /sys does not show the device.
 //
 // A filesystem holds an exclusive claim on its device until the filesystem has shut down, in
 // whichever mount namespace it was mounted. So do swap, device-mapper and md. Opening the device
-// with O_EXCL asks for the same claim; see open(2). Nobody can mount the device while TryClaim holds
-// the claim, so TryClaim closes the device at once.
-func TryClaim(t *worker.Task, path string) (name string, err error) {
+// with O_EXCL asks for the same claim; see open(2). Nobody can mount the device while CheckDeviceUnused holds
+// the claim, so CheckDeviceUnused closes the device at once.
+func CheckDeviceUnused(t *worker.Task, path string) (name string, err error) {
 	// Check the file's type through an O_PATH descriptor first. Really opening another kind of
 	// device, such as a tape or a watchdog, can have side effects.
 	pathFD, err := sys.Open(unix.AT_FDCWD, path, unix.O_PATH)

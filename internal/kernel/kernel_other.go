@@ -27,5 +27,5 @@ func Unmount(*worker.Task, mounttree.Mount, mounttree.Mode) error { return error
 // MakeRslave returns errors.ErrUnsupported on systems other than Linux.
 func MakeRslave(*worker.Task, mounttree.Mount) error { return errors.ErrUnsupported }
 
-// TryClaim returns errors.ErrUnsupported on systems other than Linux.
-func TryClaim(*worker.Task, string) (string, error) { return "", errors.ErrUnsupported }
+// CheckDeviceUnused returns errors.ErrUnsupported on systems other than Linux.
+func CheckDeviceUnused(*worker.Task, string) (string, error) { return "", errors.ErrUnsupported }

@@ -32,7 +32,7 @@ func listAt(t *testing.T, s mounttree.Root, depth kernel.Depth) (tree *mounttree
 		roots := []*mounttree.Root{&s}
 		listing, err := kernel.List(task, kernel.Scope{Roots: roots, Depth: depth, NeedDependents: depth == kernel.RelatedMounts})
 		if listing.All == nil || depth >= kernel.RelatedMounts {
-			tree = mounttree.NewTable(listing.Mounts).Select(mounttree.Selection{Roots: roots, Allows: func(*mounttree.Node) mounttree.Mode { return mounttree.Mode{} }}, nil)
+			tree = mounttree.NewTable(listing.Mounts).Select(mounttree.Selection{Roots: roots, AllowedMode: func(*mounttree.Node) mounttree.Mode { return mounttree.Mode{} }}, nil)
 		}
 		return err
 	}))

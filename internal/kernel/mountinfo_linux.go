@@ -93,7 +93,7 @@ func readMore(t *worker.Task, fd int, buffer []byte, size int) (_ []byte, atEnd 
 		buffer = slices.Grow(buffer, os.Getpagesize())
 		page := buffer[len(buffer):][:os.Getpagesize()]
 		var n int
-		n, err = sys.RetryCount(func() (int, error) { return unix.Read(fd, page) })
+		n, err = sys.RetryInt(func() (int, error) { return unix.Read(fd, page) })
 		buffer = buffer[:len(buffer)+max(n, 0)]
 		atEnd = n == 0
 		t.NoteProgress()

@@ -211,7 +211,7 @@ func (u unmount) checkAndMark(dir int, name, path string) (flags int, unmounted 
 		// Some mount has changed, most likely an unrelated one. Repeat the check if that is cheap.
 		// Inside a network mount each lookup may wait for the server, so confirm the mount by
 		// reading the table instead, which leaves the MNT_EXPIRE mark in place.
-		if tries == maxChecksByName || !u.task.Work.LocalPath {
+		if tries == maxChecksByName || !u.task.Work.PathIsLocal {
 			return flags, false, u.target.checkByTable(dir)
 		}
 	}

@@ -85,7 +85,7 @@ func (w *rootWalk) close() {
 // visit records the mount on name in dir, or walks name if name is a directory with no mount on it.
 // It returns false if the walk must give up.
 func (w *rootWalk) visit(dir int, name string, mayBeDir bool) bool {
-	pathFD, err := sys.OpenPathIfNeverMounted(dir, name)
+	pathFD, err := sys.OpenPathIfNotMountPoint(dir, name)
 	switch {
 	case err == unix.EXDEV: // A mount is visible on this entry.
 		return len(w.mounts) < maxWalkMounts && w.addMount(dir, name)

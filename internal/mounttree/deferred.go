@@ -29,9 +29,9 @@ type DeferredMountPoint struct {
 	mounts map[uint64]Mount // by ID, every mount that the removal will detach, under any path
 }
 
-// Has reports whether m is one of the mounts that were approved for detaching when the mount point
+// Detaches reports whether m is one of the mounts that were approved for detaching when the mount point
 // was deferred.
-func (d DeferredMountPoint) Has(m Mount) bool {
+func (d DeferredMountPoint) Detaches(m Mount) bool {
 	approved, found := d.mounts[m.ID]
 	// If m is a bind, removing another deferred mount point may have deleted its source in the
 	// meantime. That changes m's FSRoot, but m is still the same mount.

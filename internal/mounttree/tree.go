@@ -26,10 +26,10 @@ type Selection struct {
 	Roots []*Root
 	// Keep reports whether the caller wants a mount to stay. It may be nil.
 	Keep func(Mount) bool
-	// Allows returns whether a mount may be detached or forced. Twins with different results count as
+	// AllowedMode returns whether a mount may be detached or forced. Twins with different results count as
 	// foreign to each other. Otherwise a lazy unmount in one root could propagate to a busy mount in
 	// a root that does not allow Detach.
-	Allows func(*Node) Mode
+	AllowedMode func(*Node) Mode
 	// MountPointOnly selects only the mounts on the root itself, and the mounts inside those. It is
 	// for a call that removes one mount point, so Roots has one element.
 	MountPointOnly bool
@@ -231,7 +231,7 @@ func (tree *Tree) appendToOrder(siblings []*Node) {
 		}
 		if !n.Stays {
 			tree.UnmountOrder = append(tree.UnmountOrder, n)
-			n.allowedMode = tree.selection.Allows(n)
+			n.allowedMode = tree.selection.AllowedMode(n)
 		}
 	}
 }
@@ -244,13 +244,13 @@ func (tree *Tree) Staying() []*Node {
 	return slices.DeleteFunc(slices.Clone(tree.topLevel), (*Node).ToUnmount)
 }
 
-// Leaves returns the mounts in UnmountOrder that can be unmounted right now, because they have no
+// AppendLeaves returns the mounts in UnmountOrder that can be unmounted right now, because they have no
 // children and are not hidden. Every other mount in UnmountOrder has to wait for one of them.
 func (tree *Tree) Leaves() []*Node { return appendLeaves(nil, tree.outermost) }
 
-// Leaves appends to found the mounts at or below n that can be unmounted right now, and returns the
+// AppendLeaves appends to found the mounts at or below n that can be unmounted right now, and returns the
 // extended slice. It assumes that n itself is not hidden, or no longer is.
-func (n *Node) Leaves(found []*Node) []*Node {
+func (n *Node) AppendLeaves(found []*Node) []*Node {
 	if len(n.Children) == 0 && !n.Stays {
 		return append(found, n)
 	}
@@ -260,7 +260,7 @@ func (n *Node) Leaves(found []*Node) []*Node {
 func appendLeaves(found, siblings []*Node) []*Node {
 	for _, n := range siblings {
 		if n.HiddenBy == nil {
-			found = n.Leaves(found)
+			found = n.AppendLeaves(found)
 		}
 	}
 	return found
@@ -269,13 +269,13 @@ func appendLeaves(found, siblings []*Node) []*Node {
 // ToUnmount reports whether n is in the tree and does not stay, that is, whether n is in UnmountOrder.
 func (n *Node) ToUnmount() bool { return n.inTree && !n.Stays }
 
-// MustGo reports whether n is to be unmounted and is under a root's own path. If such a mount is
+// IsUnmountedUnderRoot reports whether n is to be unmounted and is under a root's own path. If such a mount is
 // still there after the unmounts, a listing of the root shows it, and the call fails.
-func (n *Node) MustGo() bool { return n.ToUnmount() && !n.addedFromOutside }
+func (n *Node) IsUnmountedUnderRoot() bool { return n.ToUnmount() && !n.addedFromOutside }
 
-// MayGo reports whether unmounting the tree might unmount n, directly or by propagation. It is true
+// MayBeUnmounted reports whether unmounting the tree might unmount n, directly or by propagation. It is true
 // even for a foreign twin, because each unmount can change where the next one propagates to.
-func (n *Node) MayGo() bool { return n.ToUnmount() || n.ownedAlias || n.isOutsideTwin }
+func (n *Node) MayBeUnmounted() bool { return n.ToUnmount() || n.ownedAlias || n.isOutsideTwin }
 
 // isNested reports whether n's parent is in the tree and belongs to the same root as n. n is then
 // either inside that parent or stacked on it.

@@ -61,7 +61,7 @@ func TestOrder(t *testing.T) {
 			"1 0 / 1 1", "2 1 /out 2 2", "9 8 /out/m 0 9", "3 1 /r/a 2 2", "4 1 /r/b 2 2", "5 3 /r/a/m 0 5", "6 4 /r/b/m 0 5", "8 2 /out/m 0 5", "7 6 /r/b/m 0 7",
 		}, "5:cut3 3 7 6:cut4 4"},
 	} {
-		if got := order(link(c.table...).Select(mounttree.Selection{Allows: plainly, Roots: []*mounttree.Root{{Path: "/r"}}}, nil)); got != c.want {
+		if got := order(link(c.table...).Select(mounttree.Selection{AllowedMode: plainly, Roots: []*mounttree.Root{{Path: "/r"}}}, nil)); got != c.want {
 			t.Errorf("%s: got %q, want %q", name, got, c.want)
 		}
 	}
@@ -75,7 +75,7 @@ func TestAnyTableGivesAnOrderWithChildrenFirst(t *testing.T) {
 			path := []string{"/", "/r", "/r/a", "/r/a/b", "/r/b", "/o"}[random.IntN(6)]
 			lines = append(lines, fmt.Sprint(id+1, " ", random.IntN(9), " ", path, " ", random.IntN(3)))
 		}
-		tree := link(lines...).Select(mounttree.Selection{Allows: plainly, Roots: []*mounttree.Root{{Path: "/r", Strict: seed%2 == 0}}}, nil)
+		tree := link(lines...).Select(mounttree.Selection{AllowedMode: plainly, Roots: []*mounttree.Root{{Path: "/r", Strict: seed%2 == 0}}}, nil)
 		for i, n := range tree.UnmountOrder {
 			if earlier := tree.UnmountOrder[:i]; !mounttree.Within(n.Path, "/r") || slices.Contains(earlier, n) || slices.Contains(earlier, n.Parent) {
 				t.Fatalf("%q gives %s", lines, order(tree))

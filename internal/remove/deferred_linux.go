@@ -27,7 +27,7 @@ import (
 // in the calling thread's own namespace. See mount_namespaces(7), and vfs_rmdir in fs/namei.c.
 
 var (
-	errNewMount = fault.New(fault.ErrMountBoundary, "a new mount has arrived on it during the call", diagnose.StopMounting)
+	errNewMount = fault.New(fault.ErrMountBoundary, "a new mount has arrived on it during the call", diagnose.StopMountingHint)
 	errLocked   = fault.New(fault.ErrPropagation, "it goes only from a copy of the mount namespace, and is still mounted there",
 		"in a user namespace, a mount that came from outside is locked: remove it out there")
 )
@@ -49,7 +49,7 @@ func (r *removal) runOnDeferred(t *worker.Task, deferred mounttree.DeferredMount
 	}
 	// The kernel will detach whatever is mounted there, and the caller's search for processes that use
 	// the mounts has taken time. So refuse if a mount has arrived since the mount point was deferred.
-	if slices.ContainsFunc(toDetach, func(n *mounttree.Node) bool { return !deferred.Has(n.Mount) }) {
+	if slices.ContainsFunc(toDetach, func(n *mounttree.Node) bool { return !deferred.Detaches(n.Mount) }) {
 		return errNewMount
 	}
 	parentID, err := r.identifyParent(t, parentPath)

@@ -26,7 +26,7 @@ var (
 // succeed and detach the mounts there, even busy ones. See mount_namespaces(7), and vfs_rmdir in
 // fs/namei.c.
 func (w *walker) skipIfInUseElsewhere(name string) bool {
-	inUse := w.request.InUse
+	inUse := w.request.InUseElsewhere
 	nothingInUse := inUse != nil && len(inUse) == 0
 	if w.request.DryRun || nothingInUse {
 		return false
@@ -204,7 +204,7 @@ func (w *walker) diagnoseEntry(name string) diagnose.Entry {
 		Root:         w.request.Root.Path,
 		FSType:       w.request.Root.FSType,
 		Path:         w.pathOf(name),
-		Dir:          w.currentFD(),
+		ParentFD:     w.currentFD(),
 		InTree:       !w.isAboveTop(),
 		OpenPath:     func() (int, error) { return w.openEntryPath(name) },
 		KeepDir:      w.request.KeepDir,

@@ -31,7 +31,7 @@ const (
 var dotDots = strings.Repeat("../", maxCheckedDepth)
 
 // stopped reports whether the walker must make no more changes: its directory may have been moved out,
-// the removal needs Request.InUse, or the context has ended.
+// the removal needs Request.InUseElsewhere, or the context has ended.
 func (w *walker) stopped() bool {
 	return w.movedOut || w.removal.needsInUse.Load() || w.task.Ctx.Err() != nil
 }

@@ -55,7 +55,7 @@ func (r *Request) MountedRootError() error {
 // BoundaryError returns the error for a mount point that the removal meets below the root.
 func (r *Request) BoundaryError() error {
 	if r.AfterUnmount {
-		return fault.New(fault.ErrMountBoundary, "it has become a mount point during the call", diagnose.StopMounting)
+		return fault.New(fault.ErrMountBoundary, "it has become a mount point during the call", diagnose.StopMountingHint)
 	}
 	return fault.New(fault.ErrMountBoundary, "it is a mount point", "use Teardown to unmount it, or pass Keep with this path")
 }

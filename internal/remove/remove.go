@@ -42,12 +42,12 @@ type Request struct {
 	// run reports these mount points as removed instead of failing on them.
 	Unmounted map[string]bool
 
-	// InUse lists, by path, the entries on which another mount namespace has a mount that is in use.
+	// InUseElsewhere lists, by path, the entries on which another mount namespace has a mount that is in use.
 	// Such an entry stays, and its error from the map is reported.
 	//
 	// A nil map means that the caller has not yet searched the other namespaces, which is expensive.
 	// Run then stops at the first entry that may be a mount point there, and asks for the map.
-	InUse map[string]error
+	InUseElsewhere map[string]error
 
 	// OnEvent, if set, is called for each Event, on the goroutine that called Run.
 	OnEvent func(Event)
@@ -68,7 +68,7 @@ type removal struct {
 	sentinels []error
 
 	// needsInUse is set when a walker meets a possible mount point of another namespace while
-	// request.InUse is nil. Setting it stops all walkers.
+	// request.InUseElsewhere is nil. Setting it stops all walkers.
 	needsInUse atomic.Bool
 
 	mu       sync.Mutex
@@ -77,7 +77,7 @@ type removal struct {
 
 // Run removes request.Root and adds whatever goes wrong to failures.
 //
-// Run returns true, and adds no failure, if it stopped early because it needs request.InUse. The
+// Run returns true, and adds no failure, if it stopped early because it needs request.InUseElsewhere. The
 // caller must then fill in that map and call Run again. If Run returns false and has added no
 // failure, then a final walk of the tree found nothing left to remove.
 func Run(ctx context.Context, pool *worker.Pool, request Request, failures *fault.List) (needsInUse bool) {
@@ -100,7 +100,7 @@ func Run(ctx context.Context, pool *worker.Pool, request Request, failures *faul
 func RunOnDeferred(
 	ctx context.Context, pool *worker.Pool, request Request, deferred mounttree.DeferredMountPoint, failures *fault.List,
 ) {
-	request.InUse = map[string]error{} // The caller has already checked for mounts that are in use.
+	request.InUseElsewhere = map[string]error{} // The caller has already checked for mounts that are in use.
 	r := &removal{request: request, pool: pool, sentinels: []error{fault.ErrMountsRemain}}
 	work := worker.Work{Name: "remove", Mount: mounttree.Mount{Path: deferred.Path}}
 	err := pool.RunExclusive(ctx, work, func(t *worker.Task) error { return r.runOnDeferred(t, deferred) })

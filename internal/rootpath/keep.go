@@ -31,7 +31,7 @@ type KeepSet struct {
 	Paths map[string]KeepReason
 	// Entries is indexed by parent directory and name, so it matches through any path to the parent.
 	Entries map[Entry]KeepReason
-	// Files is indexed by the device and inode number of the files that the kept paths end at. It
+	// FileIDs is indexed by the device and inode number of the files that the kept paths end at. It
 	// matches such a file after a rename, and matches the source directory of a kept bind mount.
 	Files map[sys.FileID]KeepReason
 }
@@ -54,16 +54,16 @@ type KeptPath struct {
 	// TargetPaths holds the target's path without symlinks, followed by the target's path under each
 	// root that contains it. TargetPaths is empty if there is no target, as in a symlink loop.
 	TargetPaths []string
-	// Files identifies the directories between "/" and the target, outermost first, and then the target.
+	// FileIDs identifies the directories between "/" and the target, outermost first, and then the target.
 	// The last element is zero if the target is missing or is the root directory of a network mount.
-	Files []sys.FileID
+	FileIDs []sys.FileID
 }
 
 // TargetFile returns the device and inode number of the file that the path leads to, or zero if they
 // are unknown.
 func (p *KeptPath) TargetFile() (target sys.FileID) {
-	if len(p.TargetPaths) > 0 && len(p.Files) > 0 {
-		target = p.Files[len(p.Files)-1]
+	if len(p.TargetPaths) > 0 && len(p.FileIDs) > 0 {
+		target = p.FileIDs[len(p.FileIDs)-1]
 	}
 	return target
 }

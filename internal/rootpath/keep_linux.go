@@ -73,11 +73,11 @@ func (r *keepResolver) resolveOne(kept *KeptPath) error {
 		// it is created during the call. That path is unknown if the missing part contains "..".
 		err = r.identifyDir()
 		kept.TargetPaths = r.pathsOf(rest)
-		kept.Files = append(kept.Files, sys.FileID{})
+		kept.FileIDs = append(kept.FileIDs, sys.FileID{})
 		kept.RealPath = cmp.Or(kept.RealPath, kept.TargetPaths[0])
 	case err == nil && rest == "": // The target is "/".
 		kept.TargetPaths = []string{"/"}
-		kept.Files = nil
+		kept.FileIDs = nil
 	case err == unix.ELOOP: // There is no target, and visit has already recorded the symlinks.
 		return nil
 	}
@@ -92,7 +92,7 @@ func (r *keepResolver) identifyDir() (err error) {
 		// The walk has just started, or has started again after ".." or an absolute symlink.
 		r.dirPaths = []string{"/"}
 		r.rootMountID = 0
-		r.kept.Files = nil
+		r.kept.FileIDs = nil
 	}
 	r.dirID, err = sys.FileAt(w.dirFD, "")
 	if err != nil && err != unix.EIO { // EIO is tolerated, because a shut-down XFS fails every stat.
@@ -144,10 +144,10 @@ func (r *keepResolver) visit(name string, isLink, isLast bool) error {
 	case isLast: // The entry is the target.
 		reason = kept.Reason
 		kept.TargetPaths = slices.Concat(paths, r.rootPaths[file])
-		kept.Files = append(kept.Files, file)
+		kept.FileIDs = append(kept.FileIDs, file)
 	default: // The entry is a directory that the walker is about to enter.
 		r.dirPaths = paths
-		kept.Files = append(kept.Files, file)
+		kept.FileIDs = append(kept.FileIDs, file)
 	}
 	r.set.Entries[Entry{Dir: r.dirID, Name: name}] |= reason
 	if w.mountID == r.rootMountID {

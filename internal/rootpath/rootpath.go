@@ -85,8 +85,8 @@ type Root struct {
 }
 
 var (
-	// ErrLink is the error with which callers refuse a Root that has IsSymlink set.
-	ErrLink = fault.New(os.ErrInvalid, "it is a symlink", "pass FollowRoot to work on its target")
+	// ErrSymlink is the error with which callers refuse a Root that has IsSymlink set.
+	ErrSymlink = fault.New(os.ErrInvalid, "it is a symlink", "pass FollowRoot to work on its target")
 	// ErrReplaced means that a Root's path no longer leads to the directory that was resolved.
 	ErrReplaced = fault.New(syscall.ESTALE, "it or its parent directory was replaced or mounted over during the call",
 		"see what is there now, and call again only if that is to go too")

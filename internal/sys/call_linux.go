@@ -18,12 +18,12 @@ const noFD = -1
 
 // Retry runs call until it returns something other than EINTR.
 func Retry(call func() error) error {
-	_, err := RetryCount(func() (int, error) { return 0, call() })
+	_, err := RetryInt(func() (int, error) { return 0, call() })
 	return err
 }
 
-// RetryCount runs a call that returns a descriptor or a length until the error is not EINTR.
-func RetryCount(call func() (int, error)) (int, error) {
+// RetryInt runs a call that returns a descriptor or a length until the error is not EINTR.
+func RetryInt(call func() (int, error)) (int, error) {
 	for {
 		if n, err := call(); err != unix.EINTR {
 			return n, err
@@ -57,7 +57,7 @@ func (o *optionalSyscall) try(call func() (int, error)) (int, error) {
 	if o.gaveENOSYS.Load() || !KernelAtLeast(o.major, o.minor) {
 		return noFD, unix.ENOSYS
 	}
-	n, err := RetryCount(call)
+	n, err := RetryInt(call)
 	if err == unix.ENOSYS {
 		o.gaveENOSYS.Store(true)
 	}
@@ -111,7 +111,7 @@ func Close(fd int) { _ = unix.Close(fd) }
 
 // Open opens name relative to dir with openat(2), adding O_CLOEXEC to flags.
 func Open(dir int, name string, flags int) (int, error) {
-	return RetryCount(func() (int, error) { return unix.Openat(dir, name, flags|unix.O_CLOEXEC, 0) })
+	return RetryInt(func() (int, error) { return unix.Openat(dir, name, flags|unix.O_CLOEXEC, 0) })
 }
 
 // Dup returns a close-on-exec duplicate of fd.
@@ -134,7 +134,7 @@ func CloseKeepingNumber(fd int) {
 // Readlink returns the target of the symlink name in dir.
 func Readlink(dir int, name string) (string, error) {
 	var buffer [unix.PathMax]byte
-	n, err := RetryCount(func() (int, error) { return unix.Readlinkat(dir, name, buffer[:]) })
+	n, err := RetryInt(func() (int, error) { return unix.Readlinkat(dir, name, buffer[:]) })
 	return string(buffer[:max(n, 0)]), err
 }
 

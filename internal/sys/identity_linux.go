@@ -56,12 +56,12 @@ func (ns *Namespace) mountIDByFdinfo(fd int) (uint64, error) {
 	defer Close(info)
 	var buffer [256]byte
 	n, err := unix.Read(info, buffer[:])
-	return MountIDIn(string(buffer[:max(n, 0)])), err
+	return ParseFdinfoMountID(string(buffer[:max(n, 0)])), err
 }
 
-// MountIDIn returns the mnt_id field in the text of a /proc/<pid>/fdinfo file, or 0 if the field is
+// ParseFdinfoMountID returns the mnt_id field in the text of a /proc/<pid>/fdinfo file, or 0 if the field is
 // missing.
-func MountIDIn(info string) uint64 {
+func ParseFdinfoMountID(info string) uint64 {
 	_, rest, _ := strings.Cut(info, "\nmnt_id:")
 	digits, _, _ := strings.Cut(rest, "\n")
 	id, _ := strconv.ParseUint(strings.TrimSpace(digits), 10, 64)

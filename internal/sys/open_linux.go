@@ -205,12 +205,12 @@ func (ns *Namespace) IsMountPoint(dir int, name string) (bool, error) {
 // is false if name is missing. It is also false if a mount on name is visible through dir, because
 // the kernel refuses to remove such an entry.
 func MayBeMountedElsewhere(dir int, name string) bool {
-	// This is a fast path for the cached lookup that OpenPathIfNeverMounted explains. O_DIRECTORY
+	// This is a fast path for the cached lookup that OpenPathIfNotMountPoint explains. O_DIRECTORY
 	// saves opening and closing a descriptor for each regular file: the kernel returns ENOTDIR only
 	// after the lookup has succeeded, so ENOTDIR also proves that nothing is mounted on name.
 	fd, err := openat2(dir, name, pathDirFlags|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV|resolveCached)
 	if err == unix.EAGAIN {
-		fd, err = OpenPathIfNeverMounted(dir, name)
+		fd, err = OpenPathIfNotMountPoint(dir, name)
 	}
 	if err == nil {
 		Close(fd)
@@ -218,7 +218,7 @@ func MayBeMountedElsewhere(dir int, name string) bool {
 	return err != nil && err != unix.ENOTDIR && err != unix.EXDEV && err != unix.ENOENT
 }
 
-// OpenPathIfNeverMounted returns an O_PATH descriptor of name in dir, provided that name is not
+// OpenPathIfNotMountPoint returns an O_PATH descriptor of name in dir, provided that name is not
 // currently a mount point under any path in any mount namespace. It fails with EXDEV if a mount on
 // name is visible through dir, and with EAGAIN if it cannot rule out a mount that is not visible.
 // It always fails before Linux 5.12.
@@ -227,7 +227,7 @@ func MayBeMountedElsewhere(dir int, name string) bool {
 // walk gives up at any dentry that has a mount on it, in whichever namespace (__follow_mount_rcu in
 // fs/namei.c). With RESOLVE_CACHED, the kernel then returns EAGAIN instead of redoing the walk with
 // locks.
-func OpenPathIfNeverMounted(dir int, name string) (int, error) {
+func OpenPathIfNotMountPoint(dir int, name string) (int, error) {
 	// EAGAIN has two harmless causes as well: name is not in the dentry cache, or some mount on the
 	// machine changed during the lookup. So try several times before returning EAGAIN.
 	const tries = 8

@@ -29,7 +29,7 @@ type Batch []byte
 
 // ReadBatch reads the next entries of dir into buffer. The result is a slice of buffer.
 func ReadBatch(dir int, buffer []byte) (Batch, error) {
-	n, err := RetryCount(func() (int, error) { return unix.Getdents(dir, buffer) })
+	n, err := RetryInt(func() (int, error) { return unix.Getdents(dir, buffer) })
 	return buffer[:max(n, 0)], err
 }
 

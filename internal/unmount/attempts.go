@@ -143,13 +143,13 @@ func (a *attempt) call(t *worker.Task, mounter *Mounter) error {
 // describe returns the description of the attempt that other tasks in this process get to see.
 func (a *attempt) describe(mounter *Mounter) worker.Work {
 	work := worker.Work{
-		Name:      "unmount",
-		FakeName:  mounter.Fake().Name,
-		Mount:     a.node.Mount,
-		Mode:      a.mode,
-		Dentry:    a.node.PropagationDentry(),
-		Root:      a.node.Root.Path,
-		LocalPath: true,
+		Name:        "unmount",
+		FakeName:    mounter.Fake().Name,
+		Mount:       a.node.Mount,
+		Mode:        a.mode,
+		Dentry:      a.node.PropagationDentry(),
+		Root:        a.node.Root.Path,
+		PathIsLocal: true,
 	}
 	if a.makeRslave {
 		work.Name = "make-rslave"
@@ -159,7 +159,7 @@ func (a *attempt) describe(mounter *Mounter) worker.Work {
 	}
 	if via := a.node.NearestNetworkAncestor(); via != nil {
 		work.ViaMountID = via.ID
-		work.LocalPath = false
+		work.PathIsLocal = false
 	}
 	return work
 }

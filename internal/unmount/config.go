@@ -36,9 +36,9 @@ type Config struct {
 	// Job.Unmount may then succeed with stacked mounts still on that entry, because the removal will
 	// detach them. See mounttree.DeferredMountPoint.
 	Removes func(path string) bool
-	// Finally, if set, is called by package cleanup after its work on a root, even if the work
+	// AfterCall, if set, is called by package cleanup after its work on a root, even if the work
 	// failed.
-	Finally func(pool *worker.Pool, root string)
+	AfterCall func(pool *worker.Pool, root string)
 
 	// settingsGiven has the names of the settings that options have set so far, for CheckConflict.
 	settingsGiven []string

@@ -102,7 +102,7 @@ func (j *Job) AnnounceDetached() {
 	if !j.hasListeners() {
 		return
 	}
-	table, err := j.Table()
+	table, err := j.ReadTable()
 	if err != nil {
 		return // The caller lists the mounts next, and reports the error if that fails too.
 	}

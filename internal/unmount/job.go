@@ -69,9 +69,9 @@ func (t *Target) Resolve(ctx context.Context, pool *worker.Pool, given string, r
 	// root. A fake declares itself only when its List is called, so list once and ignore the result.
 	if !mounter.listed {
 		scratch := &Target{Config: t.Config, Pool: t.Pool, Root: rootpath.Root{Path: cmp.Or(t.Root.Path, "/")}}
-		_, _ = NewJob(ctx, nil, scratch).Table()
+		_, _ = NewJob(ctx, nil, scratch).ReadTable()
 	}
-	if mounter.InMemory() {
+	if mounter.IsMounttestFake() {
 		t.Root, err = mounter.Fake().ResolveRoot(ctx, t.Pool, given, rules, t.Root, err)
 	}
 	return err
@@ -175,7 +175,7 @@ func (j *Job) Dependents() (dependents.Result, error) {
 // inFlight returns the unmounts at, below or above the roots that any call in this process has begun
 // and that have not returned.
 func (j *Job) inFlight() []*worker.Task {
-	return j.first.Pool.InFlight(j.Mounter.Fake().Name, slices.Collect(maps.Keys(j.byPath))...)
+	return j.first.Pool.UnmountsInFlight(j.Mounter.Fake().Name, slices.Collect(maps.Keys(j.byPath))...)
 }
 
 // AwaitUnmounts waits for the unmounts that are in flight at, below or above the roots, and adds a

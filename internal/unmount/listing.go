@@ -21,9 +21,9 @@ func (j *Job) ListTree() bool {
 	return j.failures.Len() == before
 }
 
-// Table returns the whole mount table. It sets j.Listing and each target's ListedPath, but not
+// ReadTable returns the whole mount table. It sets j.Listing and each target's ListedPath, but not
 // j.Tree.
-func (j *Job) Table() (*mounttree.Table, error) {
+func (j *Job) ReadTable() (*mounttree.Table, error) {
 	return j.list(kernel.WholeTable, func(*worker.Task) error { return nil })
 }
 
@@ -95,11 +95,11 @@ func (j *Job) selection() mounttree.Selection {
 		Keep: func(m mounttree.Mount) bool {
 			return slices.ContainsFunc(j.first.Config.Keep, func(keep func(mounttree.Mount) bool) bool { return keep(m) })
 		},
-		Allows: func(n *mounttree.Node) mounttree.Mode { return j.targetOf(n).allowedModes() },
+		AllowedMode: func(n *mounttree.Node) mounttree.Mode { return j.targetOf(n).allowedModes() },
 	}
 	// Removing a mount point on disk does not detach the mounts of an in-memory fake, so none of a
 	// fake's mounts can be left to that removal.
-	if !j.Mounter.InMemory() {
+	if !j.Mounter.IsMounttestFake() {
 		s.Removes = j.first.Config.Removes
 	}
 	return s
@@ -200,7 +200,7 @@ func (j *Job) listedPath(table *mounttree.Table, root rootpath.Root) string {
 		containing := table.MountAt(path)
 		return containing != nil && !mounttree.Within(other, containing.Path)
 	}
-	if j.Mounter.InMemory() && onSeparateMount(root.GivenPath, root.Path) && !onSeparateMount(root.Path, root.GivenPath) {
+	if j.Mounter.IsMounttestFake() && onSeparateMount(root.GivenPath, root.Path) && !onSeparateMount(root.Path, root.GivenPath) {
 		return root.GivenPath
 	}
 	return root.Path

@@ -68,9 +68,9 @@ func (m *Mounter) Fake() Fake {
 	return *m.declared.Load()
 }
 
-// InMemory reports whether the mounter is the fake of package mounttest, or a wrapper around that
+// IsMounttestFake reports whether the mounter is the fake of package mounttest, or a wrapper around that
 // fake. The mounts and paths of such a mounter exist only in memory.
-func (m *Mounter) InMemory() bool { return m.Fake().ResolveRoot != nil }
+func (m *Mounter) IsMounttestFake() bool { return m.Fake().ResolveRoot != nil }
 
 // Is reports whether m and other stand for the same mounter: both are nil, both come from the same
 // mount.WithMounter option, or their custom mounters are equal.

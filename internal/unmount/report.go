@@ -105,7 +105,7 @@ func (l *unmountLoop) findHolders(failed []*mounttree.Node) map[uint64]diagnose.
 	for _, n := range failed[:min(len(failed), fault.MaxListed)] {
 		// Skip the mounts of an in-memory fake. A fake that was built from this machine's mount table
 		// has real mount IDs, and the search would blame real processes for a simulated EBUSY.
-		if errors.Is(l.recordOf(n).history.err, syscall.EBUSY) && !l.job.Mounter.InMemory() {
+		if errors.Is(l.recordOf(n).history.err, syscall.EBUSY) && !l.job.Mounter.IsMounttestFake() {
 			busy = append(busy, n.Mount)
 		}
 	}
@@ -140,12 +140,14 @@ func (p Policy) detachHintFor(h history) string {
 }
 
 // DetachHint returns the advice on how to allow a lazy unmount of a mount that is busy but not hung.
-// It returns "" exactly if the policy already allows that, and package cleanup relies on this
-// meaning.
+// It returns "" if the policy already allows that.
 func (p Policy) DetachHint() string { return p.detachHintFor(history{}) }
+
+// DetachesBusy reports whether the policy allows a lazy unmount of a mount that is busy but not hung.
+func (p Policy) DetachesBusy() bool { return p.Detach.effective(history{}) != Never }
 
 // propagationError returns the error for a mount that is not unmounted because its unmount may
 // propagate to a foreign mount.
 func (j *Job) propagationError(n *mounttree.Node) error {
-	return diagnose.PropagationError(n, j.Mounter.InMemory(), j.first.Config.Removes != nil)
+	return diagnose.PropagationError(n, j.Mounter.IsMounttestFake(), j.first.Config.Removes != nil)
 }

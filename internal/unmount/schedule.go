@@ -129,7 +129,7 @@ func (s *schedule) rslaveEnded(outer *mounttree.Node, succeeded bool) (stopped [
 // result: the childless mounts that it was hiding, and its parent if it was the parent's last child.
 func (s *schedule) leavesAfter(unmounted *mounttree.Node) (leaves []*mounttree.Node) {
 	for _, hidden := range s.hides[unmounted] {
-		leaves = hidden.Leaves(leaves)
+		leaves = hidden.AppendLeaves(leaves)
 	}
 	if parent := unmounted.Parent; parent != nil && parent.ToUnmount() {
 		s.childrenUnmounted[parent]++

@@ -82,7 +82,7 @@ func (l *unmountLoop) decide(n *mounttree.Node, now time.Time) step {
 		h.blockedFor = blockedFor
 		h.timedOut = blockedFor >= policy.StallTimeout
 	}
-	if n.IsNetwork() && !l.job.Mounter.InMemory() && policy.needsPing(h, s) {
+	if n.IsNetwork() && !l.job.Mounter.IsMounttestFake() && policy.needsPing(h, s) {
 		s.pingServer = func() checkStatus { return l.network.pingServer(target.Pool, n) }
 	}
 	if outer := l.detachableOuterMount(n); outer != nil {
@@ -120,7 +120,7 @@ func (l *unmountLoop) blockingNetworkMount(n *mounttree.Node, r *record) (blocki
 	case policy.Force == Never && policy.Detach == Never:
 		// Nothing could be done about a hung ancestor, so do not risk a blocked thread to find it.
 		return nil, 0
-	case l.job.Mounter.InMemory():
+	case l.job.Mounter.IsMounttestFake():
 		// The paths of an in-memory fake cannot be looked up, so assume the outermost network mount.
 		blocking = ancestors[0]
 	default:

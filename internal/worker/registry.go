@@ -41,9 +41,9 @@ type Work struct {
 	Dentry mounttree.Dentry
 	// Root is the directory whose mounts the unmount loop is unmounting.
 	Root string
-	// LocalPath is set if Mount's path passes through no network or FUSE mount, so that looking the
+	// PathIsLocal is set if Mount's path passes through no network or FUSE mount, so that looking the
 	// path up does not wait for a server.
-	LocalPath bool
+	PathIsLocal bool
 }
 
 // registry records what the tasks of all calls in the process are doing. It is global because a
@@ -144,13 +144,13 @@ func (t *Task) BeginUnmount() error {
 	return err
 }
 
-// InFlight returns the tasks, from any call in the process, that have begun an unmount at, below or
+// UnmountsInFlight returns the tasks, from any call in the process, that have begun an unmount at, below or
 // above one of roots and have not ended. The result is sorted by path, with one task for each path.
 // Such a mount may already be gone from the mount table while its filesystem is still being flushed.
 //
 // fakeName names the caller's fake mounter, if any. A call with a custom mounter does not see the
 // unmounts on other fakes.
-func (p *Pool) InFlight(fakeName string, roots ...string) (unmounts []*Task) {
+func (p *Pool) UnmountsInFlight(fakeName string, roots ...string) (unmounts []*Task) {
 	registry.mu.Lock()
 	defer registry.mu.Unlock()
 	for _, t := range registry.tasks {
@@ -223,7 +223,7 @@ func borrowPool(w *Work) (pool *Pool, stallTimeout time.Duration) {
 		w.ViaMountID = t.Work.ViaMountID
 		w.Dentry = t.Work.Dentry
 		w.Root = t.Work.Root
-		w.LocalPath = t.Work.LocalPath
+		w.PathIsLocal = t.Work.PathIsLocal
 		if rootDirKnown && t.Namespace.ID.Root == rootDir {
 			// t.Namespace is still open, because t's worker is running and counts as a user of it.
 			return newPool(t.Namespace, stallTimeout, t.pool.workers), stallTimeout

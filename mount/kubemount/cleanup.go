@@ -120,7 +120,7 @@ func (j *job) run() (err error) {
 	case isStockMounter(j.mounter):
 		// This is the usual case, and RemoveMountPoint resolves the path itself. Only a symlink, which
 		// RemoveMountPoint refuses, needs the code below.
-		if err := j.removeMountPoint(); !errors.Is(err, rootpath.ErrLink) {
+		if err := j.removeMountPoint(); !errors.Is(err, rootpath.ErrSymlink) {
 			return withoutOptionAdvice(err)
 		}
 	}
@@ -175,7 +175,7 @@ func (j *job) options() []mount.Option {
 	asMountUtils := unmount.NewOption("kubemount", true, func(c *unmount.Config) error {
 		c.MountPointOnly = true
 		c.AsMountUtils = true
-		c.Finally = updateUtab
+		c.AfterCall = updateUtab
 		// Removes matters only when the path is a symlink; otherwise package cleanup overwrites it. It
 		// returns false because a symlink's target is not removed. It is set nevertheless, because a
 		// non-nil Removes selects the stricter rule that spares the mounts stacked on other pods' targets.

@@ -25,7 +25,7 @@ func (j *job) delegate() error {
 	// A mount leaves the mount table before umount2 has finished flushing it. Wait for any unmount that
 	// an earlier call still has in flight, so that a retry does not report success too early.
 	if j.resolved.Path != "" {
-		for _, unmount := range j.pool.InFlight("", j.resolved.Path) {
+		for _, unmount := range j.pool.UnmountsInFlight("", j.resolved.Path) {
 			if err := j.pool.Await(context.Background(), unmount); err != nil {
 				return j.failure(err)
 			}
