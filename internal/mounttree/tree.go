@@ -244,7 +244,7 @@ func (tree *Tree) Staying() []*Node {
 	return slices.DeleteFunc(slices.Clone(tree.topLevel), (*Node).ToUnmount)
 }
 
-// AppendLeaves returns the mounts in UnmountOrder that can be unmounted right now, because they have no
+// Leaves returns the mounts in UnmountOrder that can be unmounted right now, because they have no
 // children and are not hidden. Every other mount in UnmountOrder has to wait for one of them.
 func (tree *Tree) Leaves() []*Node { return appendLeaves(nil, tree.outermost) }
 
