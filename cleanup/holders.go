@@ -79,7 +79,7 @@ func (c *call) findInUse(dirs []diagnose.Dir, ignore func(diagnose.Holder) bool)
 }
 
 // mayDetach reports whether the target's options allow detaching a mount that is in use, which
-// Detach(AsFallback) and Detach(FromStart) do. The hint to pass Detach is empty in just those cases.
+// Detach(AsFallback) and Detach(FromStart) do.
 func (t *target) mayDetach() bool { return t.unmount.Config.Policy.DetachesBusy() }
 
 // inUseError returns the EBUSY error for an entry whose mounts the holders are using.

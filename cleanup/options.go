@@ -118,8 +118,9 @@ func EmptyIfMountedOrLinked() Option {
 //   - A symlink stays, and the directory that it leads to becomes the root. That directory is
 //     unmounted and deleted as if its path had been given.
 //
-// Without FollowRoot, [SafeRemoveAll] removes only the link. The other functions refuse a symlink
-// with [io/fs.ErrInvalid], except that they treat a dangling link as an ordinary file.
+// Without FollowRoot, [SafeRemoveAll] removes only the link, or refuses it if an option keeps the
+// root or something in it. The other functions refuse a symlink with [io/fs.ErrInvalid], except
+// that they treat a dangling link as an ordinary file.
 //
 // [Teardown], [TeardownAll], [RemoveMountPoint], [SafeRemoveAll] and [Preview] take this option.
 func FollowRoot() Option {

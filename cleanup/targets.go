@@ -185,7 +185,8 @@ func (c *call) nestInOuter(t *target) {
 	outerDeletesFiles := outer.removedByOuter || !outer.removal.EmptyDirsOnly
 	t.removedByOuter = !t.staysInPart() && outerDeletesFiles
 
-	// An inner root has a tree of its own if it has another mounter, or if it stays in part.
+	// An inner root has a tree of its own if it has another mounter, or if it is only to be
+	// emptied and is not the same directory as the outer root.
 	sameMounter := outer.unmount.Config.Mounter.Is(t.unmount.Config.Mounter)
 	sameRoot := outer.path() == t.removal.Root.Path
 	t.unmount.InOuterTree = sameMounter && (!t.staysInPart() || sameRoot)
@@ -202,8 +203,9 @@ func (c *call) nestInOuter(t *target) {
 }
 
 // mergeSameRoots handles targets that name the same directory, by the same path or by different
-// ones. If any of them has EmptyMountedRoot, KeepDir or EmptyDirsOnly, they all get that option,
-// so that no target unmounts or deletes what another one keeps.
+// ones. If any of them has KeepDir or EmptyDirsOnly, they all get that option, so that no target
+// deletes what another one keeps. EmptyMountedRoot is about the mount on one path, so it is passed
+// on only to the targets with the same real path.
 func (c *call) mergeSameRoots() {
 	keptDisks := map[string]rootpath.Root{}
 	for _, t := range c.targets {

@@ -21,7 +21,7 @@ import "context"
 // A mount that is stacked on a shared bind mount is propagated to the bind's source, and it may
 // be impossible to unmount the one without the other. Teardown handles such a mount point after
 // all other unmounts, and only if it sees no process using the mounts on it: it removes the mount
-// point from a private copy of the mount namespace. That detaches the mounts on that mount point
+// point from a temporary copy of the mount namespace. That detaches the mounts on that mount point
 // and no others, and is reported as [mount.Detached]. If a mount is found after this step, these
 // mount points and the files underneath them are already deleted, but no other file is.
 //

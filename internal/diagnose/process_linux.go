@@ -91,6 +91,7 @@ func (s *scan) listProcesses() []thread {
 // namespace cannot be read, newThread returns that error and a thread whose namespace is "".
 func (s *scan) newThread(pid int, dir string) (thread, error) {
 	namespace, err := s.task.Namespace.ReadProcLink(dir + "/ns/mnt")
+	s.proc.noteFailure(err)
 	if namespace == "mnt:["+strconv.FormatUint(s.task.Namespace.ID.Inode, 10)+"]" {
 		namespace = ""
 	}

@@ -181,7 +181,8 @@ func (s *scan) scanMappings(t thread) {
 		if len(s.candidatesContaining(file)) == 0 {
 			continue
 		}
-		// The path lies under a candidate, but the file may be on a mount underneath that candidate. The
+		// The file's path is inside one of the mounts that the scan is looking for. But a path does not
+		// prove that the file is on that mount: it may be on an older mount which that one hides. The
 		// link in map_files gives the exact mount. Following that link needs CAP_SYS_ADMIN or
 		// CAP_CHECKPOINT_RESTORE in the initial user namespace (proc_map_files_get_link in
 		// fs/proc/base.c), so the path is the fallback. The link's name has no leading zeros.

@@ -25,8 +25,8 @@ type Entry struct {
 	Path   string // the entry's path
 	// ParentFD is a descriptor of the entry's parent directory.
 	ParentFD int
-	// InTree reports whether Dir is the root or lies below the root. It is false if the entry is the
-	// root itself.
+	// InTree reports whether the parent directory is the root or lies below the root. It is false if
+	// the entry is the root itself.
 	InTree bool
 	// OpenPath returns a new O_PATH descriptor of the entry.
 	OpenPath func() (int, error)

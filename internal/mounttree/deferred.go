@@ -18,7 +18,7 @@ import (
 //
 // But a directory can be removed from a mount namespace in which it is not a mount point. The kernel
 // then detaches the mounts on it in all other namespaces, and that does not propagate
-// (mount_namespaces(7), __detach_mounts in fs/namespace.c). Package remove does this from a private
+// (mount_namespaces(7), __detach_mounts in fs/namespace.c). Package remove does this from a temporary
 // copy of the namespace. Both mounts on /kubelet/v are detached, and /staging keeps /dev/sdc.
 
 // A DeferredMountPoint is a mount point whose mounts are not unmounted, but are detached by removing

@@ -50,7 +50,7 @@ type Node struct {
 	receivesUnmount  bool // The mount is an outside twin that one of the tree's unmounts will propagate to.
 
 	twins       *twinSet // this mount and its twins, or nil if its unmount does not propagate
-	allowedMode Mode     // whether this mount may be detached or forced, from Selection.Allows
+	allowedMode Mode     // whether this mount may be detached or forced, from Selection.AllowedMode
 	// removableMountPoint is the path, through the root, of the mount point under this mount's stack,
 	// if the caller is going to remove that entry. It is "" for a mount inside another mount of the tree.
 	removableMountPoint string

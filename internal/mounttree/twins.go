@@ -27,7 +27,8 @@ type twinSet struct {
 	// neither to be unmounted with this set's Mode nor owned aliases. It also counts mounts that are
 	// not twins, because the original may be under a parent that has since been made private.
 	oldestOutside int
-	// propagates is set if some mount in inside will be unmounted with no make-rslave before it.
+	// propagates is set if some mount in inside will be unmounted with no make-rslave before it,
+	// or is refused because it has no outer mount. See markReceivers.
 	propagates bool
 }
 
@@ -35,7 +36,7 @@ type twinSet struct {
 type twinKey struct {
 	dentry      Dentry // the mount point
 	peerGroup   uint64 // the peer group of the parent mount
-	allowedMode Mode   // see Selection.Allows
+	allowedMode Mode   // see Selection.AllowedMode
 }
 
 // A twinIndex finds the twins of a mount without a search of the whole table.

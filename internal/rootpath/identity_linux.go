@@ -182,7 +182,7 @@ func (root *Root) recordIdentity(w *walker, name string, pathFD int, rules Rules
 // kernel's cache, and the root would then seem to have been replaced. An open descriptor keeps the root
 // and its parent in the cache. One is held on every filesystem other than ext4, XFS, btrfs, tmpfs and
 // network mounts, unless an overlay gives a file handle to compare instead. An overlay gives no such
-// handle before Linux 6.6 or in a user namespace.
+// handle before Linux 6.6 or in a user namespace. None is held for the root directory of a mount.
 func (r *rootIdentity) identifyAndHold(t *worker.Task, fd int, fstype string, isMountRoot bool) (file *fileIdentity, err error) {
 	if isMountRoot {
 		if fstype, err = kernel.FSType(t, fd); err != nil {

@@ -31,7 +31,7 @@ type KeepSet struct {
 	Paths map[string]KeepReason
 	// Entries is indexed by parent directory and name, so it matches through any path to the parent.
 	Entries map[Entry]KeepReason
-	// FileIDs is indexed by the device and inode number of the files that the kept paths end at. It
+	// Files is indexed by the device and inode number of the files that the kept paths end at. It
 	// matches such a file after a rename, and matches the source directory of a kept bind mount.
 	Files map[sys.FileID]KeepReason
 }

@@ -28,7 +28,7 @@ const parallelAttempts = 4
 //	for one mount                                      1 for each set of flags; see conflictingTask
 //	for the mounts inside one network or FUSE mount    4
 //	to find out whether one network mount is hung      2; see networkChecker
-//	for one root                                       40, of which first tries on or inside
+//	for one root                                       40, of which ordinary unmounts on or inside
 //	                                                   network mounts may use 24
 //	for a root whose own path lookup hangs             1; with a custom mounter, 1 for each call
 //	                                                   that overlaps the first; see Target.Resolve

@@ -15,7 +15,7 @@
 // Read run.go first. The next three files complete the path from Job.Unmount to umount2:
 //
 //	run.go        the loop: list the mounts, make a pass, wait, list again
-//	decide.go     what to try next on one mount; no system calls
+//	decide.go     what to try next on one mount; no system calls but situation.pingServer
 //	schedule.go   the order of a pass, and where make-rslave comes first; no system calls
 //	attempts.go   runs each attempt on a worker, and limits the number of blocked threads
 //	job.go        the roots, and what other packages can ask about them

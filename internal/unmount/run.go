@@ -39,7 +39,9 @@ type unmountLoop struct {
 	arrivals   int       // how many listings showed unexpected new mounts
 	anyFailed  bool      // whether any attempt has failed or blocked
 	retryStart time.Time // when the RetryBusy budget began to run, or zero if it has not
-	lastForce  time.Time // when an unmount with MNT_FORCE last returned, if Force is IfBlocked
+	// lastForce is when an unmount with MNT_FORCE last returned, so that awaitAfterForce can wait for
+	// the calls that it has aborted. It is set only with the option Force(IfBlocked).
+	lastForce time.Time
 }
 
 // Unmount unmounts the tree, and adds what goes wrong to the job's failures.
@@ -205,7 +207,7 @@ func (l *unmountLoop) runPass() (tried, changed bool) {
 			// the mounts that it was hiding may be next.
 			l.recordUnmount(res, visibleOnly)
 			if res.err == nil {
-				l.enqueue(order, order.leavesAfter(node))
+				l.enqueue(order, order.noteUnmounted(node))
 			}
 		}
 	}

@@ -125,9 +125,9 @@ func (s *schedule) rslaveEnded(outer *mounttree.Node, succeeded bool) (stopped [
 	return nil
 }
 
-// leavesAfter notes that a mount has been unmounted, and returns the mounts that can be tried as a
-// result: the childless mounts that it was hiding, and its parent if it was the parent's last child.
-func (s *schedule) leavesAfter(unmounted *mounttree.Node) (leaves []*mounttree.Node) {
+// noteUnmounted records that a mount has been unmounted, and returns the mounts that can now be tried.
+// Those are the childless mounts that it was hiding, and its parent if no other child is left.
+func (s *schedule) noteUnmounted(unmounted *mounttree.Node) (leaves []*mounttree.Node) {
 	for _, hidden := range s.hides[unmounted] {
 		leaves = hidden.AppendLeaves(leaves)
 	}

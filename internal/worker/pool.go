@@ -20,7 +20,7 @@ type Pool struct {
 	// StallTimeout is how long Run waits for a task that makes no progress.
 	StallTimeout time.Duration
 	// HasCustomMounter is set if the call uses a mounter that the user supplied. Such a mounter may
-	// be a fake, which changes how Task.Claim and InFlight treat the tasks of other calls.
+	// be a fake, which changes how Task.Claim and Pool.UnmountsInFlight treat the tasks of other calls.
 	HasCustomMounter bool
 
 	workers     *workerSet

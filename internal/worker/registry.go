@@ -134,7 +134,7 @@ func (t *Task) register(w *Work, pick func(others []*Task) *Task) (conflicting *
 // if BeginUnmount fails, which it does once the task has been abandoned.
 //
 // The context is checked under the registry's lock. So a caller that abandons the task, and then
-// does not find the task in Pool.InFlight, knows that the task will never begin an unmount.
+// does not find the task in Pool.UnmountsInFlight, knows that the task will never begin an unmount.
 func (t *Task) BeginUnmount() error {
 	t.NoteProgress()
 	registry.mu.Lock()

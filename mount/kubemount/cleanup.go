@@ -138,7 +138,8 @@ func (j *job) run() (err error) {
 		// A path whose lookup is blocked is not passed on to mount-utils, whose stat would block too.
 		return j.failure(err)
 	case err != nil, !j.resolved.Mounted && !isStockMounter(j.mounter):
-		// The mounter is a custom one, and the kernel shows no mount on the path.
+		// The mounter is a custom one, and either the kernel shows no mount on the path or the lookup
+		// failed without blocking.
 		return j.delegate()
 	case j.mounter == nil:
 		return j.failure(errNoMounter)
@@ -157,11 +158,11 @@ func (j *job) resolve() (rootpath.Root, error) {
 	return rootpath.Resolve(context.Background(), j.pool.WithStallTimeout(j.lookupTimeout), j.path, rules)
 }
 
-// runOnWorker runs work on a worker, and stops waiting if work blocks for j.stallTimeout. If an
-// earlier call is still blocked in work of the same name on the same path, runOnWorker waits for that
-// call first. So the kubelet's retries do not each block another thread.
-func (j *job) runOnWorker(name string, work func(*worker.Task) error) error {
-	return j.pool.RunExclusive(context.Background(), worker.Work{Name: name + " " + j.absolute}, work)
+// runOnWorker calls f on another thread, and stops waiting if f is blocked for longer than the pool's
+// stall timeout. If an earlier call with the same name and path is still blocked, runOnWorker waits
+// for that call before it starts f. So the kubelet's retries do not each block another thread.
+func (j *job) runOnWorker(name string, f func(*worker.Task) error) error {
+	return j.pool.RunExclusive(context.Background(), worker.Work{Name: name + " " + j.absolute}, f)
 }
 
 // failure wraps cause in a *mount.Error for j.path.

@@ -45,9 +45,11 @@ func isStockMounter(m mountutils.Interface) bool {
 	return is
 }
 
-// listMounts returns the mount table for the adapter's mounter. For the stock mounter, that is the
-// kernel's table. For a mounter that shows no sign of working on this machine, the table is entirely
-// synthetic. For any other, it is the kernel's table plus the mounts that only the mounter lists.
+// listMounts returns the mount table for the adapter's mounter. That depends on the mounter:
+//
+//   - For the stock mounter, it is the kernel's table.
+//   - For a test double that lists none of the real mounts, it is built from the mounter's list alone.
+//   - For any other mounter, it is the kernel's table plus the mounts that only the mounter lists.
 func (a adapter) listMounts(ctx context.Context, q mount.Query) ([]mount.Mount, error) {
 	if isStockMounter(a.inner) {
 		return mount.System().List(ctx, q)

@@ -29,7 +29,7 @@ var acts = []act{
 	{name: "replace it, with the same ID", do: replaceAtHand, windows: []*window{reusedID, forcedUnmount}},
 	{name: "cover it", do: func(hi *history) { hi.mountVolume(hi.atHand()) }, windows: []*window{lazyUnmount}},
 	{name: "mount in it", do: mountInAtHand, windows: []*window{lazyUnmount}},
-	{name: "unmount it and mark what is beneath", do: markBeneath, windows: []*window{foreignMark}},
+	{name: "unmount it and mark what is beneath", do: markBeneath, windows: []*window{expiryMark}},
 	{name: "mount a volume on the root", do: func(hi *history) { hi.mountVolume(root) }, windows: []*window{start}},
 	{name: "mount a volume on a directory in it", do: func(hi *history) { hi.mountVolume(root + "/d") }},
 	{name: "mount a volume over its parent", do: coverParent, windows: []*window{start}},

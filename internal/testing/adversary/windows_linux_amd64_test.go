@@ -15,7 +15,7 @@ type window struct {
 	isOpen func(*history) bool
 }
 
-var windows = []*window{start, movedOut, keptLink, newMount, lazyUnmount, foreignMark, reusedID, lateCancel}
+var windows = []*window{start, movedOut, keptLink, newMount, lazyUnmount, expiryMark, reusedID, lateCancel}
 
 var (
 	start = &window{"Start", func(hi *history) bool {
@@ -41,7 +41,7 @@ var (
 	lazyUnmount = &window{"Lazy or forced", func(hi *history) bool { return (hi.detach != 0 || hi.force != 0 || hi.ownMounter) && hi.hasLooked() }}
 	// A lazy unmount goes by a descriptor, and so takes no mount that has replaced its own.
 	forcedUnmount = &window{lazyUnmount.name, func(hi *history) bool { return (hi.force != 0 || hi.ownMounter) && hi.hasLooked() }}
-	foreignMark   = &window{"Foreign mark", func(hi *history) bool {
+	expiryMark    = &window{"Expiry mark", func(hi *history) bool {
 		// A watch on the table begins right before the check.
 		for _, s := range slices.Backward(hi.steps) {
 			if began := s.name == "poll" || path.Base(s.path) == "mountinfo"; began || s.name == "umount2" {

@@ -28,10 +28,12 @@ import (
 )
 
 func resetKubelet(ctx context.Context) error {
-	// Empty the directory. Keep it, and any symlink or disk that provides it.
-	err := cleanup.Teardown(ctx, "/var/lib/kubelet", cleanup.FollowRoot(), cleanup.EmptyMountedRoot())
+	err := cleanup.Teardown(ctx, "/var/lib/kubelet",
+		cleanup.FollowRoot(),       // if the path is a symlink, work on its target
+		cleanup.EmptyMountedRoot(), // only empty the directory; if it is a disk, leave that mounted
+	)
 	if errors.Is(err, mount.ErrMountsRemain) {
-		log.Print("nothing was deleted, so this can be run again")
+		log.Print("a mount is stuck, so the files were kept; this can be run again")
 	}
 	return err
 }
