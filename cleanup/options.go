@@ -23,7 +23,8 @@ type Option struct {
 type config struct {
 	removal    remove.Request
 	unmounting unmount.Config
-	// unmounts is false for SafeRemoveAll, and makes WithUnmount refuse most options of package mount.
+	// unmounts is true for every function but SafeRemoveAll. If it is false, WithUnmount refuses most
+	// options of package mount.
 	unmounts bool
 
 	followRoot             bool

@@ -74,8 +74,8 @@ func (s *scan) scanOpenFiles(t thread) {
 		}
 		s.recordUse(id, t.holder("open file"))
 		s.scanIOUringFiles(t, info)
-		// The descriptors of all sockets are on one internal mount. So once a descriptor on some mount
-		// has turned out not to be a socket, the others on that mount need no readlink.
+		// The readlink below only tests whether the descriptor is a socket. All sockets are on the
+		// kernel's sockfs mount, so skip it if this mount ID is already known not to be sockfs.
 		if isSocket, known := s.isSocketMount[id]; known && !isSocket {
 			continue
 		}

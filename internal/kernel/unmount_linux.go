@@ -55,9 +55,10 @@ package kernel
 //     underneath with MNT_EXPIRE, the next MNT_EXPIRE call here unmounts the mount underneath. So
 //     that the library does not do this to itself, the unmount loop does not let two plain unmounts
 //     race on one mount point.
-//   - Without a unique mount ID, as before Linux 6.8, step 2 relies on the mountinfo ID, which the
-//     kernel reuses. A new mount with the same path and ID can pass for the listed mount. On ext4,
-//     XFS and tmpfs the device number must match too.
+//   - Without a unique mount ID, step 2 relies on the mountinfo ID, which the kernel reuses. That
+//     happens before Linux 6.8, and for some mounts under a seccomp filter. A new mount with the same
+//     path and ID can then pass for the listed mount. On ext4, XFS and tmpfs the device number must
+//     match too.
 //   - If the parent directory is moved elsewhere after step 1, the listed mount is still unmounted,
 //     at its new path.
 //

@@ -40,9 +40,10 @@ func (d DeferredMountPoint) Detaches(m Mount) bool {
 	return found && approved.Is(&m)
 }
 
-// DeferToRemoval tries to make n's mount point a deferred mount point, and reports whether it is one
-// now. n must be an overmount on a mount point that the caller is going to remove, and the removal
-// must not detach a mount that has to stay. Deferred returns the mount points that were accepted.
+// DeferToRemoval reports whether n, instead of being unmounted, can be detached later by deleting its
+// mount point. If so, it adds the mount point to the list that Tree.Deferred returns. There are three
+// conditions: n is stacked on another mount, the caller is going to delete that mount point anyway,
+// and the deletion detaches no mount that has to stay.
 func (tree *Tree) DeferToRemoval(n *Node) bool {
 	return n.isOvermount() && n.removableMountPoint != "" && tree.deferMountPoint(n.removableMountPoint)
 }

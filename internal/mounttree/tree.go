@@ -55,10 +55,13 @@ type Tree struct {
 	selection Selection
 	roots     map[string]*Root // the roots by path
 	rootDirs  DirIndex         // the roots whose places in their filesystems are known
-	// topLevel has the mounts at or below a root whose parent is the root's containing mount or is
-	// not listed. It includes the mounts that stay.
+	// topLevel has the first level of mounts in each root, kept ones included. For the root /kubelet,
+	// that is a mount on /kubelet/v, but not a mount on /kubelet/v/inner inside it. A mount whose parent
+	// is missing from the table also counts as first level.
 	topLevel []*Node
-	// outermost has the mounts of the tree whose parents are not in the tree.
+	// outermost has the mounts of the tree whose parents are not in the tree. Unlike topLevel, it omits
+	// the mounts of a root that lies inside another root's mount, and includes mounts at other paths
+	// that addOutsideMounts has added.
 	outermost []*Node
 	deferred  map[string]DeferredMountPoint // the deferred mount points by path
 

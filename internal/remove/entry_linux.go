@@ -35,9 +35,9 @@ func (w *walker) skipIfInUseElsewhere(name string) bool {
 		// The caller has not searched the other namespaces yet. If this entry may be a mount point
 		// there, stop the whole removal, so that Run asks the caller to search.
 		if sys.MayBeMountedElsewhere(w.currentFD(), name) {
-			w.removal.needsInUse.Store(true)
+			w.removal.needsScan.Store(true)
 		}
-		return w.removal.needsInUse.Load()
+		return w.removal.needsScan.Load()
 	}
 	// An entry that is also a mount point in this namespace need not be skipped. The kernel refuses to
 	// remove that entry, and handleFailure then treats it like any other mount point.

@@ -33,7 +33,7 @@ var dotDots = strings.Repeat("../", maxCheckedDepth)
 // stopped reports whether the walker must make no more changes: its directory may have been moved out,
 // the removal needs Request.InUseElsewhere, or the context has ended.
 func (w *walker) stopped() bool {
-	return w.movedOut || w.removal.needsInUse.Load() || w.task.Ctx.Err() != nil
+	return w.movedOut || w.removal.needsScan.Load() || w.task.Ctx.Err() != nil
 }
 
 // mayChange reports whether the walker may make one more change to the tree. It must be called, and

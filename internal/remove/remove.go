@@ -67,9 +67,10 @@ type removal struct {
 	// sentinels are attached to every failure, so that errors.Is finds them.
 	sentinels []error
 
-	// needsInUse is set when a walker meets a possible mount point of another namespace while
-	// request.InUseElsewhere is nil. Setting it stops all walkers.
-	needsInUse atomic.Bool
+	// needsScan stops all walkers, so that the caller can scan /proc for users of other namespaces'
+	// mounts. A walker sets it at an entry that may be a mount point in another namespace, unless
+	// request.InUseElsewhere already has the result of such a scan.
+	needsScan atomic.Bool
 
 	mu       sync.Mutex
 	failures fault.List // the failures of the current round only, guarded by mu
@@ -80,11 +81,11 @@ type removal struct {
 // Run returns true, and adds no failure, if it stopped early because it needs request.InUseElsewhere. The
 // caller must then fill in that map and call Run again. If Run returns false and has added no
 // failure, then a final walk of the tree found nothing left to remove.
-func Run(ctx context.Context, pool *worker.Pool, request Request, failures *fault.List) (needsInUse bool) {
+func Run(ctx context.Context, pool *worker.Pool, request Request, failures *fault.List) (needsScan bool) {
 	r := &removal{request: request, pool: pool}
 	work := worker.Work{Name: "remove " + request.Root.Path, ViaMountID: request.Root.ViaMountID}
 	err := pool.RunExclusive(ctx, work, r.run)
-	if err == nil && r.needsInUse.Load() {
+	if err == nil && r.needsScan.Load() {
 		return true
 	}
 	r.report(request.Root.Path, err, failures)

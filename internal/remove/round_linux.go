@@ -81,7 +81,7 @@ func (r *removal) repeatRounds(t *worker.Task, walk func(*round) error) error {
 			idleRounds = 0
 		}
 		nothingLeft := idleRounds > 0 && !current.treeChanged.Load()
-		if r.request.DryRun || r.needsInUse.Load() || nothingLeft {
+		if r.request.DryRun || r.needsScan.Load() || nothingLeft {
 			return nil
 		}
 		if rounds == maxRounds || idleRounds == maxIdleRounds {

@@ -69,11 +69,12 @@ func stillPublished(ctx context.Context, stagingPath string) (bool, error) {
 		return false, err
 	}
 	staged, err := mount.List(ctx, stagingPath)
-	if err != nil && !errors.Is(err, mount.ErrPropagation) { // that one comes with the whole list
+	if err != nil && !errors.Is(err, mount.ErrPropagation) { // with that error, the list is still complete
 		return false, err
 	}
 	return slices.ContainsFunc(refs, func(ref mount.Mount) bool {
 		// A bind is a peer or slave of its source. Another volume's mount of the same export is neither.
+		// If both are private, the table cannot tell, and ref counts as a bind.
 		isSource := func(m mount.Mount) bool {
 			return m.PeerGroup == ref.PeerGroup || m.PeerGroup != 0 && m.PeerGroup == ref.Master
 		}
@@ -85,7 +86,7 @@ func unstageDisk(ctx context.Context, stagingPath, device string) error {
 	if err := cleanup.RemoveMountPoint(ctx, stagingPath); err != nil {
 		return err
 	}
-	err := mount.WaitReleased(ctx, device) // such as /dev/disk/by-id/…, which a retry still knows
+	err := mount.WaitReleased(ctx, device) // a name that outlasts the unmount, such as /dev/disk/by-id/…
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil // the disk has been detached already
 	}
