@@ -123,7 +123,7 @@ func (c *call) protectEntries(found []dependents.Dependent, when phase) {
 func (c *call) isHarmless(d dependents.Dependent) bool {
 	switch {
 	case c.isDeferred(d.Mount):
-		// The mount is detached before anything else is deleted.
+		// The mount is still there, but removeDeferred detaches it before d.Entry is deleted.
 		return true
 	case d.Role != dependents.Source && d.Role != dependents.SourceFile:
 		// The entry is an overlay's layer or a backing file. The cases below are for bind mounts.

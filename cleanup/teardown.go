@@ -84,8 +84,9 @@ func TeardownAll(ctx context.Context, targets []Target, opts ...Option) error {
 //
 // RemoveMountPoint never recurses, so that a wrong path, such as a pod's directory, loses no
 // volume. If the directory or regular file is not empty after the unmount, it is left in place and
-// the error matches [syscall.ENOTEMPTY]. A mount on an entry of that directory is never unmounted.
-// Because no data is deleted, path may be on a network or FUSE filesystem.
+// the error matches [syscall.ENOTEMPTY]. Only mounts on path, and inside those, are unmounted: if path
+// is a plain directory, a mount on path/x stays. Because no data is deleted, path may be on a
+// network or FUSE filesystem.
 //
 // A symlink is refused. Pass [FollowRoot] to work on the link's target, or use [SafeRemoveAll] to
 // remove only the link.

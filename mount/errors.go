@@ -87,11 +87,14 @@ func WithoutHints(err error) error {
 
 // A Holder is something that keeps a mount busy.
 type Holder struct {
-	// How says what kind of holder this is. For a process it is "open file", "working directory",
-	// "root directory", "mapping" or "bound socket". Otherwise it is "loop device", "swap file",
-	// "NFS export" or "file-backed mount", or "mount" for a mount that stores its data in the files
-	// or on the device in question. [WaitReleased] also reports "stacked device" and "open device".
-	// Later versions may add other values.
+	// How says what kind of holder this is. Later versions may add other values.
+	//
+	//   - "open file", "working directory", "root directory", "mapping", "bound socket": a process.
+	//   - "loop device", "swap file", "NFS export": the kernel uses a file on the busy mount.
+	//   - "file-backed mount": an EROFS or eCryptfs mount whose source is on the busy mount.
+	//   - "mount": a mount that needs the files that were to be deleted, or the awaited device.
+	//   - "stacked device", from [WaitReleased]: a device-mapper or md device built on the device.
+	//   - "open device", from [WaitReleased]: a process that has the device open.
 	How string
 	// PID and Command identify the process, even if only one of its threads is the holder. For a
 	// "mount" in another mount namespace, they identify some process in that namespace.

@@ -42,7 +42,7 @@ func (h host) persist() error {
 // renameat directly, because os.Root cannot rename in Go 1.24.
 func replaceFile(dir *os.File, name, content string) error {
 	dirFD := int(dir.Fd())
-	// Only *.conf files are read at boot, so a temporary file left behind by a crash has no effect.
+	// The name must not end in .conf, or a half-written file left by a crash would be read at boot.
 	temporary := "." + rand.Text() + ".tmp"
 	fd, err := unix.Openat(dirFD, temporary, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o644)
 	if err != nil {

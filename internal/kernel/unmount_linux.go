@@ -59,6 +59,8 @@ package kernel
 //     happens before Linux 6.8, and for some mounts under a seccomp filter. A new mount with the same
 //     path and ID can then pass for the listed mount. On ext4, XFS and tmpfs the device number must
 //     match too.
+//   - A custom mounter that runs umount, and the deletion of a stacked mount point (package remove),
+//     do not use this file at all.
 //   - If the parent directory is moved elsewhere after step 1, the listed mount is still unmounted,
 //     at its new path.
 //
@@ -259,9 +261,10 @@ func (u unmount) umount2(path string, flags int) error {
 // mount's path need not be looked up again after the check.
 //
 // MNT_DETACH also unmounts every mount below, and each of those unmounts propagates to peers. The
-// listing may lack some of these mounts: one may have just arrived, and mountinfo omits a mount
-// whose mount point was moved out of the directory that a bind shows. So detachByFD always makes
-// the mount a recursive slave first.
+// listing may lack some of these mounts. One may have just arrived. Or, after
+// `mount --rbind /data/sub /v; mv /data/sub/dir /data/dir`, a mount that was on /v/dir/m is still a
+// child of /v but has no path, so mountinfo omits it. So detachByFD always makes the mount a
+// recursive slave first.
 func (u unmount) detachByFD() error {
 	fd, err := u.target.openMountRoot()
 	if err != nil {

@@ -19,7 +19,7 @@ import "slices"
 //     /kubelet/dev/pts.
 //  4. RslaveTarget names the mount around it, /kubelet/dev. internal/unmount/schedule.go then puts
 //     `mount --make-rslave /kubelet/dev` before the unmount, and no unmount propagates from a slave to
-//     its master.
+//     its master. attempt.call in internal/unmount/attempts.go makes both calls.
 //
 // Making every mount a slave would be simpler, but would leave behind the copies that should be
 // unmounted, such as a volume's copies in containers. No rule can be exact, because different

@@ -68,7 +68,8 @@ func isChroot(mounts []Mount) bool {
 	})
 }
 
-// A filter holds the paths and directories that FilterRelated has found to be related so far.
+// A filter is the working state of FilterRelated. It holds the paths found so far at which a mount
+// could affect a root: the roots themselves, and other paths that show the same directories.
 type filter struct {
 	paths []relatedPath
 	// visibleDirs has, for each filesystem, the directories that are visible at or below the related

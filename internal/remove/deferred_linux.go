@@ -47,8 +47,8 @@ func (r *removal) runOnDeferred(t *worker.Task, deferred mounttree.DeferredMount
 		// fake mounter.
 		return nil
 	}
-	// The kernel will detach whatever is mounted there, and the caller's search for processes that use
-	// the mounts has taken time. So refuse if a mount has arrived since the mount point was deferred.
+	// Deleting the mount point detaches every mount on it. Time has passed since package cleanup
+	// checked those mounts and looked for their users, so refuse if a new mount has arrived there.
 	if slices.ContainsFunc(toDetach, func(n *mounttree.Node) bool { return !deferred.Detaches(n.Mount) }) {
 		return errNewMount
 	}

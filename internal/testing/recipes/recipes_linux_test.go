@@ -28,9 +28,12 @@ import (
 )
 
 func resetKubelet(ctx context.Context) error {
+	if _, err := sysctl.EnsureMayDetachMounts(); err != nil {
+		log.Print(err)
+	}
 	err := cleanup.Teardown(ctx, "/var/lib/kubelet",
 		cleanup.FollowRoot(),       // if the path is a symlink, work on its target
-		cleanup.EmptyMountedRoot(), // only empty the directory; if it is a disk, leave that mounted
+		cleanup.EmptyMountedRoot(), // only empty the directory; if it is a mount point, leave it mounted
 	)
 	if errors.Is(err, mount.ErrMountsRemain) {
 		log.Print("a mount is stuck, so the files were kept; this can be run again")
