@@ -34,10 +34,10 @@ func (c *call) refuseBusyDeferred() {
 	}
 }
 
-// findInUse returns an error for each entry at or below dirs that has a mount on it which is in
-// use. It skips the holders for which ignore returns true, and the roots that allow detaching.
-// While an entry that is to be deleted is in use, findInUse scans again until the RetryBusy budget
-// is spent.
+// findInUse finds the entries at or below dirs that have a mount on them which is in use. It returns
+// a map from the path of each such entry to the error to report. It skips the holders for which
+// ignore returns true, and the roots whose options allow Detach. While an entry that is to be
+// deleted is in use, findInUse scans again until the RetryBusy budget is spent.
 //
 // If the scan fails or the context ends, findInUse records a failure and returns nil. Otherwise
 // the map is not nil, even if it is empty.
@@ -86,8 +86,8 @@ func (t *target) mayDetach() bool { return t.unmount.Config.Policy.DetachesBusy(
 func (c *call) inUseError(holders []diagnose.Holder, detachHint string) error {
 	busy := fault.Because(syscall.EBUSY, "to remove it would detach a mount that is in use", "")
 	err := fault.Wrap(diagnose.ExplainBusy(busy, diagnose.Finding{Holders: holders}, detachHint), ErrMountBoundary)
-	// ErrMountsRemain tells the caller that nothing was deleted. That is certain only for
-	// RemoveMountPoint, which has no other entry to delete.
+	// Callers take ErrMountsRemain to mean that their files are still there. That is certain
+	// here only for RemoveMountPoint, which has no other entry to delete.
 	if c.entry.mountPointOnly {
 		return fault.Wrap(err, mount.ErrMountsRemain)
 	}

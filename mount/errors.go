@@ -13,7 +13,8 @@ import (
 
 // These errors are for use with [errors.Is].
 var (
-	// ErrMountsRemain means that a mount that should have been unmounted is still there.
+	// ErrMountsRemain means that a mount is in the way: it should have been unmounted and is still
+	// there, or it stays and stops package cleanup from starting to delete.
 	ErrMountsRemain = fault.ErrMountsRemain
 	// ErrPropagation means that a mount was left mounted because unmounting it would propagate to a
 	// mount outside the root. An error that matches ErrPropagation also matches ErrMountsRemain.

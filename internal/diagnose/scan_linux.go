@@ -34,8 +34,9 @@ const (
 	limitStuckProcess = "a process that is stuck could not be looked at in full"
 )
 
-// A scan is one search of /proc and /sys for the holders of some subjects. It works out which mounts
-// matter to the subjects (see candidate), and then looks for references to those mounts.
+// A scan is one search of /proc and /sys for the users of some subjects: busy mounts, entries that
+// are about to be deleted, or block devices. It first works out which mounts matter to the subjects,
+// in any namespace, and calls those candidates. It then looks for references to the candidates.
 //
 // The scan runs on a worker. Once it has started, the goroutine that waits for it reads only
 // stuckAfter and inspecting.

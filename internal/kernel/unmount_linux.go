@@ -2,7 +2,7 @@ package kernel
 
 // This file unmounts one listed mount.
 //
-// # Why a mount that has just replaced the listed mount is not unmounted
+// # Why a mount that has just replaced the listed mount is not unmounted in its place
 //
 // umount2 takes a path, and Linux has no call that means "unmount this path only if it is still
 // mount 42". Between the listing and the unmount, another process may run
@@ -40,6 +40,10 @@ package kernel
 //  5. Call umount2 with MNT_EXPIRE for the second time, which unmounts the marked mount. If the
 //     mount was replaced after step 4, the new mount has no mark, so this call only marks it and
 //     fails with EAGAIN. The sequence then starts over, and step 2 rejects the new mount.
+//
+// The new mount is not spared for good. The next listing shows it, and it is judged like any other
+// mount: it may be kept, need a make-rslave first, or be unmounted. The steps ensure only that no
+// mount is unmounted without that judgement.
 //
 // MNT_EXPIRE has a second benefit. Without the flag, do_umount first unmounts any automounted child
 // mounts and binds of them (shrink_submounts), and those unmounts propagate. With the flag, any

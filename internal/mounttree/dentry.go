@@ -68,8 +68,10 @@ func (tree *Tree) dentryOf(entry string) (Dentry, bool) {
 	return containing.DentryAt(entry), true
 }
 
-// AddInnerRoot makes EntryAt and SourceOf recognize the entries of a further root, which lies below
-// one of the tree's roots. It does so only if the further root is on a mount of the tree that stays.
+// AddInnerRoot makes EntryAt and SourceOf recognize the entries of a root that lies inside another
+// root, such as /kubelet/disk/cache where /kubelet/disk is a kept mount. Those entries are on another
+// filesystem than the outer root's. If the mount is to be unmounted, nothing on it is deleted, so
+// AddInnerRoot does nothing.
 func (tree *Tree) AddInnerRoot(path string) {
 	parent, _ := Split(path)
 	if containing := tree.Table.MountAt(parent); containing != nil && containing.Stays {

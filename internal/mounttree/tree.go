@@ -113,7 +113,8 @@ func (t *Table) Select(s Selection, earlier *Tree) *Tree {
 	//	mount --bind /kubelet /kubelet
 	//	mount --rbind /dev /kubelet/v    # the root; copied to the /kubelet/v beneath the first bind
 	//
-	// Making /kubelet/v a slave leaves the hidden copy behind. Removing the mount point detaches it.
+	// Making /kubelet/v a slave leaves the hidden copy behind, and it is recorded in Obstacles. No
+	// path leads to it, but removing the mount point detaches it.
 	if s.MountPointOnly && len(tree.Obstacles) > 0 && tree.callerRemoves(s.Roots[0].Path) {
 		tree.deferMountPoint(s.Roots[0].Path)
 	}

@@ -88,8 +88,8 @@ type snapshot struct {
 }
 
 // recordSnapshot records which read-only btrfs subvolume, if any, contains the directory that the
-// walker has just entered. A subvolume that begins above the top entry is never recorded, and is
-// therefore never made writable.
+// walker has just entered. A subvolume that begins outside the tree being deleted is never recorded,
+// and is therefore never made writable.
 func (w *walker) recordSnapshot() {
 	dir := w.current
 	switch {

@@ -51,8 +51,9 @@ type KeptPath struct {
 
 	// RealPath is Absolute with the symlinks resolved in all elements but the last.
 	RealPath string
-	// TargetPaths holds the target's path without symlinks, followed by the target's path under each
-	// root that contains it. TargetPaths is empty if there is no target, as in a symlink loop.
+	// TargetPaths holds every known path of the file that Absolute leads to. The first is its path
+	// without symlinks. The others are its paths through each root that contains it, which differ if the
+	// file was reached through a bind of the root. TargetPaths is empty for a symlink loop.
 	TargetPaths []string
 	// FileIDs identifies the directories between "/" and the target, outermost first, and then the target.
 	// The last element is zero if the target is missing or is the root directory of a network mount.

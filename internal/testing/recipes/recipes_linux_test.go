@@ -36,7 +36,7 @@ func resetKubelet(ctx context.Context) error {
 		cleanup.EmptyMountedRoot(), // only empty the directory; if it is a mount point, leave it mounted
 	)
 	if errors.Is(err, mount.ErrMountsRemain) {
-		log.Print("a mount is stuck, so the files were kept; this can be run again")
+		log.Print("a mount is in the way, so the files were kept; err says what to do")
 	}
 	return err
 }
