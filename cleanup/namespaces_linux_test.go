@@ -3,6 +3,7 @@ package cleanup_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"testing"
 	"time"
@@ -72,12 +73,20 @@ func TestMountInUseInAnotherNamespaceIsNotDetached(t *testing.T) {
 	}
 }
 
+// outOfMemoryProgram is a process of its own, because the test must still be able to read directories.
+var outOfMemoryProgram = h.Program{Name: "out-of-memory", Main: func([]string) error {
+	if err := h.Filter(unix.SECCOMP_RET_ERRNO|uint32(unix.ENOMEM), unix.SYS_GETDENTS64); err != nil {
+		return err
+	}
+	fmt.Println(cleanup.RemoveMountPoint(context.Background(), "/k/pod/v", atOnce))
+	return nil
+}}
+
 func TestScanThatRunsOutOfMemoryDetachesNothing(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "dir /k/pod/v")
 		kubelet, _ := h.Namespace(t, kubeletsOwn)
-		h.Block(t, unix.ENOMEM, unix.SYS_GETDENTS64)
-		h.WantError(t, cleanup.RemoveMountPoint(t.Context(), "/k/pod/v", atOnce), unix.ENOMEM)
+		h.WantText(t, h.Printed(t, outOfMemoryProgram.Command(t)), "cannot tell whether a mount on it is in use", unix.ENOMEM.Error())
 		h.In(t, kubelet, func() { h.WantMounts(t, "/k", "/k/pod/v") })
 	})
 }
