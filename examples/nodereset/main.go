@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"runtime"
 	"syscall"
 	"time"
 )
@@ -22,6 +23,10 @@ const (
 	exitUsage   = 2
 	exitRefused = 3
 )
+
+// Keep the library's workers off the main thread. After nodereset exits, an unmount may still be
+// blocked on a dead disk, and a later run recognises that only if the main thread has ended.
+func init() { runtime.LockOSThread() }
 
 func main() {
 	s, err := parseFlags(os.Args[1:])
