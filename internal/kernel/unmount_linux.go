@@ -100,7 +100,7 @@ const (
 // Unmount unmounts m, lazily or by force if mode says so. If m's path leads to another mount or to
 // none, Unmount fails with EINVAL. The comment at the top of this file gives the steps and limits.
 func Unmount(t *worker.Task, m mounttree.Mount, mode mounttree.Mode) error {
-	u := unmount{task: t, target: target{t, m}}
+	u := unmount{target: target{t, m}}
 	if mode.Force {
 		u.modeFlags = unix.MNT_FORCE
 	}
@@ -116,7 +116,6 @@ func Unmount(t *worker.Task, m mounttree.Mount, mode mounttree.Mode) error {
 
 // An unmount holds the arguments of one call to Unmount.
 type unmount struct {
-	task   *worker.Task
 	target target
 	// modeFlags holds MNT_FORCE, MNT_DETACH or both. It is 0 for a plain unmount.
 	modeFlags int
@@ -160,7 +159,7 @@ func (u unmount) tryByName() error {
 	}
 	defer sys.Close(dir)
 	// umount2 takes no descriptor, so name the mount as /proc/self/fd/<dir>/<name>.
-	parent, err := u.task.Namespace.ProcFDPath(dir)
+	parent, err := u.target.task.Namespace.ProcFDPath(dir)
 	if err != nil {
 		return err
 	}
@@ -175,7 +174,7 @@ func (u unmount) tryByName() error {
 	// Step 5: unmount. umount2 can block for minutes after the mount has left the table, as for the
 	// last mount of a dead NFSv4 server. dir would keep the parent mount busy for all that time, so
 	// dir is released if the call blocks.
-	err = u.task.ReleaseIfBlocked(
+	err = u.target.task.ReleaseIfBlocked(
 		func() error { return u.umount2(path, flags) },
 		func() { sys.CloseKeepingNumber(dir) },
 	)
@@ -195,15 +194,15 @@ func (u unmount) tryByName() error {
 // underneath or on a new mount. A second check would clear the mark, so the confirmation is that no
 // mount in the namespace changed between the check and the mark.
 func (u unmount) checkAndMark(dir int, name, path string) (flags int, unmounted bool, err error) {
-	watch, err := u.task.Namespace.Watch()
+	watch, err := u.target.task.Namespace.Watch()
 	if err != nil {
 		return 0, false, err
 	}
-	defer u.task.Namespace.Unwatch(watch)
+	defer u.target.task.Namespace.Unwatch(watch)
 	for tries := 1; ; tries++ {
-		u.task.NoteProgress()
+		u.target.task.NoteProgress()
 		// Step 2: check the mount's ID.
-		if err := cmp.Or(u.task.Ctx.Err(), u.target.checkName(dir, name)); err != nil {
+		if err := cmp.Or(u.target.task.Ctx.Err(), u.target.checkName(dir, name)); err != nil {
 			return 0, false, err
 		}
 		// Step 3: make the first MNT_EXPIRE call.
@@ -218,7 +217,7 @@ func (u unmount) checkAndMark(dir int, name, path string) (flags int, unmounted 
 		// Some mount has changed, most likely an unrelated one. Repeat the check if that is cheap.
 		// Inside a network mount each lookup may wait for the server, so confirm the mount by
 		// reading the table instead, which leaves the MNT_EXPIRE mark in place.
-		if tries == maxChecksByName || !u.task.Work.PathIsLocal {
+		if tries == maxChecksByName || !u.target.task.Work.PathIsLocal {
 			return flags, false, u.target.checkByTable(dir)
 		}
 	}
@@ -253,7 +252,7 @@ func (u unmount) markExpired(path string) (flags int, unmounted bool, err error)
 // records the unmount as in flight, and gives up if the task has been abandoned.
 func (u unmount) umount2(path string, flags int) error {
 	return sys.Retry(func() error {
-		if err := u.task.BeginUnmount(); err != nil {
+		if err := u.target.task.BeginUnmount(); err != nil {
 			return err
 		}
 		return sys.Unmount(path, u.modeFlags|flags)
@@ -284,7 +283,7 @@ func (u unmount) detachByFD() error {
 			return err
 		}
 	}
-	path, err := u.task.Namespace.ProcFDPath(fd)
+	path, err := u.target.task.Namespace.ProcFDPath(fd)
 	if err != nil {
 		return err
 	}
