@@ -1,7 +1,6 @@
 package recipes
 
 import (
-	"os/exec"
 	"slices"
 	"testing"
 
@@ -25,14 +24,12 @@ mount -t tmpfs new /staging
 
 func shell(t *testing.T, script string) {
 	t.Helper()
-	h.Expect("/kubelet", "/disk", "/staging", "/target")
-	if output, err := exec.Command("sh", "-ec", script).CombinedOutput(); err != nil {
-		t.Fatalf("%s: %v: %s", script, err, output)
-	}
+	h.RunProgram(t, "sh", "-ec", script)
 }
 
 func TestHostKeepsDevPts(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
+		h.Expect("/kubelet")
 		hosts := h.Mounts(t, "/dev")
 		shell(t, "mkdir -p /kubelet/pod/dev\n"+hostDevLayout)
 		var events h.Events
@@ -52,6 +49,7 @@ func TestHostKeepsDevPts(t *testing.T) {
 
 func TestCopyOnADataDiskIsUnmountedToo(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
+		h.Expect("/kubelet", "/disk")
 		shell(t, "mkdir -p /kubelet /disk/kubelet/volume\n"+dataDiskLayout)
 		h.WantMounts(t, "/disk", "/disk/kubelet/volume")
 		h.Must(t, mount.UnmountTree(t.Context(), "/kubelet", mount.KeepRoot()))
@@ -65,6 +63,7 @@ func TestCopyOnADataDiskIsUnmountedToo(t *testing.T) {
 
 func TestStagingPathKeepsItsNewMount(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
+		h.Expect("/staging", "/target")
 		shell(t, "mkdir /staging /target\n"+restagedLayout)
 		h.WantMounts(t, "/target", "/target", "/target")
 		h.WantError(t, mount.UnmountTree(t.Context(), "/target"), mount.ErrPropagation)
