@@ -153,7 +153,7 @@ func (c *call) refuseDependents(entry string, found []dependents.Dependent) {
 	// SafeRemoveAll goes on to delete the other entries. The other functions stop here.
 	if !c.entry.neverUnmounts {
 		op = "verify"
-		text += ", so nothing was deleted"
+		text = c.withOutcome(text)
 		kinds = append(kinds, mount.ErrMountsRemain)
 	}
 	hint := "pass IgnoreDependentMounts to delete it anyway"

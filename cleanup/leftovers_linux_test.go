@@ -184,6 +184,36 @@ func TestMountThatArrivesOnSuchALayerStays(t *testing.T) {
 	})
 }
 
+func TestErrorSaysWhetherAStackedMountPointWasDeleted(t *testing.T) {
+	for name, obstacle := range map[string][]string{
+		"a new mount":       {"tmpfs /r/late"},
+		"a dependent mount": {"file /r/source/data", "bind /r/source /elsewhere"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			h.Run(t, func(t *testing.T) {
+				h.Build(t, restaged...)
+				err := cleanup.Teardown(t.Context(), "/r", cleanup.OnEvent(func(e cleanup.Event) {
+					if e.Path == "/r/v" {
+						h.Build(t, obstacle...)
+					}
+				}))
+				h.WantError(t, err, mount.ErrMountsRemain)
+				h.WantText(t, err, "so nothing but stacked mount points was deleted")
+				h.WantGone(t, "/r/v")
+				h.WantFiles(t, "/r/junk")
+			})
+		})
+	}
+	t.Run("stopped earlier", func(t *testing.T) {
+		h.Run(t, func(t *testing.T) {
+			h.Build(t, restaged...)
+			h.Build(t, "file /r/source/data", "bind /r/source /elsewhere")
+			h.WantText(t, cleanup.Teardown(t.Context(), "/r"), "so nothing was deleted")
+			wantUntouched(t)
+		})
+	})
+}
+
 func TestSuchALayerOnAShareIsNotDeletedAsRoot(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		fusetest.Mount(t, "/backing", "/share")

@@ -34,6 +34,7 @@ func (c *call) removeDeferred() {
 		job.AnnounceDetached()
 	}
 	c.deferred = nil
+	c.removedDeferred = true
 	c.runSteps(c.relistMounts, c.verify)
 }
 

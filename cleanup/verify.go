@@ -16,9 +16,6 @@ import (
 // This file has the checks that decide whether the roots may be deleted. They change nothing on
 // disk and nothing in the mount table.
 
-var errStillMounted = fault.New(mount.ErrMountsRemain, "it is mounted, so nothing was deleted",
-	"stop whatever mounts it, or check that the mounter unmounts in this namespace, and try again")
-
 // checkRoots records a failure for each root that unmounting would not make deletable, such as a
 // root on NFS. It skips a root that an outer root removes anyway: the filesystem that the inner
 // root is on may be about to be unmounted, so verify checks that root after the unmount.
@@ -78,7 +75,7 @@ func (c *call) requireUnmounted(job *unmount.Job) {
 	}
 	for _, n := range job.Tree.UnmountOrder {
 		if !c.isDeferred(n.Mount) {
-			c.failures.Add("verify", n.Path, errStillMounted)
+			c.failures.Add("verify", n.Path, c.stillMountedError())
 		}
 	}
 }
@@ -170,18 +167,31 @@ func (c *call) obstacleError(obstacle mounttree.Obstacle, entry string) error {
 	hint := "pass Keep with this path to delete the rest"
 	switch {
 	case obstacle.HiddenByRootMount:
-		text := "a mount is hidden there beneath the root's own mount, which has to stay, so nothing was deleted"
+		text := c.withOutcome("a mount is hidden there beneath the root's own mount, which has to stay")
 		hint += ", or unmount the root's own mount first"
 		return fault.Wrap(fault.New(syscall.EBUSY, text, hint), mount.ErrMountsRemain)
 	case c.entry.mountPointOnly && obstacle.Entry == obstacle.Path:
 		// The mount is on an entry of the directory, where RemoveMountPoint never unmounts.
-		return errStillMounted
+		return c.stillMountedError()
 	case c.entry.mountPointOnly:
 		hint = "" // RemoveMountPoint takes neither Keep nor KeepDir.
 	case c.byPath[entry] != nil:
 		hint = "pass KeepDir to delete the rest" // The entry is a root, and Keep is for paths below one.
 	}
-	text := fmt.Sprintf("it is also the mount point of %q, which is hidden or is not this tree's, so nothing was deleted",
-		obstacle.Path)
-	return fault.Wrap(fault.New(syscall.EBUSY, text, hint), mount.ErrMountsRemain, ErrMountBoundary)
+	text := fmt.Sprintf("it is also the mount point of %q, which is hidden or is not this tree's", obstacle.Path)
+	return fault.Wrap(fault.New(syscall.EBUSY, c.withOutcome(text), hint), mount.ErrMountsRemain, ErrMountBoundary)
+}
+
+// stillMountedError returns the error for a mount that should have been unmounted by now.
+func (c *call) stillMountedError() error {
+	return fault.New(mount.ErrMountsRemain, c.withOutcome("it is mounted"),
+		"stop whatever mounts it, or check that the mounter unmounts in this namespace, and try again")
+}
+
+// withOutcome adds to the text of a problem that stops the teardown what has been deleted so far.
+func (c *call) withOutcome(problem string) string {
+	if c.removedDeferred {
+		return problem + ", so nothing but stacked mount points was deleted"
+	}
+	return problem + ", so nothing was deleted"
 }
