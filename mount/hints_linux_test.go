@@ -64,7 +64,7 @@ func TestDenialDespiteTheCapability(t *testing.T) {
 		h.Run(t, func(t *testing.T) {
 			h.Build(t, "tmpfs /host", "tmpfs /host/pts", "rbind /host /r/dev")
 			h.Block(t, unix.EPERM, unix.SYS_MOUNT)
-			h.WantText(t, mount.UnmountTree(t.Context(), "/r"), "cannot cut", despite, needs, "seccomp")
+			h.WantText(t, mount.UnmountTree(t.Context(), "/r"), "cannot run make-rslave", despite, needs, "seccomp")
 		})
 	})
 }

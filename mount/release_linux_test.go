@@ -100,7 +100,7 @@ func TestWaitReleasedKnowsOfANamespaceThatItCannotSeeAsRoot(t *testing.T) {
 		release := h.Hold(t, nsPath)
 		stop()
 		h.Must(t, unix.Unmount("/stage", 0))
-		h.WantText(t, h.WantClaimed(t, device), "out of sight")
+		h.WantText(t, h.WantClaimed(t, device), "the scan cannot see")
 		release()
 		h.Must(t, mount.WaitReleased(t.Context(), device))
 	})

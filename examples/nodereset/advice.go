@@ -24,7 +24,7 @@ func advise(step string, err error) string {
 
 // flagWords has whole phrases first, for the options that no flag stands for one to one.
 var flagWords = strings.NewReplacer(
-	"pass AllowNetwork to delete on a share", "shares are never emptied: unmount it, or leave it out with --keep",
+	"pass AllowNetwork to delete files there", "network mounts are never emptied: unmount it, or leave it out with --keep",
 	"pass FollowRoot", "give it to --empty",
 	"pass KeepDir", "give it to --empty",
 	"pass EmptyMountedRoot", "give it to --empty",

@@ -32,20 +32,20 @@ func ExplainUnmount(n *mounttree.Node, err error, found Finding, detachAdvice st
 		// causes of EPERM: a sandbox, another user namespace's mounts, or Force in a user namespace.
 		hint = "unmounting needs CAP_SYS_ADMIN"
 		if strings.HasPrefix(n.FSType, "fuse") {
-			hint += "; a FUSE mount of your own goes with fusermount -u (or fusermount3 -u)"
+			hint += "; unmount a FUSE mount of your own with fusermount -u (or fusermount3 -u)"
 		}
 	case IsUnreachable(err) && len(n.NetworkAncestors()) > 0 && detachAdvice != "":
 		// The lookup of n's path failed in a network mount above n. Detaching that network mount also
 		// detaches n, and needs no lookup inside it.
-		hint = "it lies inside a network or FUSE mount that does not answer or let us in; " + detachAdvice + " to take both"
+		hint = "it lies inside a network or FUSE mount that is hung or denies access; " + detachAdvice + " to unmount both"
 	case errors.Is(err, syscall.EINVAL):
 		// umount2 returns EINVAL for a locked mount: one that was inherited from a more privileged
 		// mount namespace (see mount_namespaces(7)). A lazy unmount of the outer mount still removes
 		// it. If the path led to a different mount instead, err already has a hint.
 		hint = cmp.Or(hint,
-			"it is still mounted; in a user namespace, a mount that came from outside is locked: unmount it out there")
+			"it is still mounted; in a user namespace, a mount that came from outside is locked: unmount it from outside")
 		if n.OuterMount != nil && detachAdvice != "" {
-			hint += ", or " + detachAdvice + " to take it with the mount around it"
+			hint += ", or " + detachAdvice + " to unmount it with its parent mount"
 		}
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ENOENT):
 		hint = cmp.Or(hint, "the mounter lists it but cannot find it; check that it lists and unmounts in the same namespace")
@@ -142,14 +142,14 @@ func ExplainBusy(err error, found Finding, detachAdvice string) error {
 // found attached.
 func ExplainClaimed(found Finding) error {
 	text := "it is still in use"
-	hint := "unmount or stop what has it, and do not detach its disk before that"
+	hint := "unmount or stop what uses it, and do not detach its disk before that"
 	// A process that merely has the device open may have no claim on it. If the scan found nothing
 	// else, the error says that the real holder may be one that the scan cannot see.
 	hasCertainHolder := slices.ContainsFunc(found.Holders, func(h Holder) bool { return h.How != openDevice })
 	if !hasCertainHolder {
-		text += ", perhaps by a holder that is out of sight: " + strings.Join(append(found.Limitations,
+		text += ", perhaps by a holder that the scan cannot see: " + strings.Join(append(found.Limitations,
 			"it may be a filesystem that is shutting down, or a namespace or detached mount that no process is seen in"), "; or ")
-		hint = "look for it as root on the host, and do not detach its disk before it has let go"
+		hint = "look for it as root on the host, and do not detach its disk before the device is released"
 	}
 	return fault.New(errors.Join(syscall.EBUSY, heldBy(found.Holders)), text, hint)
 }
@@ -164,21 +164,20 @@ func PropagationError(n *mounttree.Node, inMemory, callerRemoves bool) error {
 	if n.OuterMount != nil {
 		// Making the outer mount a recursive slave would protect the twin. That was not done because the
 		// twin may instead be a propagated copy, which would then be left behind.
-		text := fmt.Sprintf("the root is a bind, and the table cannot tell whether the mount at %q "+
-			"is a copy that has to go or the host's own", n.OuterMount.AmbiguousTwin)
+		text := fmt.Sprintf("the root is a bind, and the mount table does not show whether the mount at %q "+
+			"is a propagated copy or the host's own", n.OuterMount.AmbiguousTwin)
 		option := "KeepRoot"
 		if callerRemoves {
 			option = "EmptyMountedRoot"
 		}
 		return fault.New(fault.ErrPropagation, text,
-			"pass "+option+" to take it and keep the root's bind, or StrictIsolation to leave it")
+			"pass "+option+" to unmount it and keep the root's bind, or StrictIsolation to leave it")
 	}
-	text := "its unmount would spread to a mount that has to stay, and the propagation cannot be cut from here"
+	text := "its unmount would propagate to a mount that has to stay"
 	if twin := n.ForeignTwin(); twin != "" {
-		text = fmt.Sprintf("its unmount would spread to the mount at %q, and the propagation cannot be cut from here",
-			twin)
+		text = fmt.Sprintf("its unmount would propagate to the mount at %q, which has to stay", twin)
 	} else if n.Root.Strict {
-		text = "it covers a shared mount, whose propagation cannot be cut from here"
+		text = "it is stacked on a shared mount, which therefore cannot be made a slave"
 	}
 	hint := "pass Keep with this path to go on with the rest"
 	if n.PathInRoot != "" {
@@ -190,11 +189,11 @@ func PropagationError(n *mounttree.Node, inMemory, callerRemoves bool) error {
 	switch {
 	case !isStacked:
 	case inMemory:
-		hint = "on a real kernel it goes when its mount point is removed, which a fake cannot show"
+		hint = "on a real kernel it is detached when its mount point is removed, which a fake cannot show"
 	case !callerRemoves:
 		hint = "use Teardown or RemoveMountPoint, which detach it alone by removing its mount point"
 	case n.Path == n.Root.Path:
-		hint = "it goes only when its mount point is removed, which has to stay here; pass EmptyMountedRoot to keep it mounted"
+		hint = "only removing its mount point would detach it, and that has to stay; pass EmptyMountedRoot to keep it mounted"
 	}
 	return fault.New(fault.ErrPropagation, text, hint)
 }

@@ -115,7 +115,7 @@ func (e Entry) whyBusy(err error) error {
 		// The call found no such mount when it unmounted the tree, so the mount is new.
 		return fault.Because(err, "it has become a mount point by another path", StopMountingHint)
 	}
-	return fault.Because(err, "it is a mount point by another path", "use Teardown, which takes or names that mount")
+	return fault.Because(err, "it is a mount point by another path", "use Teardown, which unmounts or names that mount")
 }
 
 // orInUserNamespace ends the hints about a file that belongs to another user.
@@ -202,7 +202,7 @@ func (e Entry) denialByEntry(err error) error {
 func (e Entry) unexplainedDenial(err error) error {
 	switch {
 	case mounttree.IsNetwork(e.FSType):
-		return fault.Because(err, "its server refuses", "check the rights there; an NFS server may take root for nobody (root_squash)")
+		return fault.Because(err, "its server refuses", "check the rights there; an NFS server may treat root as nobody (root_squash)")
 	case mounttree.IsKernelInterface(e.FSType):
 		return fault.Because(err, "it is a part of "+e.FSType+", a kernel interface", "check the path")
 	}

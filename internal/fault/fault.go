@@ -108,8 +108,8 @@ func Quote(text string) string {
 // errnoHints holds the standard hints for errnos that mean the same from every system call. Errnos
 // whose meaning depends on the call, such as EBUSY and EPERM, get their hints where the call is made.
 var errnoHints = map[syscall.Errno]string{
-	syscall.EACCES:       "check this user's rights to the directories on the way, the security module's log, and a share's export",
-	syscall.EIO:          "a disk, filesystem or server on the way has failed: see the kernel log (dmesg)",
+	syscall.EACCES:       "check this user's rights to the directories in the path, the security module's log, and the server's export",
+	syscall.EIO:          "a disk, filesystem or server in the path has failed: see the kernel log (dmesg)",
 	syscall.ESTALE:       staleHandleHint,
 	syscall.ENOTCONN:     lostServerHint,
 	syscall.ECONNABORTED: lostServerHint,
@@ -121,14 +121,14 @@ var errnoHints = map[syscall.Errno]string{
 	syscall.EMFILE:       "raise this process's limit on open files (ulimit -n)",
 	syscall.ENFILE:       "raise the machine's limit on open files (fs.file-max)",
 	syscall.ENOMEM:       "free some memory, or raise this process's limit, and try again",
-	syscall.ELOOP:        "the symlinks on the way form a loop, or are too many: give a path without them",
+	syscall.ELOOP:        "the symlinks in the path form a loop, or are too many: give a path without them",
 	syscall.ENAMETOOLONG: "check the path: most filesystems allow 255 bytes for each name in it",
 	syscall.ENOSYS:       "the kernel, a seccomp filter or the filesystem withholds a system call that this needs",
 }
 
 const (
-	staleHandleHint = "a share on the way is no longer exported, or was changed on its server: try again, or unmount that share"
-	lostServerHint  = "a network or FUSE mount on the way has lost its server: bring that back, or unmount that mount"
+	staleHandleHint = "a network mount in the path is no longer exported, or was changed on its server: try again, or unmount that mount"
+	lostServerHint  = "a network or FUSE mount in the path has lost its server: bring that back, or unmount that mount"
 	noSpaceHint     = "an overlay or a copy-on-write filesystem needs room even to delete: free some, or raise the quota"
 )
 

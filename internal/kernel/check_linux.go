@@ -17,7 +17,7 @@ import (
 
 // errWrongMount means that a listed mount's path does not lead to that mount any more.
 var errWrongMount = fault.New(unix.EINVAL, "its path leads to another mount, or to none",
-	"it was covered or moved, or its mount point was replaced on a server or in an overlay's layer: undo that and try again")
+	"it was mounted over or moved, or its mount point was replaced on a server or in an overlay's layer: undo that and try again")
 
 // errUnopenableMountRoot means that a mount's root directory cannot be opened, even with O_PATH.
 // That happens on an NFSv3 mount whose export has been deleted or withdrawn.

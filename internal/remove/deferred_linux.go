@@ -28,8 +28,9 @@ import (
 
 var (
 	errNewMount = fault.New(fault.ErrMountBoundary, "a new mount has arrived on it during the call", diagnose.StopMountingHint)
-	errLocked   = fault.New(fault.ErrPropagation, "it goes only from a copy of the mount namespace, and is still mounted there",
-		"in a user namespace, a mount that came from outside is locked: remove it out there")
+	errLocked   = fault.New(fault.ErrPropagation,
+		"it can be removed only from a copy of the mount namespace, and is still mounted there",
+		"in a user namespace, a mount that came from outside is locked: remove it from outside")
 )
 
 // runOnDeferred checks that the deferred mount point has no unexpected mounts, and then removes the

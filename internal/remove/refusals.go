@@ -30,7 +30,7 @@ func (r *Request) CheckRoot(fstype string, onSlash bool) error {
 			"it is a kernel interface ("+fstype+") and no data disk, so emptying it would change the machine", "check the path")
 	case mounttree.IsNetwork(fstype) && !onSlash && !r.AllowNetwork && !r.Root.Missing:
 		return fault.New(fault.ErrNetworkFilesystem, "it lies on a network or FUSE filesystem ("+fault.Quote(fstype)+")",
-			"pass AllowNetwork to delete on a share")
+			"pass AllowNetwork to delete files there")
 	case r.Root.NotDir && (r.KeepDir || r.Root.Followed):
 		return fault.Invalid("it is not a directory")
 	}

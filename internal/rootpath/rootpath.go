@@ -89,7 +89,7 @@ var (
 	ErrSymlink = fault.New(os.ErrInvalid, "it is a symlink", "pass FollowRoot to work on its target")
 	// ErrReplaced means that a Root's path no longer leads to the directory that was resolved.
 	ErrReplaced = fault.New(syscall.ESTALE, "it or its parent directory was replaced or mounted over during the call",
-		"see what is there now, and call again only if that is to go too")
+		"see what is there now, and call again only if that should be torn down too")
 	// ErrSlash is the error for a path that leads to "/", directly or through a symlink or bind mount.
 	ErrSlash = fault.Invalid("it is the root directory")
 )

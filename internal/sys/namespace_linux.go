@@ -206,7 +206,7 @@ func (ns *Namespace) InSlaveCopy(ctx context.Context, f func() error) error {
 			err = MakeRslave("/")
 		}
 		if err != nil {
-			text := "it goes only from a copy of the mount namespace, and none can be made: " + err.Error()
+			text := "it can be removed only from a copy of the mount namespace, and none can be made: " + err.Error()
 			const hint = "this needs CAP_SYS_ADMIN, a seccomp filter that allows unshare and mount, and a / that is a mount point"
 			result <- fault.Wrap(fault.New(err, text, hint), fault.ErrPropagation)
 			return

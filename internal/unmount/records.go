@@ -174,7 +174,7 @@ func (l *unmountLoop) recordRslave(res result, stopped []*attempt) {
 	if res.blockedFor > 0 && !res.skipped {
 		target.emit(InFlight, node.Mount, nil)
 	}
-	prefix := fmt.Sprintf("cannot cut the propagation of %q", node.Path)
+	prefix := fmt.Sprintf("cannot run make-rslave on %q", node.Path)
 	res.err = fault.Wrap(fault.Prefix(prefix, res.err), fault.ErrPropagation)
 	l.anyFailed = true
 	for _, a := range stopped {

@@ -40,7 +40,7 @@ func (l *unmountLoop) report(interruption error) {
 		cause = fault.ErrMountsRemain
 	case len(tree.UnmountOrder) == 0 && len(inFlight) == 0:
 		// The loop gave up waiting for an unmount, which has ended since. No listing has followed it.
-		cause = fault.New(fault.ErrInFlight, "an unmount was still in flight at the last look", "try again")
+		cause = fault.New(fault.ErrInFlight, "an unmount was still in flight when the mounts were last listed", "try again")
 	}
 	failures.Check("unmount", l.job.first.Root.Path, cause)
 
