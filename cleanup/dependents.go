@@ -62,8 +62,8 @@ func (c *call) protectDependents(job *unmount.Job, when phase) bool {
 }
 
 // protectDependentsInListing finds the dependent mounts in the job's latest listing and protects
-// the entries in which they store their data. It returns false if the dependent mounts could not be
-// determined. Finding and refusing a dependent mount does not make the result false.
+// the entries in which they store their data, which may record failures (see protectEntries). The
+// result is false only if the search for dependent mounts itself failed.
 func (c *call) protectDependentsInListing(job *unmount.Job, when phase) bool {
 	// Listing.All is nil if the listing came from a walk of the root and not from the mount table.
 	// Only the table tells where the mounts that stay in the root store their data, so list again.

@@ -51,8 +51,10 @@ type Target struct {
 // calls the guards again, and only then deletes. Each step is tried on all targets, and the call
 // ends after the first step that had a failure. The mounts of all roots are unmounted together,
 // within one [mount.RetryBusy] budget, so a busy or hung mount in one root does not delay another.
+// The exception is targets that are given different mounters: the mounters work one after another,
+// and each has its own budget.
 //
-// Roots may be nested, repeated, or reached through symlinks. All symlinks are resolved at the
+// Roots may be nested, repeated, or reached through symlinks. Every root's path is resolved at the
 // start of the call. Whatever one target keeps, no other target unmounts or deletes:
 //
 //   - A path given to [Keep] is kept by every target, and a root inside that path is left alone.

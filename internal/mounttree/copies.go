@@ -156,9 +156,9 @@ func (n *Node) wasMountedAfterBind(bind *Node) bool {
 //
 // The tmpfs on /data is the twin. It is unmounted with n, and /data shows the disk again.
 //
-// The twin's parent must be a copy itself, or be listed before n. A source cannot be newer than an
-// overmount that was copied onto it, so a later position shows that the table is not in order of
-// age. The twin may then be the original, and stays.
+// The twin's parent (the disk on /data) existed before n was mounted, so the table should list that
+// parent before n. If the parent is listed later and is not itself a copy, the table is not in order
+// of age. The twin may then be the original, and stays.
 func isCopyOnBindSource(twin, n *Node) bool {
 	return twin.Parent.judgedCopy || twin.Parent.position < n.position
 }

@@ -124,7 +124,7 @@ func TestTwoVolumesThatStageOneShare(t *testing.T) {
 		h.Build(t, "slave "+target) // as a failed RemoveMountPoint can leave it
 		wantPublished(a, false)
 		wantPublished(b, true)
-		h.Must(t, nodeUnpublishVolume(t.Context(), target))
+		h.Must(t, unpublishNetworkVolume(t.Context(), target))
 		wantPublished(b, false)
 		h.Must(t, cleanup.Teardown(t.Context(), kubelet+"/plugins"))
 	})

@@ -33,7 +33,7 @@ func resetKubelet(ctx context.Context) error {
 	}
 	err := cleanup.Teardown(ctx, "/var/lib/kubelet",
 		cleanup.FollowRoot(),       // if the path is a symlink, work on its target
-		cleanup.EmptyMountedRoot(), // only empty the directory; if it is a mount point, leave it mounted
+		cleanup.EmptyMountedRoot(), // keep the directory itself, and any disk mounted on it
 	)
 	if errors.Is(err, mount.ErrMountsRemain) {
 		log.Print("a mount is in the way, so the files were kept; err says what to do")
@@ -60,6 +60,10 @@ func nodeUnstageVolume(stagingPath string, mounter mountutils.Interface) error {
 }
 
 func nodeUnpublishVolume(ctx context.Context, targetPath string) error {
+	return cleanup.RemoveMountPoint(ctx, targetPath)
+}
+
+func unpublishNetworkVolume(ctx context.Context, targetPath string) error {
 	return cleanup.RemoveMountPoint(ctx, targetPath, cleanup.WithUnmount(mount.Force(mount.IfBlocked), mount.StallTimeout(30*time.Second)))
 }
 
