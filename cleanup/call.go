@@ -132,7 +132,7 @@ type call struct {
 	// deferred has the mount points whose mounts were not unmounted, and are to be detached by
 	// removing the mount point from a copy of the mount namespace.
 	deferred []mounttree.DeferredMountPoint
-	// removedDeferred is set once those mount points have been deleted, so that errors can say so.
+	// removedDeferred is set once deferred mount points have been deleted, so that errors can say so.
 	removedDeferred bool
 	// unmountBegan is when the RetryBusy budget of findInUse starts. It stays zero in
 	// SafeRemoveAll, which therefore does not wait for a mount to fall out of use.

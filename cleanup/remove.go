@@ -58,8 +58,8 @@ func (c *call) isDeferred(m mounttree.Mount) bool {
 // deleted with that root's options.
 func (c *call) removeRoots() {
 	// A mount leaves the mount table before umount2 returns, while its filesystem may still be
-	// writing. So wait for the unmounts in the roots that any call in this process has begun, and
-	// delete nothing if one of them does not return.
+	// writing. So wait for every unmount that is still running at, below or above a root, whichever
+	// call in this process began it. Delete nothing if one of those unmounts does not return.
 	before := c.failures.Len()
 	for _, job := range c.resetJobs() {
 		job.AwaitUnmounts()

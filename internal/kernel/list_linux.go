@@ -9,21 +9,24 @@ import (
 // List returns at least the mounts that s asks for.
 //
 // Reading the mount table takes longer the more mounts the host has, while walking a small root
-// directory does not. So List finds the mounts by a walk if all of these conditions hold:
+// directory does not. So List tries a walk first. (scope.go explains the fields of s.) A walk that
+// meets no mount proves that nothing is mounted under the root, if all of these conditions hold:
 //
 //   - s has a single root. One read of the table serves any number of roots.
-//   - s asks for Subtree or less. If s.NeedDependents is set, no mount is newer than
-//     s.CheckedUpToID.
-//   - The root is on ext4, XFS, btrfs or tmpfs.
-//   - The walk meets at most 128 entries, 24 directories and 8 mounts.
-//   - No mount that the walk meets is stacked on another mount or is a network or FUSE mount, and no
-//     entry is a mount point only by another path or in another mount namespace.
-//   - The mounts have no children and hide no mounts, as far as s.Depth requires that.
-//   - The kernel is Linux 6.8 or later, for statmount(2), or 6.13 or later if s.NeedSources is set.
-//     The thread has no seccomp filter, which might kill the process for calling statmount.
+//   - s.Depth is less than WholeTable.
+//   - The caller does not need the dependent mounts, or no mount has been made since it last
+//     searched for them and found none.
+//   - The root is on ext4, XFS, btrfs or tmpfs, and the kernel is Linux 5.12 or later.
+//   - The walk meets at most 128 entries and 24 directories, and no directory changes meanwhile.
+//   - No entry is a mount point only by another path or in another mount namespace.
 //
-// A walk that meets no mount does not need statmount. Such a walk proves that nothing is mounted
-// under the root from Linux 5.12 on, also under a seccomp filter, and also for RelatedMounts.
+// A walk that does meet mounts is enough only if these conditions hold as well:
+//
+//   - s.Depth is at most Subtree.
+//   - There are at most 8 mounts, and none is stacked on another or is a network or FUSE mount.
+//   - The mounts have no children and hide no mounts, unless s.Depth allows leaving those out.
+//   - The kernel is Linux 6.8 or later, for statmount(2), or 6.13 or later if s.NeedSources is set.
+//   - The thread has no seccomp filter, which might kill the process for calling statmount.
 //
 // In every other case List reads the mount table. That includes a custom mounter that wraps
 // mount.System(), whose List method asks for WholeTable.

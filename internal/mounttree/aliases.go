@@ -177,8 +177,9 @@ func (a alias) isInSlaveOfRoot() bool {
 //	mount -t tmpfs tmpfs /kubelet/v
 //	mount --bind /kubelet /kubelet    # hides the tmpfs
 //
-// With /kubelet/v as the root, the tmpfs is an alias that nobody can reach by path. It counts as the
-// caller's, so that it can be detached by removing the mount point.
+// The root here is /kubelet/v. The table still lists the tmpfs at that path, but the tmpfs is an alias
+// because its parent is not the bind, which now contains the root. The tmpfs counts as the caller's,
+// so that it can be detached by removing the mount point.
 func (tree *Tree) isHiddenOnSingleMountPoint(a alias) bool {
 	return tree.selection.MountPointOnly && !tree.Table.lookupEnters(a.node)
 }

@@ -37,8 +37,11 @@ func (tree *Tree) markCopies() (found bool) {
 }
 
 // isCopy reports whether twin may be unmounted by propagation when n, a mount of the tree, is
-// unmounted. isOriginalOvermount says that n is an overmount which, by its position in the table,
-// was mounted in the root and did not propagate there.
+// unmounted. That is so for a propagated copy of n. It is also so for any mount on an entry of the
+// root, which is treated as a copy even if it was mounted first.
+//
+// isOriginalOvermount says that n is an overmount which, by its position in the table, was mounted
+// in the root and did not propagate there.
 func (tree *Tree) isCopy(twin, n *Node, isOriginalOvermount bool) bool {
 	switch {
 	case twin.kept:

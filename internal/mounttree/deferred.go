@@ -95,8 +95,9 @@ func (t *Table) MountsOn(dentry Dentry) (mounts []*Node) {
 	return mounts
 }
 
-// EachMountIn calls visit for each mount that removing the directories in dirs would detach. entry
-// is the path of the mount point in those directories that n, or an ancestor of n, is mounted on.
+// EachMountIn calls visit for each mount that removing the directories in dirs would detach. visit
+// gets the mount n, and the path of the entry whose removal would detach n. Either n is mounted on
+// that entry, or n is inside a mount that is.
 func (t *Table) EachMountIn(dirs DirIndex, visit func(entry string, n *Node)) {
 	for i := range t.nodes {
 		if n := &t.nodes[i]; n.Parent != nil && dirs[n.Parent.device()] != nil {

@@ -17,6 +17,8 @@
 //   - A deferred mount point is one whose mounts are detached by removing it, not by unmounting.
 //   - A listing is one fresh answer to "what is mounted?". Each listing gets a new Table.
 //   - An overmount is a mount stacked directly on another mount, at the same path.
+//   - A mount's outer mount is the one to run make-rslave on, so that unmounting the mount does not
+//     propagate. It is normally the mount's parent, and is never outside the tree.
 //
 // The examples in the comments assume that "/" is shared, as systemd leaves it, and that the root
 // is /kubelet unless they name another.

@@ -41,9 +41,9 @@ func (n *Node) isRedundant() bool {
 	return !slices.ContainsFunc(parent.Children, isHiddenByN)
 }
 
-// mayServeAnotherPath reports whether twin, the twin of an overmount that has no outer mount, must
-// stay even if the table shows it to be a copy. A copy can be what a staging path or another pod's
-// volume is meant to show, as after the restart of a FUSE server:
+// mayServeAnotherPath reports whether twin must stay even if the table shows it to be a copy. It is
+// called when we unmount an overmount whose propagation no make-rslave can stop. The copy can be what
+// a staging path or another pod's volume is meant to show, as after the restart of a FUSE server:
 //
 //	mount --bind /fuse/dir /kubelet/v
 //	mount --bind /fuse/dir /pod2/v
