@@ -45,7 +45,7 @@ func ExplainUnmount(n *mounttree.Node, err error, found Finding, detachAdvice st
 		hint = cmp.Or(hint,
 			"it is still mounted; in a user namespace, a mount that came from outside is locked: unmount it from outside")
 		if n.OuterMount != nil && detachAdvice != "" {
-			hint += ", or " + detachAdvice + " to unmount it with its parent mount"
+			hint += ", or " + detachAdvice + " to unmount it with the mount that contains it"
 		}
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ENOENT):
 		hint = cmp.Or(hint, "the mounter lists it but cannot find it; check that it lists and unmounts in the same namespace")

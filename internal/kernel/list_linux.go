@@ -17,10 +17,11 @@ import (
 //   - The caller does not need the dependent mounts, or no mount has been made since it last
 //     searched for them and found none.
 //   - The root is on ext4, XFS, btrfs or tmpfs, and the kernel is Linux 5.12 or later.
-//   - The walk meets at most 128 entries and 24 directories, and no directory changes meanwhile.
+//   - The walk meets at most 128 entries and 24 directories.
 //   - No entry is a mount point only by another path or in another mount namespace.
+//   - No directory changes during the walk.
 //
-// A walk that does meet mounts is enough only if these conditions hold as well:
+// A walk that does meet mounts needs all but the last of those conditions, and these as well:
 //
 //   - s.Depth is at most Subtree.
 //   - There are at most 8 mounts, and none is stacked on another or is a network or FUSE mount.
