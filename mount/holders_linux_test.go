@@ -13,6 +13,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -252,21 +253,64 @@ func TestStuckProcessCostsOneThreadAndHidesNoOtherAsRoot(t *testing.T) {
 	})
 }
 
-func TestConcurrentCallsEachGetTheirHolders(t *testing.T) {
+func TestConcurrentCallsAmongManyProcessesEachNameTheirHolder(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
-		var calls sync.WaitGroup
-		for i := range 20 {
-			h.Build(t, fmt.Sprint("tmpfs /r/", i))
-			h.Hold(t, fmt.Sprint("/r/", i))
+		bystanders, busy := 1500, 50
+		if testing.Short() {
+			bystanders, busy = 30, 10
 		}
-		for i := range 20 {
-			calls.Add(1)
-			go func() {
-				defer calls.Done()
-				root := fmt.Sprint("/r/", i)
-				h.WantText(t, h.WantBusy(t, root, root), fmt.Sprint("held by PID ", os.Getpid(), " "))
+		for range bystanders {
+			pid, err := syscall.ForkExec("/bin/sleep", []string{"sleep", "3600"}, &syscall.ProcAttr{Files: []uintptr{2, 2, 2}})
+			h.Must(t, err)
+			defer func() {
+				h.Must(t, unix.Kill(pid, unix.SIGKILL))
+				_, _ = unix.Wait4(pid, nil, 0, nil)
 			}()
 		}
-		calls.Wait()
+		holders := map[string]int{}
+		for i := range busy {
+			root := fmt.Sprint("/r/", i)
+			h.Build(t, "tmpfs "+root)
+			cmd := h.Sleeper("exec 3>" + root + "/f")
+			h.Start(t, cmd)
+			holders[root] = cmd.Process.Pid
+		}
+		// All must be named in the same burst, which they can be only if the calls share the work.
+		h.Eventually(t, "a burst in which each call names its holder", func() bool {
+			var calls sync.WaitGroup
+			var named atomic.Int32
+			for root, pid := range holders {
+				calls.Add(1)
+				go func() {
+					defer calls.Done()
+					failure := new(mount.Error)
+					errors.As(mount.UnmountTree(t.Context(), root, mount.RetryBusy(0)), &failure)
+					if len(failure.Holders) == 1 && failure.Holders[0].PID == pid {
+						named.Add(1)
+					}
+				}()
+			}
+			calls.Wait()
+			return int(named.Load()) == busy
+		})
 	})
+}
+
+func TestHolderIsNamedThoughItsFileHasNoUsablePath(t *testing.T) {
+	for name, hold := range map[string]func(t *testing.T) *exec.Cmd{
+		"longer than PATH_MAX":          func(t *testing.T) *exec.Cmd { return h.Holder.Command(t, "long-path", "/r/v") },
+		"a file that is moved out":      func(*testing.T) *exec.Cmd { return h.Sleeper("exec 3</r/v/d/f; mv /src/d /moved") },
+		"a directory that is moved out": func(*testing.T) *exec.Cmd { return h.Sleeper("cd /r/v/d; mv /src/d /moved") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			h.Run(t, func(t *testing.T) {
+				h.Build(t, "file /src/d/f", "bind /src /r/v")
+				cmd := hold(t)
+				h.Start(t, cmd)
+				if got := h.WantBusy(t, "/r", "/r/v").Holders; len(got) != 1 || got[0].PID != cmd.Process.Pid {
+					t.Errorf("got %v, want PID %d", got, cmd.Process.Pid)
+				}
+			})
+		})
+	}
 }

@@ -106,7 +106,14 @@ func expose(path string) error {
 }
 
 func pivot() error {
-	if err := os.Chdir(stage); err != nil {
+	if err := pivotInto(stage); err != nil {
+		return err
+	}
+	return mount("", "/", "", unix.MS_REC|unix.MS_SHARED, "")
+}
+
+func pivotInto(root string) error {
+	if err := os.Chdir(root); err != nil {
 		return err
 	}
 	if err := unix.PivotRoot(".", "."); err != nil {
@@ -115,7 +122,7 @@ func pivot() error {
 	if err := unix.Unmount(".", unix.MNT_DETACH); err != nil {
 		return fmt.Errorf("drop the old root: %w", err)
 	}
-	return errors.Join(os.Chdir("/"), mount("", "/", "", unix.MS_REC|unix.MS_SHARED, ""))
+	return os.Chdir("/")
 }
 
 func raiseLoopback() error {

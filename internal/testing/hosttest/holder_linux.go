@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"strings"
 	"testing"
 	"time"
 	"unsafe"
@@ -31,6 +32,19 @@ var references = map[string]func(dir string) error{
 			_, err := unix.Mmap(fd, 0, 1, unix.PROT_READ, unix.MAP_SHARED)
 			return err
 		})
+	},
+	"map-to-write": func(dir string) error {
+		fd, err := unix.Open(dir+"/f", unix.O_RDWR, 0)
+		_, mapErr := unix.Mmap(fd, 0, 1, unix.PROT_WRITE, unix.MAP_SHARED)
+		return errors.Join(err, mapErr, unix.Close(fd))
+	},
+	"long-path": func(dir string) error {
+		err := os.Chdir(dir)
+		for name := strings.Repeat("d", 255); err == nil && len(dir) <= unix.PathMax; dir += "/" + name {
+			err = errors.Join(os.Mkdir(name, 0o755), os.Chdir(name))
+		}
+		_, openErr := unix.Open("f", unix.O_WRONLY|unix.O_CREAT, 0o644)
+		return errors.Join(err, openErr, os.Chdir("/"))
 	},
 	"ring": func(dir string) error {
 		return withFile(dir, func(fd int) error {

@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/teardown/teardown/internal/testing/host"
 )
 
 // Start starts cmd and waits for the first line it prints. The process is killed
@@ -59,6 +61,21 @@ func Namespace(t testing.TB, script string) (nsPath string, stop func()) {
 	cmd := Sleeper(script)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNS}
 	stop = Start(t, cmd)
+	return "/proc/" + strconv.Itoa(cmd.Process.Pid) + "/ns/mnt", stop
+}
+
+// Container is Namespace for a container with that root filesystem and those volumes, which are given
+// as "SOURCE:TARGET". All its mounts are private.
+func Container(t testing.TB, rootfs, script string, volumes ...string) (nsPath string, stop func()) {
+	t.Helper()
+	cmd := Sleeper(script)
+	OnOwnThread(t, func() {
+		Must(t, host.EnterContainer(rootfs, volumes...))
+		stop = Start(t, cmd)
+	})
+	if stop == nil {
+		t.FailNow()
+	}
 	return "/proc/" + strconv.Itoa(cmd.Process.Pid) + "/ns/mnt", stop
 }
 
