@@ -7,6 +7,7 @@ import (
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/rootpath"
+	"github.com/teardown/teardown/internal/survey"
 	"github.com/teardown/teardown/internal/unmount"
 	"github.com/teardown/teardown/internal/worker"
 )
@@ -34,7 +35,8 @@ func (c *call) tearDown() {
 		// Call the caller's Guard functions, which may forbid the teardown. (guard.go)
 		c.runGuards,
 
-		// Unmount everything at or below the roots, except what is kept. A mount that cannot be
+		// Refuse if a mount that is sure to stay stores its data in a root. (dependents.go)
+		// Otherwise unmount everything at or below the roots, except what is kept. A mount that cannot be
 		// unmounted without also unmounting a mount outside the roots may be left to
 		// removeDeferred; its mount point is then recorded in c.deferred. (unmount.go)
 		c.unmountAll,
@@ -44,16 +46,14 @@ func (c *call) tearDown() {
 		c.refreshKeptPaths,
 
 		// Check that no remaining mount is on an entry that is about to be deleted, or stores its
-		// data in one. Otherwise the deletion would stop half way or destroy data. (verify.go)
+		// data in one. Otherwise the deletion would stop half way or destroy data. A survey of the
+		// machine checks the same for other namespaces, and that the mounts on the deferred mount
+		// points are idle: the kernel detaches those without a check. (verify.go, survey.go)
 		c.verify,
 
 		// Call the guards again, because their condition may have changed during the unmount. The
 		// guards may be slow, so list the mounts and verify again afterwards. (guard.go)
 		c.runGuardsAgain,
-
-		// Fail if the mounts on a deferred mount point are in use. The next step detaches those
-		// mounts, and the kernel does not check whether they are busy. (holders.go)
-		c.refuseBusyDeferred,
 
 		// Remove the deferred mount points from a copy of the mount namespace, which detaches
 		// their mounts without propagating. Then list the mounts and verify again, so that no other
@@ -132,14 +132,19 @@ type call struct {
 	// deferred has the mount points whose mounts were not unmounted, and are to be detached by
 	// removing the mount point from a copy of the mount namespace.
 	deferred []mounttree.DeferredMountPoint
+	// deferredByMount has those mount points by the ID of each mount that is on or inside one.
+	deferredByMount map[uint64][]mounttree.DeferredMountPoint
 	// removedDeferred is set once deferred mount points have been deleted, so that errors can say so.
 	removedDeferred bool
-	// unmountBegan is when the RetryBusy budget of findInUse starts. It stays zero in
+	// unmountBegan is when the RetryBusy budget of surveyUntilIdle starts. It stays zero in
 	// SafeRemoveAll, which therefore does not wait for a mount to fall out of use.
 	unmountBegan time.Time
 	// inUse has an error for each entry whose mount in another namespace is in use. It is nil until
-	// removeRoot has scanned /proc.
+	// a survey has found a mount of another namespace on an entry.
 	inUse map[string]error
+	// surveyed is set once a survey has looked for such mounts. lastReport is the latest survey's result.
+	surveyed   bool
+	lastReport *survey.Report
 }
 
 // run applies the options, resolves the roots and the kept paths, and calls work if all of that

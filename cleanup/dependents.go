@@ -5,11 +5,11 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/teardown/teardown/internal/dependents"
 	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/rootpath"
+	"github.com/teardown/teardown/internal/survey"
 	"github.com/teardown/teardown/internal/unmount"
 	"github.com/teardown/teardown/mount"
 )
@@ -20,6 +20,8 @@ import (
 //	mount --bind /r/dir /elsewhere
 //	mount -t overlay -o upperdir=/r/upper,... overlay /elsewhere
 //	mount -o loop /r/disk.img /elsewhere
+//
+// Package survey finds them. This file knows which of them the call is going to unmount or keep.
 
 // A phase says at which point of the call the dependent mounts are checked.
 type phase int
@@ -35,82 +37,178 @@ const (
 	beforeRemoval
 )
 
-// checksDependents reports whether the call has to look for dependent mounts. With kept paths it
-// has to do so even under IgnoreDependentMounts, because the data of a kept mount always stays.
-func (c *call) checksDependents() bool {
-	if len(c.keptPaths) > 0 && c.pool.Namespace.HasProc() {
-		return true
-	}
-	return slices.ContainsFunc(c.targets, func(t *target) bool { return t.unmount.NeedDependents })
+// A dependent is a survey.Dependent, with what the call is going to do to its mount.
+type dependent struct {
+	found          survey.Dependent
+	isKept         bool
+	mayBeUnmounted bool
 }
 
-// protectDependents calls protectDependentsInListing for the job and, if the job has a custom
-// mounter, for the kernel's mounts too. It returns false if the dependent mounts could not be
-// determined, in which case it has recorded a failure and nothing may be deleted.
-func (c *call) protectDependents(job *unmount.Job, when phase) bool {
-	if !c.checksDependents() {
-		return true
-	}
-	if !c.protectDependentsInListing(job, when) {
-		return false
-	}
-	kernelJob := c.newKernelJob(job)
-	if kernelJob == nil {
-		return true
-	}
-	return kernelJob.ListTree() && c.protectDependentsInListing(kernelJob, when)
+// needsDependents reports whether the call has to look for dependent mounts. The data of a kept mount
+// stays even under IgnoreDependentMounts, so it has to unless a walk has shown that no mount is kept.
+// job is as for surveyBeforeRemoval.
+func (c *call) needsDependents(job *unmount.Job) bool {
+	mayKeepMounts := len(c.keptPaths) > 0 && (job == nil || job.Listing.All != nil || len(job.Tree.Staying()) > 0)
+	return !c.entry.mountPointOnly && (mayKeepMounts || slices.ContainsFunc(c.targets, func(t *target) bool { return !t.ignoresDependents }))
 }
 
-// protectDependentsInListing finds the dependent mounts in the job's latest listing and protects
-// the entries in which they store their data, which may record failures (see protectEntries). The
-// result is false only if the search for dependent mounts itself failed.
-func (c *call) protectDependentsInListing(job *unmount.Job, when phase) bool {
-	// Listing.All is nil if the listing came from a walk of the root and not from the mount table.
-	// Only the table tells where the mounts that stay in the root store their data, so list again.
-	if job.Listing.All == nil && len(job.Tree.Staying()) > 0 && !job.ListTree() {
-		return false
+// surveyBeforeUnmount protects the entries in which other mounts store their data, as far as that can be
+// known before the unmount. job is the call's only job.
+func (c *call) surveyBeforeUnmount(job *unmount.Job, when phase) {
+	if !c.needsDependents(job) {
+		return
 	}
-	// If there is still no table, there is nothing to check. Either no mount has been made since an
-	// earlier table was checked, or only kept mounts matter and the root has none.
-	if job.Listing.All == nil {
-		return true
+	if job.Mounter != nil {
+		job = c.newKernelJob(job.Targets)
+		if job != nil && !job.ListTree() {
+			return
+		}
 	}
-	result, err := job.Dependents()
-	if !c.failures.Check("verify", c.errorPath, err) {
-		return false
+	if report := c.survey(survey.Request{Dependents: true}, job); report != nil {
+		c.protectDependents(report, job, when)
 	}
-	found := slices.DeleteFunc(slices.Clone(result.Found), c.isHarmless)
-	if len(found) == 0 && !result.Provisional {
-		// No existing mount depends on the roots, and the unmounts cannot change that. Later listings
-		// may therefore skip the mount table, as long as no newer mount appears.
-		job.Targets[0].CheckedUpToID = job.Listing.NewestID
+}
+
+// protectDependents protects the entries of the dependent mounts in the report and in the listings of
+// custom mounters, which may record failures (see protectEntries). job is as for surveyBeforeRemoval.
+// The result is false only if the mounts could not be judged, in which case nothing may be deleted.
+func (c *call) protectDependents(report *survey.Report, job *unmount.Job, when phase) bool {
+	found := report.Dependents
+	if job != nil {
+		found = slices.DeleteFunc(slices.Clone(found), func(d survey.Dependent) bool { return isUnmountedUnderRoot(d, job.Tree) })
 	}
-	c.protectEntries(found, when)
+	// Only the mount table shows which mounts outside the root an unmount can take with it.
+	if len(found) > 0 && (job == nil || job.Listing.All == nil) {
+		var targets []*unmount.Target
+		for _, t := range c.targets {
+			targets = append(targets, t.unmount)
+		}
+		job = c.newKernelJob(targets)
+		if !job.ListTree() {
+			return false
+		}
+	}
+	var all []dependent
+	if len(found) > 0 {
+		all = c.classify(found, job.Tree)
+	}
+	for _, custom := range c.jobs {
+		if custom.Mounter == nil || !c.needsDependents(custom) {
+			continue
+		}
+		listed, err := survey.InListing(c.ctx, c.pool, listingRequest(custom))
+		if !c.failures.Check("verify", c.errorPath, err) {
+			return false
+		}
+		all = append(all, c.classify(listed.Dependents, custom.Tree)...)
+	}
+	c.protectEntries(all, when)
 	return true
+}
+
+// listingRequest returns the request for the dependent mounts in the listing of a custom mounter.
+func listingRequest(job *unmount.Job) survey.Request {
+	request := survey.Request{Dependents: true, Listing: job.Listing}
+	for _, t := range job.Targets {
+		dir := t.ListedPath
+		if !t.Config.KeepRoot {
+			dir, _ = mounttree.Split(dir)
+		}
+		// Some mounters list no device numbers, and so do not tell which directory a bind shows.
+		if n := job.Tree.Table.MountAt(dir); n != nil && !n.ToUnmount() && n.Major|n.Minor != 0 {
+			request.Roots = append(request.Roots, survey.Root{Path: t.ListedPath, MountID: n.ID})
+		}
+	}
+	return request
+}
+
+// isUnmountedUnderRoot reports whether d's mount is sure to be gone before anything is deleted.
+func isUnmountedUnderRoot(d survey.Dependent, tree *mounttree.Tree) bool {
+	return d.IsOwn && tree.Table.Contains(d.Mount.Mount) && tree.Table.Node(d.Mount.ID).IsUnmountedUnderRoot()
+}
+
+// classify returns those of the dependents that can lose data, given what is to be done to the mounts in tree.
+func (c *call) classify(found []survey.Dependent, tree *mounttree.Tree) (all []dependent) {
+	// An unmount takes the copies in other namespaces along, which are on the same directory entry.
+	unmountedAt := map[mounttree.Dentry]bool{}
+	for n := range tree.Table.Nodes() {
+		if n.MayBeUnmounted() {
+			unmountedAt[n.PropagationDentry()] = true
+		}
+	}
+	for _, f := range found {
+		d := dependent{found: f}
+		switch {
+		case f.IsOwn:
+			d.isKept = f.Mount.Path != "/" && c.keeps(f.Mount.Path) // Every kept path leads through "/".
+			d.mayBeUnmounted = tree.Table.Contains(f.Mount.Mount) && tree.Table.Node(f.Mount.ID).MayBeUnmounted()
+		case f.On != "" && c.keeps(f.On):
+			d.isKept = true
+		case f.Mount != nil:
+			d.mayBeUnmounted = f.On != "" || unmountedAt[f.Mount.PropagationDentry()]
+		}
+		// The removal stops at a mount that stays, and so never reaches an entry that such a mount hides.
+		over := tree.Table.MountAt(f.Entry)
+		isOutOfReach := f.IsHidden && over != nil && over.Stays
+		if !isOutOfReach && !isUnmountedUnderRoot(f, tree) && !c.isHarmless(d) {
+			all = append(all, d)
+		}
+	}
+	return all
+}
+
+// isHarmless reports whether d's entry may be deleted although d's mount depends on it.
+func (c *call) isHarmless(d dependent) bool {
+	f := d.found
+	switch {
+	case f.IsOwn && c.isDeferred(f.Mount.Mount):
+		// The mount is still there, but removeDeferred detaches it before the entry is deleted.
+		return true
+	case !f.IsOwn && f.On != "":
+		// The mount is another namespace's, and is detached when its mount point is deleted.
+		return c.removes(f.On) && (f.IsIdle || mounttree.Nearest(c.byPath, f.On).mayDetach())
+	case f.Role != survey.SourceFile || d.isKept:
+		return false
+	}
+	// A bind of a single file keeps the file's data after the source is unlinked. So the source file may
+	// be deleted, unless the bind stays mounted inside a root.
+	return d.mayBeUnmounted || mounttree.Nearest(c.byPath, f.Mount.Path) == nil || c.byPath[f.Entry] != nil
+}
+
+// isSpared reports whether a mount that depends on the entry is no reason to fail, because the entry is
+// kept anyway or its root has IgnoreDependentMounts.
+func (c *call) isSpared(entry string) bool {
+	return c.keepSet.InKept(entry) || mounttree.Nearest(c.byPath, entry).ignoresDependents
 }
 
 // protectEntries decides what happens to each entry in which a dependent mount stores its data. If
 // the mount is kept, the entry stays without an error. Otherwise the entry stays and a failure is
-// recorded, unless the entry is kept anyway or its root has IgnoreDependentMounts.
-func (c *call) protectEntries(found []dependents.Dependent, when phase) {
+// recorded, unless isSpared says so.
+func (c *call) protectEntries(all []dependent, when phase) {
 	protected := map[string]bool{}
-	for _, d := range found {
-		if c.keepsMount(d.Mount) {
-			protected[c.underRealRoot(d.Entry)] = true
+	protect := func(d survey.Dependent) {
+		for _, path := range append(slices.Clip(d.Links), d.Entry) {
+			protected[c.underRealRoot(path)] = true
 		}
 	}
-	refused := map[string][]dependents.Dependent{}
-	for _, d := range found {
-		entry := c.underRealRoot(d.Entry)
-		keptOrIgnored := c.keepSet.InKept(entry) || mounttree.Nearest(c.byPath, entry).ignoresDependents
-		mayYetBeUnmounted := d.MayBeUnmounted && when != beforeRemoval
-		if !keptOrIgnored && !mounttree.Nearest(protected, entry) && !mayYetBeUnmounted {
-			refused[entry] = append(refused[entry], d)
+	for _, d := range all {
+		if d.isKept {
+			protect(d.found)
+		}
+	}
+	refused := map[string][]survey.Dependent{}
+	for _, d := range all {
+		entry := c.underRealRoot(d.found.Entry)
+		mayYetBeUnmounted := d.mayBeUnmounted && when != beforeRemoval
+		if !c.isSpared(entry) && !mounttree.Nearest(protected, entry) && !mayYetBeUnmounted {
+			refused[entry] = append(refused[entry], d.found)
 		}
 	}
 	for _, entry := range slices.Sorted(maps.Keys(refused)) {
 		c.refuseDependents(entry, refused[entry])
-		protected[entry] = true
+		for _, d := range refused[entry] {
+			protect(d)
+		}
 	}
 	if when != beforeUnmount {
 		// Make the removal skip the protected entries, and drop the roots at or below one of them.
@@ -119,36 +217,22 @@ func (c *call) protectEntries(found []dependents.Dependent, when phase) {
 	}
 }
 
-// isHarmless reports whether d.Entry may be deleted although the mount d.Mount depends on it.
-func (c *call) isHarmless(d dependents.Dependent) bool {
-	switch {
-	case c.isDeferred(d.Mount):
-		// The mount is still there, but removeDeferred detaches it before d.Entry is deleted.
-		return true
-	case d.Role != dependents.Source && d.Role != dependents.SourceFile:
-		// The entry is an overlay's layer or a backing file. The cases below are for bind mounts.
-		return false
-	case c.byPath[d.Entry] != nil:
-		// The mount is a bind of a whole root, and so is just another path to what is to be deleted.
-		return true
+// refuseDependents records the failure for one entry, naming what stores data in it.
+func (c *call) refuseDependents(entry string, found []survey.Dependent) {
+	var users survey.Finding
+	for _, d := range found {
+		users.Add(d.Users)
 	}
-	// A bind of a single file keeps the file's data after the source is unlinked, and every container
-	// has such binds, for example on /etc/hosts. So the source file may be deleted, unless the bind
-	// is kept or stays mounted inside a root.
-	if d.Role != dependents.SourceFile || c.keepsMount(d.Mount) {
-		return false
-	}
-	return d.MayBeUnmounted || mounttree.Nearest(c.byPath, d.Mount.Path) == nil
-}
-
-// keepsMount reports whether m is kept, or a kept path leads through m. The mount at "/" does not
-// count, since every path leads through it.
-func (c *call) keepsMount(m mounttree.Mount) bool { return m.Path != "/" && c.keeps(m.Path) }
-
-// refuseDependents records the failure for one entry, naming the mounts that store data in it.
-func (c *call) refuseDependents(entry string, found []dependents.Dependent) {
 	op := "remove"
 	text := fmt.Sprintf("it is %s of a mount that stays", found[0].Role)
+	hint := "pass IgnoreDependentMounts to delete it anyway"
+	if c.byPath[entry] == nil { // The entry is not itself a root, so Keep would accept it.
+		hint = "pass Keep with this path to delete the rest, or IgnoreDependentMounts to delete it too"
+	}
+	if found[0].Mount == nil {
+		text = "it is the file of a loop device that is still attached"
+		hint = "release the loop device with losetup -d; " + hint
+	}
 	kinds := []error{ErrMountBoundary}
 	// SafeRemoveAll goes on to delete the other entries. The other functions stop here.
 	if !c.entry.neverUnmounts {
@@ -156,13 +240,5 @@ func (c *call) refuseDependents(entry string, found []dependents.Dependent) {
 		text = c.withOutcome(text)
 		kinds = append(kinds, mount.ErrMountsRemain)
 	}
-	hint := "pass IgnoreDependentMounts to delete it anyway"
-	if c.byPath[entry] == nil { // The entry is not itself a root, so Keep would accept it.
-		hint = "pass Keep with this path to delete the rest, or IgnoreDependentMounts to delete it too"
-	}
-	var mountPoints []string
-	for _, d := range found {
-		mountPoints = append(mountPoints, d.Mount.Path)
-	}
-	c.failures.Add(op, entry, fault.Wrap(fault.New(diagnose.HeldByMounts(mountPoints), text, hint), kinds...))
+	c.failures.Add(op, entry, fault.Wrap(diagnose.Held(users, text, hint), kinds...))
 }

@@ -26,13 +26,10 @@ func overlay(t *testing.T, path, options string) {
 // mountLoop mounts a new filesystem that is stored in the file.
 func mountLoop(t *testing.T, fstype, image, path string) {
 	t.Helper()
-	h.Write(t, image)
-	h.Must(t, os.Truncate(image, 128<<20))
-	h.RunProgram(t, "mkfs."+fstype, "-q", image)
-	device, _ := h.Loop(t, image)
-	h.Mkdir(t, path)
-	h.Expect(path)
-	h.Must(t, unix.Mount(device, path, fstype, 0, ""))
+	makeImage(t, fstype, image)
+	device, detach := h.Loop(t, image)
+	mountDevice(t, device, fstype, path)
+	detach() // as after mount -o loop, the device goes with its last mount
 }
 
 // Each of these mounts something on /live that is stored in /r, and returns the entries that it needs.
@@ -323,17 +320,27 @@ func TestSourceInAnInnerRootOnAMountThatStays(t *testing.T) {
 	})
 }
 
-func TestLayerThatOnlyTheUnmountBringsIntoSight(t *testing.T) {
-	for _, cover := range []string{"/r", "/r/store"} {
-		t.Run(cover, func(t *testing.T) {
-			h.Run(t, func(t *testing.T) {
-				h.Build(t, "file /r/store/layer/data", "dir /lower")
-				overlay(t, "/live", "lowerdir=/lower:/r/store/layer")
-				h.Build(t, "tmpfs "+cover)
-				time.Sleep(20 * time.Millisecond) // so that a walk of the root would do for the last look
-				h.WantFailures(t, cleanup.Teardown(t.Context(), "/r"), "/r/store/layer")
-				h.WantFiles(t, "/r/store/layer/data")
+// The kernel names a hidden layer at once. Its path leads there only after the unmount.
+func TestLayerThatAMountHides(t *testing.T) {
+	for name, lines := range map[string][]string{
+		"the root":         {"tmpfs /r"},
+		"its store":        {"tmpfs /r/store"},
+		"with a lookalike": {"tmpfs /r/store", "file /r/store/layer/other"},
+	} {
+		for kernel, restrict := range h.Kernels {
+			t.Run(name+"/"+kernel, func(t *testing.T) {
+				h.Run(t, func(t *testing.T) {
+					h.Expect("/r")
+					h.Build(t, "file /r/store/layer/data", "file /lower/data")
+					overlay(t, "/live", "lowerdir=/lower:/r/store/layer")
+					h.Build(t, lines...)
+					h.Must(t, restrict())
+					time.Sleep(20 * time.Millisecond) // so that a walk of the root would do for the last look
+					h.WantFailures(t, cleanup.Teardown(t.Context(), "/r"), "/r/store/layer")
+					h.Must(t, mount.UnmountTree(t.Context(), "/r"))
+					h.WantFiles(t, "/r/store/layer/data")
+				})
 			})
-		})
+		}
 	}
 }

@@ -10,7 +10,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	h.Main(m, fusetest.Program, removeProgram, teardownProgram, detachProgram, oldKernelProgram, outOfMemoryProgram)
+	h.Main(m, fusetest.Program, h.Holder, removerProgram, removeProgram, teardownProgram, detachProgram, oldKernelProgram, outOfMemoryProgram)
 }
 
 // kernels leave one way each of telling mounts apart.

@@ -62,8 +62,10 @@ func TestMountInUseInAnotherNamespaceIsNotDetached(t *testing.T) {
 					}
 					wantHeldElsewhere(t, cleanup.SafeRemoveAll(t.Context(), "/k/pod/v"), kubelet)
 					h.In(t, kubelet, func() { h.WantMounts(t, "/k", "/k/pod/v") })
-					if name != "RemoveMountPoint" {
+					if name == "SafeRemoveAll" {
 						h.WantGone(t, "/k/junk")
+					} else {
+						h.WantFiles(t, "/k/junk")
 					}
 					h.Must(t, remove(t.Context(), mount.Detach(mount.AsFallback)))
 					h.WantGone(t, "/k/pod/v")
@@ -115,13 +117,15 @@ func TestUnitWithItsOwnNamespaceLeavesTheHostsBusyVolume(t *testing.T) {
 func TestEveryKindOfEntryInUseElsewhereStays(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "file /k/hosts", "file /k/full/beneath", "dir /k/outer", "dir /k/idle", "dir /k/passed", "file /source", "dir /view")
-		h.Namespace(t, `mount --make-rprivate /
+		h.Namespace(t, `mount --make-rslave /
 			mount --bind /source /k/hosts; exec 3</k/hosts
 			mount -t tmpfs v /k/outer; mkdir /k/outer/inner; mount -t tmpfs v /k/outer/inner; exec 4>/k/outer/inner/f
 			mount -t tmpfs v /k/idle
 			mount -t tmpfs v /k/passed; exec 5>/k/passed/f
 			mount --bind /k /view; mount -t tmpfs v /view/full; cd /view/full`)
-		err := cleanup.Teardown(t.Context(), "/k", atOnce, cleanup.Keep("/k/passed/missing"))
+		keep := cleanup.Keep("/k/passed/missing")
+		h.WantFailures(t, cleanup.Teardown(t.Context(), "/k", atOnce, keep), "/k/full", "/k/hosts", "/k/outer")
+		err := cleanup.SafeRemoveAll(t.Context(), "/k", keep)
 		h.WantFailures(t, err, "/k/full", "/k/hosts", "/k/outer", "/k/passed")
 		h.WantEntries(t, "/k", "full", "hosts", "outer", "passed")
 	})

@@ -60,9 +60,9 @@ func (c *call) preview(plan *Plan) (listed bool) {
 		c.checkRoots,
 		func() { c.planUnmounts(plan, t, job) },
 		c.refuseRemainingMounts,
-		func() { c.protectDependents(job, inPreview) },
+		func() { c.surveyBeforeUnmount(job, inPreview) },
 		func() {
-			// protectDependents drops the target if a mount stores its data in the whole root.
+			// The survey drops the target if a mount stores its data in the whole root.
 			if len(c.targets) > 0 {
 				remove.Run(c.ctx, t.unmount.Pool, t.removal, &c.failures)
 			}
@@ -79,7 +79,7 @@ func (c *call) planUnmounts(plan *Plan, t *target, job *unmount.Job) {
 		t.removal.Unmounted[n.Path] = true
 	}
 	job.PredictRefusals()
-	c.deferred = job.Tree.Deferred()
+	c.setDeferred(job.Tree.Deferred())
 }
 
 // addRemoved adds one entry of the dry run to the plan. The dry run reports a directory right after

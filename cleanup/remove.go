@@ -1,13 +1,15 @@
 package cleanup
 
 import (
+	"cmp"
 	"errors"
+	"maps"
 	"slices"
 
-	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/remove"
 	"github.com/teardown/teardown/internal/rootpath"
+	"github.com/teardown/teardown/internal/survey"
 	"github.com/teardown/teardown/internal/unmount"
 )
 
@@ -26,14 +28,18 @@ func (c *call) removeDeferred() {
 	if len(c.deferred) == 0 {
 		return
 	}
+	points := map[*target][]mounttree.DeferredMountPoint{}
 	for _, point := range c.deferred {
-		t := c.targetToRemove(point)
-		remove.RunOnDeferred(c.ctx, t.unmount.Pool, t.removal, point, &c.failures)
+		points[c.targetToRemove(point)] = append(points[c.targetToRemove(point)], point)
+	}
+	byPath := func(a, b *target) int { return cmp.Compare(a.path(), b.path()) }
+	for _, t := range slices.SortedFunc(maps.Keys(points), byPath) {
+		remove.RunOnDeferred(c.ctx, t.unmount.Pool, t.removal, points[t], &c.failures)
 	}
 	for _, job := range c.jobs {
 		job.AnnounceDetached()
 	}
-	c.deferred = nil
+	c.setDeferred(nil)
 	c.removedDeferred = true
 	c.runSteps(c.relistMounts, c.verify)
 }
@@ -49,9 +55,20 @@ func (c *call) targetToRemove(point mounttree.DeferredMountPoint) *target {
 	return t
 }
 
+// setDeferred sets c.deferred and its index.
+func (c *call) setDeferred(points []mounttree.DeferredMountPoint) {
+	c.deferred = points
+	c.deferredByMount = map[uint64][]mounttree.DeferredMountPoint{}
+	for _, point := range points {
+		for id := range point.MountIDs() {
+			c.deferredByMount[id] = append(c.deferredByMount[id], point)
+		}
+	}
+}
+
 // isDeferred reports whether m will be detached when one of the deferred mount points is removed.
 func (c *call) isDeferred(m mounttree.Mount) bool {
-	return slices.ContainsFunc(c.deferred, func(point mounttree.DeferredMountPoint) bool { return point.Detaches(m) })
+	return slices.ContainsFunc(c.deferredByMount[m.ID], func(point mounttree.DeferredMountPoint) bool { return point.Detaches(m) })
 }
 
 // removeRoots deletes all roots. Inner roots are deleted first, so that the files of each root are
@@ -78,13 +95,14 @@ func (c *call) removeRoots() {
 }
 
 // removeRoot deletes one root, except for the entries on which another mount namespace has a mount
-// that is in use (see holders.go). Finding those takes a scan of /proc, so the removal starts
-// without the scan and stops at the first entry that may be a mount point in any namespace.
-// removeRoot then scans, once for all roots, and runs the removal again.
+// that is in use (see survey.go). Unless a survey has found such mounts already, the removal stops at
+// the first entry that may be a mount point in any namespace. removeRoot then surveys, once for all
+// roots, and runs the removal again.
 func (c *call) removeRoot(t *target) {
 	t.removal.InUseElsewhere = c.inUse
-	// A root that allows detaching needs no scan, which an empty map tells the removal. But if an
-	// inner root has caused a scan already, the result still counts: the inner root may forbid
+	t.removal.Surveyed = c.surveyed
+	// A root that allows detaching needs no survey, which an empty map tells the removal. But if an
+	// inner root has caused a survey already, the result still counts: the inner root may forbid
 	// detaching, and this removal will meet the entries that were left there.
 	if t.mayDetach() && c.inUse == nil {
 		t.removal.InUseElsewhere = map[string]error{}
@@ -93,15 +111,8 @@ func (c *call) removeRoot(t *target) {
 	if !needsScan {
 		return
 	}
-	var dirs []diagnose.Dir
-	for _, each := range c.targets {
-		dirs = append(dirs, diagnose.Dir{Path: each.path(), MountID: each.removal.Root.MountID})
-	}
-	// Ignore the users of mounts in the caller's own namespace. The kernel protects those mounts
-	// itself: rmdir and unlink of their mount points fail with EBUSY.
-	inOwnNamespace := func(h diagnose.Holder) bool { return h.Namespace == "" }
-	c.inUse = c.findInUse(dirs, inOwnNamespace)
-	if c.inUse != nil {
+	if report := c.surveyUntilIdle(survey.Request{Entries: true}, nil); report != nil {
+		c.inUse = c.errorsByEntry(report)
 		c.removeRoot(t)
 	}
 }
@@ -111,21 +122,25 @@ func (c *call) removeRoot(t *target) {
 // mount stores its data, so these are first added to the keep set.
 func (c *call) removeAroundMounts() {
 	t := c.targets[0]
-	if t.unmount.Config.Mounter != nil || c.checksDependents() {
-		// Nothing is unmounted, so the listing has to treat every mount as one that stays.
-		t.unmount.Config.Keep = []func(mounttree.Mount) bool{func(mounttree.Mount) bool { return true }}
-		job := c.resetJobs()[0]
+	// Nothing is unmounted, so a listing has to treat every mount as one that stays.
+	t.unmount.Config.Keep = []func(mounttree.Mount) bool{func(mounttree.Mount) bool { return true }}
+	job := c.resetJobs()[0]
+	var kernelJob *unmount.Job
+	switch {
+	case job.Mounter != nil:
+		if !job.ListTree() || !c.protectListedMounts(t, job) {
+			return
+		}
+	case len(c.keptPaths) > 0 && t.ignoresDependents && c.pool.Namespace.HasProc():
+		// A walk of a small root may show that no mount is kept, which saves the survey.
 		if !job.ListTree() {
 			return
 		}
-		if job.Mounter != nil && !c.protectListedMounts(t, job) {
-			return
-		}
-		if !c.protectDependents(job, beforeRemoval) {
-			return
-		}
+		kernelJob = job
 	}
-	c.removeRoots()
+	if c.surveyBeforeRemoval(kernelJob) {
+		c.removeRoots()
+	}
 }
 
 // protectListedMounts makes the removal treat the mounts that a custom mounter lists like real

@@ -90,7 +90,8 @@ func (c *call) resolveTarget(t *target) error {
 	// RemoveMountPoint deletes no data, so its root may be on a network filesystem.
 	t.removal.AllowNetwork = t.removal.AllowNetwork || c.entry.mountPointOnly
 	t.ignoresDependents = cfg.ignoreDependents
-	t.unmount.NeedDependents = c.needsMountTable(t)
+	// Only the mount table shows the mounts that are hidden under a disk which stays on the root.
+	t.unmount.NeedTable = t.removal.EmptyMountedRoot && t.removal.Root.Mounted && c.pool.Namespace.HasProc()
 	return nil
 }
 
@@ -132,20 +133,6 @@ func (c *call) isMountedOrLinked(t *target) (bool, error) {
 		return false, err
 	}
 	return table.IsMountPoint(t.unmount.ListedPath), nil
-}
-
-// needsMountTable reports whether the target's mounts have to be listed from the mount table, where
-// a walk of a small root would be cheaper. Only the table shows the mounts elsewhere that store
-// their data in the root, and the mounts that are hidden under a disk which stays on the root.
-func (c *call) needsMountTable(t *target) bool {
-	root := t.removal.Root
-	// RemoveMountPoint deletes no data. A root without a mount ID is missing or cannot be deleted.
-	// Without /proc there is no mount table to read.
-	if c.entry.mountPointOnly || root.MountID == 0 || !c.pool.Namespace.HasProc() {
-		return false
-	}
-	keepsDisk := t.removal.EmptyMountedRoot && root.Mounted
-	return !t.ignoresDependents || keepsDisk
 }
 
 // relateTargets finds out which roots are inside which, fills in c.byPath, and sorts c.targets so

@@ -16,7 +16,7 @@ func (c *call) unmountAll() {
 	for _, job := range c.resetJobs() {
 		job.Unmount(func() bool { return c.refuseBeforeUnmount(job) })
 		if job.Tree != nil {
-			c.deferred = append(c.deferred, job.Tree.Deferred()...)
+			c.setDeferred(append(c.deferred, job.Tree.Deferred()...))
 		}
 	}
 	// With several mounters, the listing of each job is older than the unmounts of the later jobs.
@@ -31,9 +31,9 @@ func (c *call) unmountAll() {
 func (c *call) refuseBeforeUnmount(job *unmount.Job) bool {
 	before := c.failures.Len()
 	// With several mounters, another job may unmount a mount that this job leaves, so the check has
-	// to wait until verify.
-	if len(c.jobs) == 1 {
-		c.protectDependents(job, beforeUnmount)
+	// to wait until verify. So can the check of a tree that has nothing to unmount.
+	if len(c.jobs) == 1 && (len(job.Tree.UnmountOrder) > 0 || job.Listing.VisibleOnly) {
+		c.surveyBeforeUnmount(job, beforeUnmount)
 	}
 	return c.failures.Len() > before
 }

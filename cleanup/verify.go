@@ -42,21 +42,24 @@ func (c *call) checkRoot(t *target) error {
 // real. So for the roots of a custom mounter, verify checks the kernel's mounts as well.
 func (c *call) verify() {
 	c.refuseRemainingMounts()
+	var kernelJob *unmount.Job
 	for _, job := range c.jobs {
-		listed := []*unmount.Job{job}
-		if kernelJob := c.newKernelJob(job); kernelJob != nil {
-			c.requireUnmounted(kernelJob)
-			if kernelJob.Tree != nil {
-				c.refuseObstacles(kernelJob.Tree)
-			}
-			listed = append(listed, kernelJob)
+		kernelJob = job
+		if job.Mounter == nil || c.failures.Len() > 0 {
+			continue
 		}
-		for _, each := range listed {
-			if c.failures.Len() == 0 && c.checksDependents() {
-				c.protectDependentsInListing(each, beforeRemoval)
-			}
+		kernelJob = c.newKernelJob(job.Targets)
+		if kernelJob != nil {
+			c.requireUnmounted(kernelJob)
+		}
+		if kernelJob != nil && kernelJob.Tree != nil {
+			c.refuseObstacles(kernelJob.Tree)
 		}
 	}
+	if len(c.jobs) > 1 { // No listing covers all the roots.
+		kernelJob = nil
+	}
+	c.runSteps(func() { c.surveyBeforeRemoval(kernelJob) })
 }
 
 // relistMounts gives every job a fresh listing, and records a failure for each mount in it that
@@ -80,16 +83,13 @@ func (c *call) requireUnmounted(job *unmount.Job) {
 	}
 }
 
-// newKernelJob returns a job that lists the kernel's mounts in the roots of a job with a custom
-// mounter. It returns nil if there is no need to ask the kernel: the job has no custom mounter,
-// none of its roots is on disk, or the call will delete nothing anyway.
-func (c *call) newKernelJob(job *unmount.Job) *unmount.Job {
+// newKernelJob returns a job that lists the kernel's mounts in the roots of the targets, whatever their
+// mounter is. It returns nil if none of the roots is on disk.
+func (c *call) newKernelJob(targets []*unmount.Target) *unmount.Job {
 	// A root has no mount ID if it is missing, or if this system has no mount IDs. In the second
 	// case the removal fails with an error that says so.
-	onDisk := slices.DeleteFunc(slices.Clone(job.Targets), func(t *unmount.Target) bool { return t.Root.MountID == 0 })
-	// SafeRemoveAll goes on deleting after a failure, so it still needs the kernel's listing.
-	deletesNothing := c.failures.Len() > 0 && !c.entry.neverUnmounts
-	if job.Mounter == nil || len(onDisk) == 0 || deletesNothing {
+	onDisk := slices.DeleteFunc(slices.Clone(targets), func(t *unmount.Target) bool { return t.Root.MountID == 0 })
+	if len(onDisk) == 0 {
 		return nil
 	}
 	kernelJob := unmount.NewJob(c.ctx, &c.failures, onDisk...)
@@ -148,12 +148,13 @@ func (c *call) checkRootInListing(t *target, job *unmount.Job) error {
 // entries at or below a deferred mount point, whose removal detaches their mounts.
 func (c *call) refuseObstacles(tree *mounttree.Tree) {
 	reported := map[string]bool{}
+	deferred := map[string]bool{}
+	for _, point := range c.deferred {
+		deferred[point.Path] = true
+	}
 	for _, obstacle := range tree.Obstacles {
 		entry := c.underRealRoot(obstacle.Entry)
-		inDeferred := slices.ContainsFunc(c.deferred, func(point mounttree.DeferredMountPoint) bool {
-			return mounttree.Within(entry, point.Path)
-		})
-		if reported[entry] || inDeferred || !c.removes(entry) {
+		if reported[entry] || mounttree.Nearest(deferred, entry) || !c.removes(entry) {
 			continue
 		}
 		reported[entry] = true

@@ -91,18 +91,22 @@ type Holder struct {
 	// How says what kind of holder this is. Later versions may add other values.
 	//
 	//   - "open file", "working directory", "root directory", "mapping", "bound socket": a process.
-	//   - "loop device", "swap file", "NFS export": the kernel uses a file on the busy mount.
+	//   - "loop device", "swap file", "NFS export": the kernel uses a file on the busy mount. A loop
+	//     device can also be attached to a file that was to be deleted, or to the awaited device.
 	//   - "file-backed mount": an EROFS or eCryptfs mount whose source is on the busy mount.
-	//   - "mount": a mount that needs the files that were to be deleted, or the awaited device.
+	//   - "mount": a mount that needs the files that were to be deleted, or the awaited device; or
+	//     one that may be in use, because a process in its namespace could not be inspected.
 	//   - "stacked device", from [WaitReleased]: a device-mapper or md device built on the device.
 	//   - "open device", from [WaitReleased]: a process that has the device open.
+	//   - "open namespace", from [WaitReleased]: a process that keeps a mount namespace open, in which
+	//     the device is mounted and no process is left.
 	How string
 	// PID and Command identify the process, even if only one of its threads is the holder. For a
 	// "mount" in another mount namespace, they identify some process in that namespace.
 	PID     int
 	Command string
 	// Namespace is set if the mount that is held is in another mount namespace. It names that
-	// namespace, as in "mnt:[4026532301]".
+	// namespace, as in "mnt:[4026532301]", unless there is no right to read the name.
 	Namespace string
 	// Device is the path of a holder that is not a process: the loop device, such as "/dev/loop3",
 	// the stacked device, the swap file, the exported directory, or the mount point.
@@ -112,6 +116,8 @@ type Holder struct {
 // String describes the holder in a few words, with the command quoted.
 func (h Holder) String() string {
 	switch {
+	case h.Device != "" && h.PID != 0 && h.Namespace == "":
+		return fmt.Sprintf("%s %s of PID %d %q", h.How, fault.Quote(h.Device), h.PID, h.Command)
 	case h.Device != "" && h.PID != 0:
 		return fmt.Sprintf("%s %s in namespace %s, of PID %d %q", h.How, fault.Quote(h.Device), h.Namespace, h.PID, h.Command)
 	case h.Device != "" && h.Namespace != "":

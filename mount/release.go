@@ -13,6 +13,7 @@ import (
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/rootpath"
+	"github.com/teardown/teardown/internal/survey"
 	"github.com/teardown/teardown/internal/unmount"
 	"github.com/teardown/teardown/internal/worker"
 )
@@ -24,7 +25,9 @@ import (
 // The device is claimed while a filesystem on it or on one of its partitions is alive. That includes
 // a filesystem that is mounted in any mount namespace, and one that was lazily unmounted and still
 // has an open file. The device is also claimed while swap, device-mapper, md or a loop device is set
-// up on it. A process that has opened the device without O_EXCL does not claim it.
+// up on it, by whatever path. If neither a loop device's node nor its file is in sight, as in a
+// container without the host's /dev, a loop device of the same size counts. A process that has opened
+// the device without O_EXCL does not claim it.
 //
 // WaitReleased gives up when the context ends, or after 2 minutes. The error then matches
 // [syscall.EBUSY] and lists the Holders that could be found. Other errors match:
@@ -84,7 +87,7 @@ func waitReleased(ctx context.Context, device string) error {
 			return err // This is nil if the device has been released.
 		}
 		if start := time.Now(); start.After(nextScan) || isDeviceGone(err) {
-			found := diagnose.FindClaims(ctx, pool, name)
+			found := survey.FindClaims(ctx, pool, name)
 			// A disk that is offline can still be mounted, so it counts as gone only without holders.
 			if isDeviceGone(err) && len(found.Holders) == 0 {
 				return cmp.Or(ctx.Err(), err)
@@ -120,5 +123,14 @@ func tryClaim(ctx context.Context, pool *worker.Pool, path string) (string, erro
 	if err != nil {
 		return "", err
 	}
-	return name, claimErr
+	if claimErr != nil {
+		return name, claimErr
+	}
+	// A loop device does not claim the block device that backs it, so the open succeeds even while a
+	// filesystem on the loop device is writing to this device.
+	hasLoop, err := survey.HasLoopOn(ctx, pool, name)
+	if hasLoop {
+		return name, syscall.EBUSY
+	}
+	return name, err
 }

@@ -3,6 +3,7 @@ package mount_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"os/exec"
@@ -64,6 +65,37 @@ func TestWaitReleasedNamesWhatKeepsTheFilesystemAliveAsRoot(t *testing.T) {
 		"a mapping of a detached mount": {"ext4", func(t *testing.T) (mount.Holder, func()) {
 			return detached(t, h.Holder.Command(t, "map", "/stage"), "mapping")
 		}},
+		"a mounted loop device on a bind of its node": {"ext4", func(t *testing.T) (mount.Holder, func()) {
+			h.Must(t, unix.Unmount("/stage", 0))
+			h.Build(t, "bind /dev/disk/by-id/volume /kubelet/volumeDevices/pod", "dir /live")
+			above, detach := h.Loop(t, "/kubelet/volumeDevices/pod")
+			h.Must(t, unix.Mount(above, "/live", "ext4", 0, ""))
+			detach()
+			return mount.Holder{How: "loop device", Device: above}, func() { h.Must(t, unix.Unmount("/live", 0)) }
+		}},
+		"a loop device whose node and path are out of sight": {"ext4", func(t *testing.T) (mount.Holder, func()) {
+			h.Must(t, unix.Unmount("/stage", 0))
+			h.Build(t, "bind /dev/disk/by-id/volume /kubelet/volumeDevices/pod")
+			above, detach := h.Loop(t, "/kubelet/volumeDevices/pod")
+			h.Build(t, "tmpfs /kubelet")
+			h.Must(t, os.Remove(above))
+			return mount.Holder{How: "loop device", Device: above}, detach
+		}},
+		"the namespace of a container that has ended": {"ext4", func(t *testing.T) (mount.Holder, func()) {
+			nsPath, stop := h.Namespace(t, "mount --make-rprivate /")
+			h.Must(t, unix.Unmount("/stage", 0))
+			unrelated, stopUnrelated := h.Namespace(t, "")
+			bystander := h.Sleeper("exec 3<" + unrelated)
+			h.Start(t, bystander)
+			cmd := h.Sleeper("exec 3<" + nsPath)
+			release := h.Start(t, cmd)
+			want := mount.Holder{How: "open namespace", PID: cmd.Process.Pid}
+			want.Namespace, _ = os.Readlink(nsPath)
+			stop()
+			stopUnrelated()
+			h.WantText(t, h.WantClaimed(t, "/dev/disk/by-id/volume"), fmt.Sprint("!PID ", bystander.Process.Pid, " "))
+			return want, release
+		}},
 		"a loop device on it": {"ext4", func(t *testing.T) (mount.Holder, func()) {
 			h.Must(t, unix.Unmount("/stage", 0))
 			above, detach := h.Loop(t, "/dev/disk/by-id/volume")
@@ -93,15 +125,17 @@ func TestWaitReleasedNamesWhatKeepsTheFilesystemAliveAsRoot(t *testing.T) {
 	}
 }
 
-func TestWaitReleasedKnowsOfANamespaceThatItCannotSeeAsRoot(t *testing.T) {
+func TestWaitReleasedKnowsOfAFilesystemThatItCannotSeeAsRoot(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		device := staged(t, "ext4")
-		nsPath, stop := h.Namespace(t, "mount --make-rprivate /")
-		release := h.Hold(t, nsPath)
-		stop()
-		h.Must(t, unix.Unmount("/stage", 0))
-		h.WantText(t, h.WantClaimed(t, device), "the scan cannot see")
-		release()
+		// A descriptor in transit over a socket is in no process's table.
+		sockets, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+		file, openErr := os.Open("/stage/f")
+		h.Must(t, errors.Join(err, openErr))
+		h.Must(t, errors.Join(unix.Sendmsg(sockets[0], nil, unix.UnixRights(int(file.Fd())), nil, 0), file.Close()))
+		h.Must(t, unix.Unmount("/stage", unix.MNT_DETACH))
+		h.WantText(t, h.WantClaimed(t, device), "the scan cannot see", "frozen")
+		h.Must(t, errors.Join(unix.Close(sockets[0]), unix.Close(sockets[1])))
 		h.Must(t, mount.WaitReleased(t.Context(), device))
 	})
 }

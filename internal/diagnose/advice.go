@@ -5,12 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"slices"
 	"strings"
 	"syscall"
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/survey"
 )
 
 // ExplainUnmount returns err, the error of the last attempt to unmount n, with its cause and a hint
@@ -19,7 +19,7 @@ import (
 // detachAdvice is the phrase that tells the caller how to ask for a lazy unmount, such as "pass
 // Detach", or "" if a lazy unmount would not help. notForced says that the caller passed Force, but n
 // was not forced because its filesystem is also mounted outside the tree.
-func ExplainUnmount(n *mounttree.Node, err error, found Finding, detachAdvice string, notForced bool) error {
+func ExplainUnmount(n *mounttree.Node, err error, found survey.Finding, detachAdvice string, notForced bool) error {
 	hint := fault.Hint(err)
 	switch {
 	case errors.Is(err, syscall.EBUSY):
@@ -79,79 +79,6 @@ func MountInsideError(n *mounttree.Node) error {
 	reason := fmt.Sprintf("it has a mount inside, at %q", n.Path)
 	err := fault.Because(syscall.EBUSY, reason, "have whatever made that mount unmount it first")
 	return fault.Wrap(err, fault.ErrMountsRemain)
-}
-
-// stopUsers is the advice for a holder that is a process, or that is unknown.
-const stopUsers = "stop what uses it"
-
-// releaseAdvice says how to release each kind of holder that is part of the kernel, by Holder.How.
-// The texts contain no path, so that nobody pastes an unquoted path into a shell. The path is in the
-// Holder.
-var releaseAdvice = map[string]string{
-	loopDevice:      "release the loop device with losetup -d, after unmounting what is on it",
-	swapFile:        "turn the swap file off with swapoff",
-	fileBackedMount: "unmount the filesystem that is mounted from a file in it",
-	nfsExport: "withdraw the export with exportfs -u; " +
-		"if the server's cache still holds it, run exportfs -f or stop the NFS server",
-}
-
-// ExplainBusy returns err, an EBUSY, with the holders in found attached and a hint on how to release
-// them. If no holder was found, the error's text says why that may be.
-//
-// detachAdvice, such as "pass Detach", is added to the hint unless one of the holders is part of the
-// kernel. A process may eventually close its files, but a loop device or swap file would stay in use
-// after a lazy unmount, with no path left to release it by.
-func ExplainBusy(err error, found Finding, detachAdvice string) error {
-	text := err.Error()
-	var steps []string
-	for _, h := range found.Holders {
-		step, heldByKernel := releaseAdvice[h.How]
-		if heldByKernel {
-			detachAdvice = ""
-		} else {
-			step = stopUsers
-		}
-		if !slices.Contains(steps, step) {
-			steps = append(steps, step)
-		}
-	}
-	switch {
-	case len(found.Holders) > 0: // steps already has the advice for each holder
-	case !found.Searched:
-		steps = []string{stopUsers}
-	case len(found.Limitations) > 0:
-		text += "; no holder was found, but " + strings.Join(found.Limitations, ", and ")
-		steps = []string{"look for one as root on the host (fuser -vm, swapon, losetup, exportfs)"}
-	default:
-		// The scan saw every process and found nothing. Either the holder has just released the mount,
-		// or /proc does not tie the holder to a mount. That is so for a system call in progress, a
-		// descriptor in transit over a Unix socket, a child mount that is not in this mount table, a
-		// uprobe, and a binfmt_misc interpreter.
-		text += "; no holder was found, as when it has just let go, or is a system call in progress, " +
-			"a descriptor in transit, or a mount that the table hides"
-		steps = []string{"try again"}
-	}
-	hint := strings.Join(steps, "; ")
-	if detachAdvice != "" {
-		hint += ", or " + detachAdvice
-	}
-	return fault.New(errors.Join(err, heldBy(found.Holders)), text, hint)
-}
-
-// ExplainClaimed returns the EBUSY error for a block device that is still in use, with the holders in
-// found attached.
-func ExplainClaimed(found Finding) error {
-	text := "it is still in use"
-	hint := "unmount or stop what uses it, and do not detach its disk before that"
-	// A process that merely has the device open may have no claim on it. If the scan found nothing
-	// else, the error says that the real holder may be one that the scan cannot see.
-	hasCertainHolder := slices.ContainsFunc(found.Holders, func(h Holder) bool { return h.How != openDevice })
-	if !hasCertainHolder {
-		text += ", perhaps by a holder that the scan cannot see: " + strings.Join(append(found.Limitations,
-			"it may be a filesystem that is shutting down, or a namespace or detached mount that no process is seen in"), "; or ")
-		hint = "look for it as root on the host, and do not detach its disk before the device is released"
-	}
-	return fault.New(errors.Join(syscall.EBUSY, heldBy(found.Holders)), text, hint)
 }
 
 // PropagationError returns the error for n, a mount that was left because unmounting it would also

@@ -5,13 +5,13 @@ import (
 	"fmt"
 	"os"
 	"path"
-	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/survey"
 	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
 )
@@ -182,12 +182,11 @@ func (e Entry) denialByEntry(err error) error {
 	me := os.Geteuid()
 	isSticky := dir.Mode&unix.S_ISVTX != 0
 	ownsEntryOrDir := int(entry.Uid) == me || int(dir.Uid) == me
-	proc := procfs{task: e.Task}
 	switch {
 	case isSticky && !ownsEntryOrDir && !e.Task.Namespace.Capable(unix.CAP_FOWNER):
 		return fault.Because(err, fmt.Sprintf("it belongs to user %d, and its directory is sticky", entry.Uid),
 			"run as that user, or as root with CAP_FOWNER"+orInUserNamespace)
-	case slices.Contains(leadingPaths(proc.read("swaps")), e.Path):
+	case survey.IsSwapFile(e.Task, e.Path):
 		return fault.Because(err, "it is a swap file in use", "turn it off with swapoff")
 	case e.FSType == "btrfs" && entry.Ino == sys.SubvolumeInode:
 		return fault.Because(err, "it is a btrfs subvolume that is the default one or is being sent, or Linux is older than 4.18",

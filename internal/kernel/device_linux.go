@@ -16,7 +16,8 @@ import (
 // A filesystem holds an exclusive claim on its device until the filesystem has shut down, in
 // whichever mount namespace it was mounted. So do swap, device-mapper and md. Opening the device
 // with O_EXCL asks for the same claim; see open(2). Nobody can mount the device while CheckDeviceUnused holds
-// the claim, so CheckDeviceUnused closes the device at once.
+// the claim, so CheckDeviceUnused closes the device at once. A loop device takes no claim on the
+// device that backs it, so the caller has to look for those.
 func CheckDeviceUnused(t *worker.Task, path string) (name string, err error) {
 	// Check the file's type through an O_PATH descriptor first. Really opening another kind of
 	// device, such as a tape or a watchdog, can have side effects.
@@ -41,13 +42,5 @@ func CheckDeviceUnused(t *worker.Task, path string) (name string, err error) {
 		return name, err
 	}
 	sys.Close(device)
-	// A loop device does not claim the block device that backs it, so the open above succeeds even
-	// while a filesystem on the loop device is writing to this device. Look for loop devices on
-	// this device, on its partitions, and on the devices that are built on those.
-	stack, stackErr := sys.StackOn(name)
-	loops, loopsErr := sys.LoopsOn(stack)
-	if len(loops) > 0 {
-		return name, unix.EBUSY
-	}
-	return name, cmp.Or(stackErr, loopsErr)
+	return name, nil
 }

@@ -13,9 +13,7 @@ import (
 // meets no mount proves that nothing is mounted under the root, if all of these conditions hold:
 //
 //   - s has a single root. One read of the table serves any number of roots.
-//   - s.Depth is less than WholeTable.
-//   - The caller does not need the dependent mounts, or no mount has been made since it last
-//     searched for them and found none.
+//   - s.Depth is less than WholeTable, and s.NeedTable is not set.
 //   - The root is on ext4, XFS, btrfs or tmpfs, and the kernel is Linux 5.12 or later.
 //   - The walk meets at most 128 entries and 24 directories.
 //   - No entry is a mount point only by another path or in another mount namespace.
@@ -35,12 +33,8 @@ func List(t *worker.Task, s Scope) (Listing, error) {
 	if listing, ok := listByWalk(t, s); ok {
 		return listing, nil
 	}
-	roots := map[string]bool{}
-	for _, root := range s.Roots {
-		roots[root.Path] = true
-	}
-	listing := Listing{Overlays: map[uint64]string{}}
-	if err := listing.readWithUniqueIDs(t, roots); err != nil {
+	listing, err := listByTable(t, s.Roots)
+	if err != nil {
 		return Listing{}, err
 	}
 	listing.Mounts = listing.All
@@ -50,14 +44,50 @@ func List(t *worker.Task, s Scope) (Listing, error) {
 	return listing, nil
 }
 
+// A tableQuery is one call's wish for a fresh mount table.
+type tableQuery struct {
+	roots   []*mounttree.Root
+	listing Listing
+}
+
+// tableReads lets concurrent calls share a read. If each read for itself, 2,000 calls on 2,000 mounts
+// would parse four million lines.
+var tableReads worker.Shared[*tableQuery]
+
+// listByTable reads the mount table, or waits for a read that begins after the call.
+func listByTable(t *worker.Task, roots []*mounttree.Root) (Listing, error) {
+	read := func(queries []*tableQuery) error {
+		paths := map[string]bool{}
+		for _, q := range queries {
+			for _, root := range q.roots {
+				paths[root.Path] = true
+			}
+		}
+		listing := Listing{Overlays: map[uint64]string{}}
+		err := listing.readWithUniqueIDs(t, paths)
+		for _, q := range queries {
+			q.listing = listing
+		}
+		return err
+	}
+	q := &tableQuery{roots: roots}
+	var err error
+	if sys.KernelAtLeast(5, 8) {
+		err = tableReads.Ask(t, q, read)
+	} else {
+		// Here two reads have to agree about the roots, which the other calls' unmounts would prevent.
+		err = read([]*tableQuery{q})
+	}
+	if err != nil {
+		return Listing{}, err
+	}
+	return q.listing, nil
+}
+
 // listByWalk tries to list the mounts by walking the root directory. ok is false if the mount table
 // has to be read instead.
 func listByWalk(t *worker.Task, s Scope) (listing Listing, ok bool) {
-	if s.Depth >= WholeTable || len(s.Roots) != 1 {
-		return Listing{}, false
-	}
-	// A mount that stores its data in the root can be mounted anywhere, so a walk would miss it.
-	if s.NeedDependents && !t.Namespace.HasNoMountAfter(s.CheckedUpToID) {
+	if s.Depth >= WholeTable || s.NeedTable || len(s.Roots) != 1 {
 		return Listing{}, false
 	}
 	mounts, ok := walkRoot(t, s.Roots[0].Path, s.Roots[0].KeepRoot)

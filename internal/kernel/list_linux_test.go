@@ -30,7 +30,7 @@ func listAt(t *testing.T, s mounttree.Root, depth kernel.Depth) (tree *mounttree
 	t.Helper()
 	h.Must(t, worker.RunWithoutPool(t.Context(), worker.Work{Name: "look"}, func(task *worker.Task) error {
 		roots := []*mounttree.Root{&s}
-		listing, err := kernel.List(task, kernel.Scope{Roots: roots, Depth: depth, NeedDependents: depth == kernel.RelatedMounts})
+		listing, err := kernel.List(task, kernel.Scope{Roots: roots, Depth: depth, NeedTable: depth == kernel.RelatedMounts})
 		if listing.All == nil || depth >= kernel.RelatedMounts {
 			tree = mounttree.NewTable(listing.Mounts).Select(mounttree.Selection{Roots: roots, AllowedMode: func(*mounttree.Node) mounttree.Mode { return mounttree.Mode{} }}, nil)
 		}

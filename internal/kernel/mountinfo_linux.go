@@ -21,8 +21,12 @@ import (
 // errUnparsableLine does not quote the offending line, because mount options may hold passwords.
 var errUnparsableLine = errors.New("the mount table has a line that cannot be parsed")
 
-// A parser reads and parses one mountinfo file. The first three fields are optional settings.
+// A parser reads and parses one mountinfo file. The first five fields are optional settings.
 type parser struct {
+	// dir is the directory in /proc of the thread whose file is read, or "" for the calling thread.
+	dir string
+	// enough, if not nil, is asked between chunks whether the mounts parsed so far will do.
+	enough func([]mounttree.Mount) bool
 	// expectedLines is an estimate of the number of lines, used to preallocate mounts.
 	expectedLines int
 	// stopAtID, if not 0, makes the parser stop after the mount with that mountinfo ID.
@@ -54,7 +58,7 @@ func (p *parser) parse(t *worker.Task, fd int) ([]mounttree.Mount, error) {
 		var err error
 		buffer, atEnd, err = readMore(t, fd, buffer, size)
 		parsing.Wait()
-		if err != nil || p.done {
+		if err != nil || p.done || !atEnd && p.enough != nil && p.enough(p.mounts) {
 			return p.mounts, cmp.Or(p.err, err)
 		}
 		// Parse only complete lines, and keep the rest in buffer. One line can span many chunks,

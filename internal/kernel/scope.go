@@ -13,13 +13,9 @@ type Scope struct {
 	// NeedSources is set if Mount.Source must be filled in, because the mounts will be passed to
 	// the user's event handlers or Keep predicates.
 	NeedSources bool
-	// NeedDependents is set if the caller will search Listing.All for dependent mounts: mounts
-	// anywhere whose data is stored in a root, such as an overlay with a layer there.
-	NeedDependents bool
-	// CheckedUpToID is the Listing.NewestID of an earlier search that found no dependent mount, or
-	// 0. If no mount has a higher unique ID, NeedDependents does not force another read of the
-	// mount table.
-	CheckedUpToID uint64
+	// NeedTable rules out a walk of the root, which does not see the mounts that are hidden under a
+	// mount that stays on the root.
+	NeedTable bool
 }
 
 // A Listing is one fresh answer to "what is mounted?". It comes either from the mount table or
@@ -31,7 +27,8 @@ type Listing struct {
 	// The caller must then list again before it concludes that nothing else is mounted.
 	VisibleOnly bool
 
-	// The remaining fields are set only if the mount table was read.
+	// The remaining fields are set only if the mount table was read. Concurrent calls share them, so
+	// they must not be changed.
 
 	// All is the whole mount table.
 	All []mounttree.Mount

@@ -63,10 +63,15 @@ func readUntilAgreed(read func() ([]mounttree.Mount, bool, error), roots map[str
 	}
 }
 
-// readTableOnce reads the calling thread's mountinfo file once. changed reports whether any mount in
+// readTableOnce reads p's mountinfo file once. changed reports whether any mount in
 // the namespace was mounted, unmounted or moved during the read.
 func readTableOnce(t *worker.Task, p parser) (mounts []mounttree.Mount, changed bool, err error) {
-	fd, err := t.Namespace.OpenThreadFile("mountinfo", unix.O_RDONLY)
+	var fd int
+	if p.dir == "" {
+		fd, err = t.Namespace.OpenThreadFile("mountinfo", unix.O_RDONLY)
+	} else {
+		fd, err = t.Namespace.OpenProc(p.dir+"/mountinfo", unix.O_RDONLY)
+	}
 	if err != nil {
 		return nil, false, err
 	}
@@ -81,14 +86,12 @@ func readTableOnce(t *worker.Task, p parser) (mounts []mounttree.Mount, changed 
 	return mounts, changed, nil
 }
 
-// TableOf returns the mount table of the process pid, from a single read of /proc/<pid>/mountinfo.
-func TableOf(t *worker.Task, pid string) ([]mounttree.Mount, error) {
-	fd, err := t.Namespace.OpenProc(pid+"/mountinfo", unix.O_RDONLY)
-	if err != nil {
-		return nil, err
-	}
-	defer sys.Close(fd)
-	return new(parser).parse(t, fd)
+// TableOf returns the mount table of the thread whose directory in /proc is dir, in the fields All and
+// Overlays. It stops early once enough, which is given the mounts read so far, returns true.
+func TableOf(t *worker.Task, dir string, enough func([]mounttree.Mount) bool) (Listing, error) {
+	p := parser{dir: dir, enough: enough, overlays: map[uint64]string{}}
+	mounts, err := readTable(t, map[string]bool{"/": true}, p)
+	return Listing{All: mounts, Overlays: p.overlays}, err
 }
 
 // dropReusedIDs keeps only the last line for each mountinfo ID. An ID appears twice if a mount was

@@ -1,6 +1,7 @@
 package mounttree
 
 import (
+	"iter"
 	"maps"
 	"slices"
 	"strings"
@@ -29,14 +30,20 @@ type DeferredMountPoint struct {
 	mounts map[uint64]Mount // by ID, every mount that the removal will detach, under any path
 }
 
+// DeletedSuffix is what mountinfo appends to FSRoot once the source of a bind has been deleted.
+const DeletedSuffix = "//deleted"
+
+// MountIDs yields the IDs of the mounts that were approved for detaching.
+func (d DeferredMountPoint) MountIDs() iter.Seq[uint64] { return maps.Keys(d.mounts) }
+
 // Detaches reports whether m is one of the mounts that were approved for detaching when the mount point
 // was deferred.
 func (d DeferredMountPoint) Detaches(m Mount) bool {
 	approved, found := d.mounts[m.ID]
 	// If m is a bind, removing another deferred mount point may have deleted its source in the
 	// meantime. That changes m's FSRoot, but m is still the same mount.
-	m.FSRoot = strings.TrimSuffix(m.FSRoot, deletedSuffix)
-	approved.FSRoot = strings.TrimSuffix(approved.FSRoot, deletedSuffix)
+	m.FSRoot = strings.TrimSuffix(m.FSRoot, DeletedSuffix)
+	approved.FSRoot = strings.TrimSuffix(approved.FSRoot, DeletedSuffix)
 	return found && approved.Is(&m)
 }
 
@@ -86,35 +93,36 @@ func (tree *Tree) callerRemoves(path string) bool {
 // MountsOn returns the mounts that removing dentry would detach: the mounts on dentry or on an entry
 // below it, under any path, and all their descendants.
 func (t *Table) MountsOn(dentry Dentry) (mounts []*Node) {
-	for i := range t.nodes {
-		n := &t.nodes[i]
-		if n.Parent != nil && n.Parent.device() == dentry.device && Within(n.dentry().pathInFS, dentry.pathInFS) {
-			n.Walk(func(inner *Node) { mounts = append(mounts, inner) })
-		}
-	}
-	return mounts
-}
-
-// EachMountIn calls visit for each mount that removing the directories in dirs would detach. visit
-// gets the mount n, and the path of the entry whose removal would detach n. Either n is mounted on
-// that entry, or n is inside a mount that is.
-func (t *Table) EachMountIn(dirs DirIndex, visit func(entry string, n *Node)) {
-	for i := range t.nodes {
-		if n := &t.nodes[i]; n.Parent != nil && dirs[n.Parent.device()] != nil {
-			if _, entry := dirs.Find(n.dentry()); entry != "" {
-				n.Walk(func(inner *Node) { visit(entry, inner) })
+	if t.atOrBelow == nil {
+		t.atOrBelow = map[Dentry][]*Node{}
+		for n := range t.Nodes() {
+			if n.Parent == nil {
+				continue
+			}
+			for dir := range Upward(n.dentry().pathInFS) {
+				key := Dentry{n.Parent.device(), dir}
+				t.atOrBelow[key] = append(t.atOrBelow[key], n)
 			}
 		}
 	}
+	for _, n := range t.atOrBelow[dentry] {
+		n.Walk(func(inner *Node) { mounts = append(mounts, inner) })
+	}
+	return mounts
 }
 
 // PathsTo returns every mount point, other than "/", that is at or above the path of one of the
 // mounts. The paths are sorted, so each comes before the paths below it.
 func (t *Table) PathsTo(mounts []*Node) (paths []string) {
-	for i := range t.nodes {
-		dir := t.nodes[i].Path
-		if dir != "/" && slices.ContainsFunc(mounts, func(n *Node) bool { return Within(n.Path, dir) }) {
-			paths = append(paths, dir)
+	onTheWay := map[string]bool{}
+	for _, n := range mounts {
+		for dir := range Upward(n.Path) {
+			onTheWay[dir] = true
+		}
+	}
+	for n := range t.Nodes() {
+		if n.Path != "/" && onTheWay[n.Path] {
+			paths = append(paths, n.Path)
 		}
 	}
 	slices.Sort(paths)

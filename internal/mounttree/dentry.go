@@ -3,7 +3,6 @@ package mounttree
 import (
 	"cmp"
 	"path"
-	"strings"
 )
 
 // A Dentry identifies a directory entry by its filesystem and its path within that filesystem. Two
@@ -66,55 +65,4 @@ func (tree *Tree) dentryOf(entry string) (Dentry, bool) {
 		return Dentry{}, false
 	}
 	return containing.DentryAt(entry), true
-}
-
-// AddInnerRoot makes EntryAt and SourceOf recognize the entries of a root that lies inside another
-// root, such as /kubelet/disk/cache where /kubelet/disk is a kept mount. Those entries are on another
-// filesystem than the outer root's. If the mount is to be unmounted, nothing on it is deleted, so
-// AddInnerRoot does nothing.
-func (tree *Tree) AddInnerRoot(path string) {
-	parent, _ := Split(path)
-	if containing := tree.Table.MountAt(parent); containing != nil && containing.Stays {
-		tree.rootDirs.Add(&containing.Mount, path)
-	}
-}
-
-// EntryAt returns the path, through a root, of the entry that path leads to. It returns "" if that
-// entry is not in a root. If /disk/kubelet is bound on /kubelet and the root is /kubelet/pods, then
-// EntryAt("/disk/kubelet/pods/a") is "/kubelet/pods/a".
-func (tree *Tree) EntryAt(path string) string {
-	containing := tree.Table.MountAt(path)
-	if containing != nil {
-		_, entry := tree.rootDirs.Find(containing.DentryAt(path))
-		return entry
-	}
-	// The path is on the mount that contains a chroot. That mount is not listed, so compare paths.
-	if Nearest(tree.roots, path) != nil {
-		return path
-	}
-	return ""
-}
-
-// deletedSuffix is what mountinfo appends to FSRoot once the source of a bind has been deleted.
-const deletedSuffix = "//deleted"
-
-// SourceOf returns the path, through a root, of the file or directory that m is a bind of. It
-// returns "" if m's source is not in a root, or has been deleted.
-func (tree *Tree) SourceOf(m *Mount) string {
-	if strings.HasSuffix(m.FSRoot, deletedSuffix) {
-		return ""
-	}
-	if _, entry := tree.rootDirs.Find(m.DentryAt(m.Path)); entry != "" || tree.Table.slashMount != nil {
-		return entry
-	}
-	// The caller is in a chroot, and the table does not say where the chroot lies in its filesystem.
-	// So try each directory above m's source as the chroot's "/": the FSRoot /jail/kubelet/data may
-	// be the caller's /kubelet/data.
-	for chrootDir := range Upward(m.FSRoot) {
-		entry := m.FSRoot[len(chrootDir):]
-		if chrootDir != "/" && entry != "" && tree.EntryAt(entry) == entry {
-			return entry
-		}
-	}
-	return ""
 }

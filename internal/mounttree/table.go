@@ -65,6 +65,9 @@ type Table struct {
 	parentless []*Node    // the mounts whose parents are not listed
 	slashMount *Node      // the mount that lookups of "/" start in, or nil if it is not listed
 	twins      *twinIndex // nil until twinIndex is first called
+	// atOrBelow has, for each directory entry, the mounts on it or on an entry below it. It is nil until
+	// MountsOn is first called.
+	atOrBelow map[Dentry][]*Node
 }
 
 // NewTable links mounts, which must be in the order of the mount table and have distinct IDs. The
@@ -145,11 +148,11 @@ func (t *Table) HasDistinctIDs() bool { return len(t.byID) == len(t.nodes) }
 // Node returns the mount with the given ID, or nil.
 func (t *Table) Node(id uint64) *Node { return t.byID[id] }
 
-// Mounts yields every mount, in the table's order.
-func (t *Table) Mounts() iter.Seq[*Mount] {
-	return func(yield func(*Mount) bool) {
+// Nodes yields every mount, in the table's order.
+func (t *Table) Nodes() iter.Seq[*Node] {
+	return func(yield func(*Node) bool) {
 		for i := range t.nodes {
-			if !yield(&t.nodes[i].Mount) {
+			if !yield(&t.nodes[i]) {
 				return
 			}
 		}

@@ -3,6 +3,7 @@ package remove
 import (
 	"cmp"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -33,72 +34,144 @@ var (
 		"in a user namespace, a mount that came from outside is locked: remove it from outside")
 )
 
-// runOnDeferred checks that the deferred mount point has no unexpected mounts, and then removes the
-// mount point from inside a copy of the mount namespace.
-func (r *removal) runOnDeferred(t *worker.Task, deferred mounttree.DeferredMountPoint) error {
-	parentPath, name := mounttree.Split(deferred.Path)
-	mounts, err := kernel.Table(t, map[string]bool{r.request.Root.Path: true})
-	if err != nil {
+// A detacher removes the deferred mount points of one root.
+type detacher struct {
+	task *worker.Task
+	root rootpath.Root
+	// table is the caller's mount table, and newestID its kernel.Listing.NewestID.
+	table    *mounttree.Table
+	newestID uint64
+}
+
+// runOnDeferred removes the deferred mount points from inside one copy of the mount namespace. Each has
+// its own removal in removals, for its failures.
+func (r *removal) runOnDeferred(t *worker.Task, points []mounttree.DeferredMountPoint, removals map[string]*removal) error {
+	d := &detacher{task: t, root: r.request.Root}
+	if err := d.refreshTable(); err != nil {
 		return err
 	}
-	table := mounttree.NewTable(mounts)
-	toDetach := table.MountsOn(deferred.Dentry)
-	if len(toDetach) == 0 {
-		// The mounts were detached together with another deferred mount point, or they exist only in a
-		// fake mounter.
+	var toDetach []*mounttree.Node
+	for _, point := range points {
+		toDetach = append(toDetach, d.table.MountsOn(point.Dentry)...)
+	}
+	if len(toDetach) == 0 { // The mounts have gone, or they exist only in a fake mounter.
 		return nil
 	}
-	// Deleting the mount point detaches every mount on it. Time has passed since package cleanup
-	// checked those mounts and looked for their users, so refuse if a new mount has arrived there.
-	if slices.ContainsFunc(toDetach, func(n *mounttree.Node) bool { return !deferred.Detaches(n.Mount) }) {
-		return errNewMount
-	}
-	parentID, err := r.identifyParent(t, parentPath)
-	if err != nil {
-		return unlessMissing(err) // If the parent is missing, another teardown has already removed it.
-	}
 	return t.Namespace.InSlaveCopy(t.Ctx, func() error {
-		parentFD, err := sys.OpenPathDir(parentPath)
+		// The root's mount may be among those to be detached in the copy, so open it first.
+		base, _ := mounttree.Split(d.root.Path)
+		if r.request.EmptyMountedRoot {
+			base = d.root.Path
+		}
+		baseFD, err := sys.OpenPathDir(base)
 		if err != nil {
 			return unlessMissing(err)
 		}
-		defer sys.Close(parentFD)
-		// The namespace was copied after identifyParent ran. A rename or a mount in between could make
-		// parentPath lead to a different directory in the copy.
-		if id, err := sys.FileAt(parentFD, ""); err != nil || id != parentID {
-			return cmp.Or(err, rootpath.ErrReplaced)
-		}
-		if err := detachInCopy(t, table.PathsTo(toDetach)); err != nil {
+		defer sys.Close(baseFD)
+		if err := detachInCopy(t, d.table.PathsTo(toDetach)); err != nil {
 			return err
 		}
-		return r.repeatRounds(t, func(current *round) error {
-			pathFD, err := t.Namespace.OpenPathInMount(parentFD, name)
-			if err == unix.EXDEV { // The entry is still a mount point: detachInCopy could not unmount it.
-				return errLocked
-			} else if err != nil {
-				return unlessMissing(err)
+		for _, point := range points {
+			parentID, err := d.checkFromOutside(r.pool, point)
+			if err == nil {
+				err = removals[point.Path].removeInCopy(t, baseFD, base, point.Path, parentID)
 			}
-			defer sys.Close(pathFD)
-			current.inNamespaceCopy = true
-			return current.walkFrom(deferred.Path, parentFD, pathFD)
-		})
+			if t.Ctx.Err() != nil {
+				return t.Ctx.Err()
+			}
+			if unlessMissing(err) != nil { // If the parent is missing, it has been removed with the mount point.
+				removals[point.Path].addFailure(point.Path, err)
+			}
+		}
+		return nil
 	})
 }
 
-// identifyParent returns the device and inode number of the directory at parentPath, which contains a
-// deferred mount point. It fails with ErrReplaced if that directory is not on the root's mount, or if
+// refreshTable reads the caller's mount table, unless no mount has been made since the last read.
+func (d *detacher) refreshTable() error {
+	if d.table != nil && d.task.Namespace.HasNoMountAfter(d.newestID) {
+		return nil
+	}
+	listing, err := kernel.List(d.task, kernel.Scope{Roots: []*mounttree.Root{{Path: d.root.Path}}, Depth: kernel.WholeTable})
+	if err == nil {
+		d.table = mounttree.NewTable(listing.All)
+		d.newestID = listing.NewestID
+	}
+	return err
+}
+
+// checkFromOutside checks a deferred mount point just before its removal, and returns what identifyParent
+// does. It is called in the copy of the namespace, and so hands the checks to a worker in the caller's.
+func (d *detacher) checkFromOutside(pool *worker.Pool, point mounttree.DeferredMountPoint) (parentID sys.FileID, err error) {
+	d.task.RunOnCaller(func() {}) // This waits for the event handlers, which can take any time.
+	result := make(chan error)
+	pool.Go(func(err error) {
+		if err == nil {
+			err = d.refreshTable()
+		}
+		// Deleting the mount point detaches every mount on it. Time has passed since package cleanup
+		// checked those mounts and looked for their users, so refuse if a new mount has arrived there.
+		isNew := func(n *mounttree.Node) bool { return !point.Detaches(n.Mount) }
+		if err == nil && slices.ContainsFunc(d.table.MountsOn(point.Dentry), isNew) {
+			err = errNewMount
+		}
+		if err == nil {
+			parentID, err = d.identifyParent(point.Path)
+		}
+		result <- err
+	})
+	err = <-result
+	return parentID, err
+}
+
+// removeInCopy removes the deferred mount point at path. baseFD is the directory base, at or above the
+// mount point's parent, in the copy of the namespace. parentID is what identifyParent returned.
+func (r *removal) removeInCopy(t *worker.Task, baseFD int, base, path string, parentID sys.FileID) error {
+	parentPath, name := mounttree.Split(path)
+	parentFD, err := sys.Dup(baseFD)
+	for element := range strings.SplitSeq(parentPath[len(base):], "/") {
+		if err == nil && element != "" {
+			above := parentFD
+			parentFD, err = t.Namespace.OpenPathInMount(above, element)
+			sys.Close(above)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	defer sys.Close(parentFD)
+	// The namespace was copied before identifyParent ran. A rename or a mount in between could make the
+	// parent's path lead to a different directory in the copy.
+	if id, err := sys.FileAt(parentFD, ""); err != nil || id != parentID {
+		return cmp.Or(err, rootpath.ErrReplaced)
+	}
+	return r.repeatRounds(t, func(current *round) error {
+		pathFD, err := t.Namespace.OpenPathInMount(parentFD, name)
+		if err == unix.EXDEV { // The entry is still a mount point: detachInCopy could not unmount it.
+			return errLocked
+		} else if err != nil {
+			return unlessMissing(err)
+		}
+		defer sys.Close(pathFD)
+		current.inNamespaceCopy = true
+		return current.walkFrom(path, parentFD, pathFD)
+	})
+}
+
+// identifyParent returns the device and inode number of the directory that contains the deferred mount
+// point at path. It fails with ErrReplaced if that directory is not on the root's mount, or if
 // the root's path no longer leads to the directory that was resolved.
-func (r *removal) identifyParent(t *worker.Task, parentPath string) (sys.FileID, error) {
-	parentFD, err := sys.OpenPathDir(parentPath)
+func (d *detacher) identifyParent(path string) (sys.FileID, error) {
+	parentFD, _, err := sys.OpenPathParent(path)
 	if err != nil {
 		return sys.FileID{}, err
 	}
 	defer sys.Close(parentFD)
-	mountID, err := t.Namespace.MountID(parentFD)
-	if err == nil && mountID != r.request.Root.MountID {
+	mountID, err := d.task.Namespace.MountID(parentFD)
+	if err == nil && mountID != d.root.MountID {
 		err = rootpath.ErrReplaced
 	}
-	if err := cmp.Or(err, r.request.Root.CheckUnchanged(t)); err != nil {
+	if err := cmp.Or(err, d.root.CheckUnchanged(d.task)); err != nil {
 		return sys.FileID{}, err
 	}
 	return sys.FileAt(parentFD, "")
@@ -108,8 +181,8 @@ func (r *removal) identifyParent(t *worker.Task, parentPath string) (sys.FileID,
 // only inside the copy of the mount namespace.
 //
 // The paths include the mounts above the deferred mount point, because such a mount can hide a
-// propagated copy of the mounts to detach. The caller's descriptor of the parent directory stays usable
-// after the parent's mount is detached, and the mounts inside a detached mount are disconnected from it.
+// propagated copy of the mounts to detach. The caller's descriptor of a directory above stays usable
+// after that directory's mount is detached, and the mounts inside a detached mount are disconnected from it.
 //
 // Errors from umount2 are ignored. A mount that cannot be unmounted, such as one that is locked in a
 // user namespace, makes the removal fail afterwards.

@@ -12,11 +12,7 @@ import (
 // This file removes single entries. Throughout, name is an entry of the walker's current directory.
 // Only tryRmdir and removeEntry make the system call that deletes.
 
-var (
-	errIsFile   = fault.New(unix.ENOTEMPTY, "it is a file, and only empty directories are to be removed", "")
-	errHasFiles = fault.New(unix.ENOTEMPTY, unix.ENOTEMPTY.Error(),
-		"check the path; if it is right, its files were written while nothing was mounted there, and may be the only copy")
-)
+var errIsFile = fault.New(unix.ENOTEMPTY, "it is a file, and only empty directories are to be removed", "")
 
 // skipIfInUseElsewhere reports whether name must be skipped because another mount namespace has, or
 // may have, a mount on it that is in use. It must return false before any entry is removed.
@@ -25,7 +21,7 @@ var (
 // entry is a mount point only in other namespaces, such as a container's, then rmdir and unlink
 // succeed and detach the mounts there, even busy ones. See mount_namespaces(7), and vfs_rmdir in
 // fs/namei.c.
-func (w *walker) skipIfInUseElsewhere(name string) bool {
+func (w *walker) skipIfInUseElsewhere(name string, mayBeDir bool) bool {
 	inUse := w.request.InUseElsewhere
 	nothingInUse := inUse != nil && len(inUse) == 0
 	if w.request.DryRun || nothingInUse {
@@ -34,7 +30,7 @@ func (w *walker) skipIfInUseElsewhere(name string) bool {
 	if inUse == nil {
 		// The caller has not searched the other namespaces yet. If this entry may be a mount point
 		// there, stop the whole removal, so that Run asks the caller to search.
-		if sys.MayBeMountedElsewhere(w.currentFD(), name) {
+		if (mayBeDir || !w.request.Surveyed) && sys.MayBeMountedElsewhere(w.currentFD(), name) {
 			w.removal.needsScan.Store(true)
 		}
 		return w.removal.needsScan.Load()
@@ -67,7 +63,7 @@ func (w *walker) tryRmdir(name string) bool {
 
 // removeEmptiedDir removes the directory name after the walker has removed its contents.
 func (w *walker) removeEmptiedDir(name string) {
-	switch err := w.removeEntry(name, sys.Rmdir); err {
+	switch err := w.removeEntry(name, true); err {
 	case nil:
 	case unix.ENOTEMPTY, unix.EEXIST, unix.ENOTDIR:
 		// The directory has entries that the walk did not see, or a file has replaced the directory.
@@ -91,7 +87,7 @@ func (w *walker) removeFile(name string) {
 	case w.request.EmptyDirsOnly:
 		err = errIsFile
 	default:
-		err = w.removeEntry(name, sys.Unlink)
+		err = w.removeEntry(name, false)
 	}
 	if err == unix.EISDIR { // A directory has replaced the file.
 		w.retryNextRound()
@@ -103,7 +99,7 @@ func (w *walker) removeFile(name string) {
 // removeIfNoData removes the top entry, name, only if no data is lost by that: the entry must be an
 // empty directory, an empty regular file, or a special file such as a device node.
 func (w *walker) removeIfNoData(name string) {
-	switch err := w.removeEntry(name, sys.Rmdir); err {
+	switch err := w.removeEntry(name, true); err {
 	case nil:
 	case unix.ENOTDIR:
 		if err := checkNoData(w.round.top.pathFD); err != nil {
@@ -128,12 +124,16 @@ func checkNoData(pathFD int) error {
 	return err
 }
 
-// removeEntry makes the last safety checks and then calls remove, which is sys.Rmdir or sys.Unlink,
-// on name. It returns the error of that call. It returns nil without removing anything if name is in
+// removeEntry makes the last safety checks and then calls rmdir, or else unlink, on
+// name. It returns the error of that call. It returns nil without removing anything if name is in
 // use in another mount namespace or the walker has stopped. A dry run only reports the removal.
-func (w *walker) removeEntry(name string, remove func(dir int, name string) error) error {
+func (w *walker) removeEntry(name string, isDir bool) error {
+	remove := sys.Unlink
+	if isDir {
+		remove = sys.Rmdir
+	}
 	return w.withUnlock(name, func() (err error) {
-		if w.skipIfInUseElsewhere(name) || !w.mayChange() {
+		if w.skipIfInUseElsewhere(name, isDir) || !w.mayChange() {
 			return nil
 		}
 		if !w.request.DryRun {

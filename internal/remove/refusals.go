@@ -1,6 +1,7 @@
 package remove
 
 import (
+	"errors"
 	"io/fs"
 	"syscall"
 
@@ -16,6 +17,23 @@ import (
 // with data in it. Such a file is not deleted.
 var ErrHasData = fault.New(syscall.ENOTEMPTY, "it is a file that is not empty",
 	"check the path; if it is right, its data was written while nothing was mounted there, and may be the only copy")
+
+// errHasFiles is the same for a directory.
+var errHasFiles = fault.New(syscall.ENOTEMPTY, syscall.ENOTEMPTY.Error(),
+	"check the path; if it is right, its files were written while nothing was mounted there, and may be the only copy")
+
+// stillMountedError returns the error for a deferred mount point that could not be removed. It says first
+// that the path is still mounted: whoever reads only "directory not empty" and empties the directory
+// wipes the volume, because the files in the way are underneath it.
+func stillMountedError(cause error) error {
+	text := "it is still mounted, because its mount point could not be removed: " + cause.Error()
+	hint := fault.Hint(cause)
+	if errors.Is(cause, errHasFiles) || errors.Is(cause, ErrHasData) {
+		hint = "do not empty it, since it shows the volume; the data in the way lies underneath, and may be the only copy: " +
+			"a bind of the parent directory shows it; use Teardown to delete that data with the mount point"
+	}
+	return fault.Wrap(fault.New(cause, text, hint), fault.ErrMountsRemain)
+}
 
 // CheckRoot returns an error if the root is unsuitable for a reason that unmounting cannot change, so
 // that the caller can refuse before it unmounts anything.

@@ -48,6 +48,9 @@ type Request struct {
 	// A nil map means that the caller has not yet searched the other namespaces, which is expensive.
 	// Run then stops at the first entry that may be a mount point there, and asks for the map.
 	InUseElsewhere map[string]error
+	// Surveyed says that a search has just found no mount of another namespace in the root. With a nil
+	// InUseElsewhere, Run then checks only directories for a mount that has arrived since.
+	Surveyed bool
 
 	// OnEvent, if set, is called for each Event, on the goroutine that called Run.
 	OnEvent func(Event)
@@ -64,8 +67,8 @@ type Event struct {
 type removal struct {
 	request Request
 	pool    *worker.Pool
-	// sentinels are attached to every failure, so that errors.Is finds them.
-	sentinels []error
+	// isDeferred is set by RunOnDeferred, where every failure leaves a mount point mounted.
+	isDeferred bool
 
 	// needsScan stops all walkers, so that the caller can scan /proc for users of other namespaces'
 	// mounts. A walker sets it at an entry that may be a mount point in another namespace, unless
@@ -92,20 +95,51 @@ func Run(ctx context.Context, pool *worker.Pool, request Request, failures *faul
 	return false
 }
 
-// RunOnDeferred removes a deferred mount point: a mount point at or below the root whose mounts were
+// List calls visit, on the calling goroutine, with the path of each file in root that a removal can reach.
+func List(ctx context.Context, pool *worker.Pool, root rootpath.Root, visit func(path string)) error {
+	request := Request{Root: root, Keep: rootpath.NewKeepSet(), DryRun: true, KeepDir: root.Mounted}
+	request.OnEvent = func(e Event) { visit(e.Path) }
+	r := &removal{request: request, pool: pool}
+	err := pool.RunExclusive(ctx, worker.Work{Name: "search " + root.Path, ViaMountID: root.ViaMountID}, r.run)
+	// What stops this walk at an entry stops a removal too, unless it is a passing shortage.
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	failed := r.failures.Err("", func(_, _ string, cause error) error { return cause })
+	if err == nil && fault.IsAny(failed, syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.EIO) {
+		return failed
+	}
+	if errors.Is(err, fault.ErrMountBoundary) { // The root is hidden by a mount.
+		return nil
+	}
+	return err
+}
+
+// RunOnDeferred removes deferred mount points: mount points at or below the root whose mounts were
 // not unmounted, because the unmount would have propagated to mounts that must stay. The files
 // hidden under those mounts are removed as in Run. Whatever goes wrong is added to failures.
 //
-// Removing the mount point makes the kernel detach the mounts even if they are in use, so the caller
+// Removing a mount point makes the kernel detach the mounts even if they are in use, so the caller
 // must first check that no process is using them.
 func RunOnDeferred(
-	ctx context.Context, pool *worker.Pool, request Request, deferred mounttree.DeferredMountPoint, failures *fault.List,
+	ctx context.Context, pool *worker.Pool, request Request, points []mounttree.DeferredMountPoint, failures *fault.List,
 ) {
 	request.InUseElsewhere = map[string]error{} // The caller has already checked for mounts that are in use.
-	r := &removal{request: request, pool: pool, sentinels: []error{fault.ErrMountsRemain}}
-	work := worker.Work{Name: "remove", Mount: mounttree.Mount{Path: deferred.Path}}
-	err := pool.RunExclusive(ctx, work, func(t *worker.Task) error { return r.runOnDeferred(t, deferred) })
-	r.report(deferred.Path, err, failures)
+	// The work covers the innermost directory that contains all the mount points.
+	dir := points[0].Path
+	removals := map[string]*removal{}
+	for _, point := range points {
+		removals[point.Path] = &removal{request: request, pool: pool, isDeferred: true}
+		for !mounttree.Within(point.Path, dir) {
+			dir, _ = mounttree.Split(dir)
+		}
+	}
+	whole := &removal{request: request, pool: pool, isDeferred: true}
+	work := worker.Work{Name: "remove", Mount: mounttree.Mount{Path: dir}}
+	err := pool.RunExclusive(ctx, work, func(t *worker.Task) error { return whole.runOnDeferred(t, points, removals) })
+	for _, point := range points {
+		removals[point.Path].report(point.Path, nil, failures)
+	}
+	whole.report(dir, err, failures)
 }
 
 // report adds the failures of the last round to the caller's list. If the removal as a whole ended
@@ -124,7 +158,9 @@ func (r *removal) report(path string, err error, failures *fault.List) {
 func (r *removal) addFailure(path string, cause error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	cause = fault.Wrap(cause, r.sentinels...)
+	if r.isDeferred {
+		cause = stillMountedError(cause)
+	}
 	switch {
 	case fault.Errno(cause) == 0, fault.IsAny(cause, syscall.ENOTEMPTY, rootpath.ErrReplaced, fault.ErrMountBoundary):
 		// These failures are not grouped, because the user needs the path of each mount point and of

@@ -182,7 +182,7 @@ func (w *walker) walkUntilBase() {
 func (w *walker) removeOrEnter(name string) {
 	removable := w.keepReason(name) == 0
 	// Check before entering, so that a directory which stays for another namespace keeps its contents.
-	if removable && w.skipIfInUseElsewhere(name) {
+	if removable && w.skipIfInUseElsewhere(name, true) {
 		return
 	}
 	// Try rmdir first, unless some directories are kept by inode number. This directory could then be

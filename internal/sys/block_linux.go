@@ -4,11 +4,10 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"path"
 	"path/filepath"
-	"slices"
+	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -22,20 +21,38 @@ import (
 
 const blockDir = "/sys/class/block/"
 
-// LoopFiles maps the name of each loop device that is in use, such as "loop0", to the path of the
-// device's backing file.
-func LoopFiles() (map[string]string, error) {
+// A Loop is a loop device that is attached to a file.
+type Loop struct {
+	Name string // the kernel's name, such as "loop0"
+	// Path is the file's path through the mount by which the file was opened. That mount may be in
+	// another namespace. If it has been detached, Path starts at that mount's root.
+	Path string
+	Size int64 // the device's size in bytes, which is at most the file's
+}
+
+// Loops returns the machine's attached loop devices. It never waits for the filesystems of their files.
+func Loops() (loops []Loop, err error) {
 	var sysfs sysfsReader
-	files := map[string]string{}
 	for _, name := range sysfs.list("/sys/block") {
 		if !strings.HasPrefix(name, "loop") {
 			continue
 		}
 		if file := sysfs.read(blockDir + name + "/loop/backing_file"); file != "" {
-			files[name] = file
+			loops = append(loops, Loop{Name: name, Path: file, Size: sysfs.size(name)})
 		}
 	}
-	return files, sysfs.err
+	return loops, sysfs.err
+}
+
+// LoopBacking asks the loop device that is open as fd for its number, and for the identity of its file.
+// device is the file's own device number if the file is a device node, and otherwise 0. The call blocks
+// if the file's server hangs, and fails with ENXIO if the loop device is not attached.
+func LoopBacking(fd int) (number uint32, file FileID, device uint64, err error) {
+	status, err := unix.IoctlLoopGetStatus64(fd)
+	if err != nil {
+		return 0, FileID{}, 0, err
+	}
+	return status.Number, FileID{status.Device, status.Inode}, status.Rdevice, nil
 }
 
 // BlockName returns the kernel's name for a block device number, such as "sdb1". It returns "" if
@@ -47,10 +64,12 @@ func BlockName(device uint64) string {
 }
 
 // A BlockStack is a block device, its partitions, and all the devices that are built on any of
-// them. An example is sdb, its partition sdb1, and an LVM volume on sdb1.
+// them. An example is sdb, its partition sdb1, and an LVM volume on sdb1. The zero BlockStack is empty.
 type BlockStack struct {
 	// Numbers holds the device number of every device in the stack.
 	Numbers map[uint64]bool
+	// Sizes holds the size in bytes of every device in the stack.
+	Sizes map[int64]bool
 	// Nodes holds the usual /dev paths of every device in the stack. If one of the devices belongs
 	// to a btrfs filesystem, Nodes also holds the other devices of that filesystem.
 	Nodes map[string]bool
@@ -59,15 +78,15 @@ type BlockStack struct {
 	Above []string
 }
 
-// StackOn returns the BlockStack whose bottom device has the given kernel name, such as "sdb". The
-// stack is empty if name is "" or the device does not exist.
-func StackOn(name string) (BlockStack, error) {
-	var sysfs sysfsReader
-	s := BlockStack{Numbers: map[uint64]bool{}, Nodes: map[string]bool{}}
-	if name != "" {
-		s.add(&sysfs, name)
+// Add adds the device with the given kernel name, such as "sdb", to the stack, with its partitions and
+// the devices that are built on those. It adds nothing if the device does not exist.
+func (s *BlockStack) Add(name string) error {
+	if s.Numbers == nil {
+		*s = BlockStack{Numbers: map[uint64]bool{}, Nodes: map[string]bool{}, Sizes: map[int64]bool{}}
 	}
-	return s, sysfs.err
+	var sysfs sysfsReader
+	s.add(&sysfs, name)
+	return sysfs.err
 }
 
 // add adds the named device to the stack, and then, recursively, the device's partitions and the
@@ -78,6 +97,7 @@ func (s *BlockStack) add(sysfs *sysfsReader, name string) {
 		return
 	}
 	s.Numbers[unix.Mkdev(major, minor)] = true
+	s.Sizes[sysfs.size(name)] = true
 	// A btrfs filesystem can span several devices, and the mount table gives only one of them as
 	// the mount's source. Record them all, so that Holds recognizes the mount by any of them.
 	members := []string{name}
@@ -97,19 +117,6 @@ func (s *BlockStack) add(sysfs *sysfsReader, name string) {
 		s.Above = append(s.Above, sysfs.devPath(above))
 		s.add(sysfs, above)
 	}
-}
-
-// LoopsOn returns the /dev paths of the loop devices whose backing file is a device of the stack,
-// as after "losetup -f /dev/sdb". A loop device does not open its backing device exclusively, so
-// neither BlockStack.Above nor an open with O_EXCL reveals it.
-func LoopsOn(s BlockStack) (nodes []string, err error) {
-	files, err := LoopFiles()
-	for _, name := range slices.Sorted(maps.Keys(files)) {
-		if s.Nodes[files[name]] {
-			nodes = append(nodes, "/dev/"+name)
-		}
-	}
-	return nodes, err
 }
 
 // Holds reports whether m's filesystem is stored on a device of the stack. A btrfs mount is matched
@@ -145,6 +152,12 @@ func (r *sysfsReader) list(dir string) (names []string) {
 		names = append(names, entry.Name())
 	}
 	return names
+}
+
+// size returns the size of the named device in bytes. /sys counts in units of 512 on every device.
+func (r *sysfsReader) size(name string) int64 {
+	sectors, _ := strconv.ParseInt(r.read(blockDir+name+"/size"), 10, 64)
+	return sectors * 512
 }
 
 // devPath returns the path under which users know the named device: /dev/mapper/vg-data for a

@@ -138,6 +138,12 @@ func Readlink(dir int, name string) (string, error) {
 	return string(buffer[:max(n, 0)]), err
 }
 
+// Lstat calls lstat(2) on name in dir, without triggering an automount.
+func Lstat(dir int, name string) (st unix.Stat_t, err error) {
+	err = Retry(func() error { return unix.Fstatat(dir, name, &st, unix.AT_SYMLINK_NOFOLLOW|unix.AT_NO_AUTOMOUNT) })
+	return st, err
+}
+
 // Stat calls fstat(2). On a network filesystem that contacts the server, and blocks if the server
 // is hung.
 func Stat(fd int) (st unix.Stat_t, err error) {

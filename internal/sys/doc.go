@@ -15,6 +15,7 @@
 //	readdir_linux.go     lists directories
 //	inodeflags_linux.go  reads the immutable and append-only flags
 //	block_linux.go       reads the block devices in /sys
+//	layers_linux.go      asks the kernel for the layers of an overlay
 //
 // Unless its comment says otherwise, a function retries a lookup or read that a signal interrupts,
 // returns the kernel's errno unwrapped so that callers can compare it with ==, and may block on a
@@ -28,7 +29,7 @@
 //
 //   - It never tries an optional system call that is newer than the running kernel. See
 //     optionalSyscall.try.
-//   - Under any seccomp filter it never calls statmount, listmount, kcmp or pidfd_getfd. See
+//   - Under any seccomp filter it never calls statmount, listmount, kcmp, pidfd_getfd or fanotify. See
 //     Namespace.HasNoSeccompFilter.
 package sys
 

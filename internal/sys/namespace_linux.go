@@ -216,6 +216,22 @@ func (ns *Namespace) InSlaveCopy(ctx context.Context, f func() error) error {
 	return <-result
 }
 
+// InMountNamespace calls f on a thread in the mount namespace that is open as fd, waits for f, and
+// returns its error. That needs CAP_SYS_ADMIN and CAP_SYS_CHROOT.
+func InMountNamespace(fd int, f func() error) error {
+	result := make(chan error)
+	GoOnOwnThread(func(err error) {
+		if err == nil {
+			err = unix.Setns(fd, unix.CLONE_NEWNS)
+		}
+		if err == nil {
+			err = f()
+		}
+		result <- err
+	})
+	return <-result
+}
+
 // GoOnOwnThread calls f on a new goroutine that is locked to a thread, and does not wait for f. The
 // thread first calls unshare(CLONE_FS), and f receives the error of that call. If the error is nil,
 // f can use setns, chroot and chdir without affecting other threads. The thread is never unlocked,

@@ -246,30 +246,43 @@ func OpenPathIfNotMountPoint(dir int, name string) (int, error) {
 	return noFD, unix.EAGAIN
 }
 
+// CloneMount returns an O_PATH descriptor of the directory dir in a new bind mount, which has no
+// submounts, is attached to no path, and lasts until the descriptor is closed. That needs Linux 5.2,
+// CAP_SYS_ADMIN, and a mount in the calling thread's namespace.
+func CloneMount(dir int) (int, error) {
+	const flags = unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_EMPTY_PATH
+	return openTreeCall.try(func() (int, error) { return unix.OpenTree(dir, "", flags) })
+}
+
+// IsEmptyDir reports whether name in dir is a directory without entries. It fails with ENOTDIR if name
+// is a symlink or any other non-directory.
+func IsEmptyDir(dir int, name string) (bool, error) {
+	fd, err := Open(dir, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW)
+	if err != nil {
+		return false, err
+	}
+	defer Close(fd)
+	empty := true
+	err = ReadDir(fd, make([]byte, 512), func(DirEntry) bool {
+		empty = false
+		return false
+	})
+	return empty && err == nil, err
+}
+
 // HidesNoMount reports whether the mount point name in dir is, underneath its mounts, an empty
 // directory or a non-directory. If so, no mount can be hidden below it, as a/b is here:
 //
 //	mount -t tmpfs tmpfs a/b
 //	mount -t tmpfs tmpfs a
 //
-// To see underneath, HidesNoMount makes a non-recursive bind mount of dir with open_tree, which is
-// not attached to any path. That needs Linux 5.2 and CAP_SYS_ADMIN. On any failure it returns false.
+// To see underneath, HidesNoMount uses CloneMount. On any failure it returns false.
 func HidesNoMount(dir int, name string) bool {
-	const flags = unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_EMPTY_PATH
-	bind, err := openTreeCall.try(func() (int, error) { return unix.OpenTree(dir, "", flags) })
+	bind, err := CloneMount(dir)
 	if err != nil {
 		return false
 	}
 	defer Close(bind)
-	underneath, err := Open(bind, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW)
-	if err != nil {
-		return err == unix.ENOTDIR
-	}
-	defer Close(underneath)
-	empty := true
-	err = ReadDir(underneath, make([]byte, 512), func(DirEntry) bool {
-		empty = false
-		return false
-	})
-	return empty && err == nil
+	empty, err := IsEmptyDir(bind, name)
+	return empty || err == unix.ENOTDIR
 }

@@ -23,6 +23,9 @@ var errNoProc = fault.New(unix.ENOENT, "no /proc that shows this process is moun
 // cannot be read.
 func (ns *Namespace) HasProc() bool { return ns.procFD != noFD }
 
+// ProcDir returns the descriptor of /proc, for use as the directory of a relative path.
+func (ns *Namespace) ProcDir() int { return ns.procFD }
+
 // OpenProc opens a path that is relative to /proc, such as "1/mountinfo".
 func (ns *Namespace) OpenProc(path string, flags int) (int, error) {
 	if ns.procFD == noFD {
@@ -99,8 +102,8 @@ func (ns *Namespace) WorkingDirectory() (open func() (int, error)) {
 // HasNoSeccompFilter reports whether /proc shows that the calling thread runs without seccomp. It
 // returns false if the thread's status cannot be read.
 //
-// statmount, listmount, kcmp and pidfd_getfd may be called only if the result is true. A filter that
-// does not allow one of those calls may kill the process instead of returning an error, as systemd's
+// statmount, listmount, kcmp, pidfd_getfd and fanotify may be used only if the result is true. A filter
+// that does not allow one of those calls may kill the process instead of returning an error, as systemd's
 // SystemCallFilter= does. So under any filter the library reads the whole mount table even for a
 // small directory, and its search for the processes that keep a mount busy finds less.
 func (ns *Namespace) HasNoSeccompFilter() bool {

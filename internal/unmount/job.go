@@ -8,7 +8,6 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/teardown/teardown/internal/dependents"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/mounttree"
@@ -25,12 +24,8 @@ type Target struct {
 	// InOuterTree is set if the root lies at or below the root of another target, whose tree already
 	// includes this target's mounts. This target then only supplies the options for those mounts.
 	InOuterTree bool
-	// NeedDependents is set if listings must also show the mounts elsewhere whose data is stored in
-	// the root, such as a bind of a directory in the root.
-	NeedDependents bool
-	// CheckedUpToID is a unique mount ID. The mounts up to that ID are known to store no data in the
-	// root.
-	CheckedUpToID uint64
+	// NeedTable is set if listings must come from the mount table. See kernel.Scope.
+	NeedTable bool
 
 	// ListedPath is the root's path as it appears in the last listing. It differs from Root.Path
 	// only if a custom mounter lists the path with its symlinks unresolved.
@@ -96,10 +91,6 @@ type Job struct {
 	failures *fault.List
 	first    *Target            // Targets[0], which supplies the settings that all targets have in common
 	byPath   map[string]*Target // the targets by Root.Path and by ListedPath
-
-	// dependents caches the result of Dependents for the tree dependentsOf.
-	dependents   dependents.Result
-	dependentsOf *mounttree.Tree
 }
 
 // NewJob returns a job for one or more targets. The job adds whatever goes wrong to failures.
@@ -141,35 +132,6 @@ func (j *Job) PredictRefusals() {
 		refused[n.Path] = true
 		j.failures.Add("unmount", n.Path, fault.Wrap(j.propagationError(n), fault.ErrMountsRemain))
 	}
-}
-
-// Dependents returns the mounts in the last listing that will stay mounted and whose data is stored
-// in a root: as the source of a bind, a layer of an overlay, or the image of a loop device.
-func (j *Job) Dependents() (dependents.Result, error) {
-	// The worker uses these copies, because it may still be running after a later listing.
-	tree := j.Tree
-	listing := j.Listing
-	if j.dependentsOf == tree {
-		return j.dependents, nil
-	}
-	// The tree was selected from the outer roots alone, but data in the inner roots counts too.
-	for _, t := range j.Targets {
-		if t.InOuterTree && !t.Replaced {
-			tree.AddInnerRoot(t.ListedPath)
-		}
-	}
-	var found dependents.Result
-	work := worker.Work{Name: "find dependents of " + j.first.Root.Path, ViaMountID: j.first.Root.ViaMountID}
-	err := j.first.Pool.RunExclusive(j.ctx, work, func(t *worker.Task) (err error) {
-		found, err = dependents.Find(t, tree, listing)
-		return err
-	})
-	if err != nil {
-		return dependents.Result{}, fault.Prefix("cannot tell whether a mount is stored in it", err)
-	}
-	j.dependents = found
-	j.dependentsOf = tree
-	return found, nil
 }
 
 // inFlight returns the unmounts at, below or above the roots that any call in this process has begun

@@ -123,13 +123,13 @@ func (j *Job) roots() (roots []*mounttree.Root) {
 func (j *Job) list(depth kernel.Depth, after func(*worker.Task) error) (*mounttree.Table, error) {
 	// The kernel is asked with scope. A custom mounter is given a directory at or above all roots,
 	// and every umount2 flag that some target allows.
-	scope := kernel.Scope{Roots: j.roots(), Depth: depth, CheckedUpToID: j.first.CheckedUpToID}
+	scope := kernel.Scope{Roots: j.roots(), Depth: depth}
 	commonDir := j.first.Root.Path
 	var modes mounttree.Mode
 	for _, t := range j.Targets {
 		// Keep functions and listeners get to see the mounts, so the Source fields must be filled in.
 		scope.NeedSources = scope.NeedSources || len(t.Config.Keep)+len(t.Config.Listeners) > 0
-		scope.NeedDependents = scope.NeedDependents || t.NeedDependents
+		scope.NeedTable = scope.NeedTable || t.NeedTable
 		modes.Detach = modes.Detach || t.allowedModes().Detach
 		modes.Force = modes.Force || t.allowedModes().Force
 		for !mounttree.Within(t.Root.Path, commonDir) {

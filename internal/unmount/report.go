@@ -8,6 +8,7 @@ import (
 	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/survey"
 )
 
 // report adds the failures of a loop that has ended without success, one for each underlying cause.
@@ -60,7 +61,7 @@ func (l *unmountLoop) report(interruption error) {
 
 // reportMount adds the failure of one mount, with the holders that keep it busy and a hint. Mounts
 // that fail for one common reason, such as a missing capability, are grouped into one failure.
-func (l *unmountLoop) reportMount(n *mounttree.Node, found diagnose.Finding) {
+func (l *unmountLoop) reportMount(n *mounttree.Node, found survey.Finding) {
 	r := l.recordOf(n)
 	policy := r.target.Config.Policy
 	// MNT_FORCE is withheld if it would also fail the I/O on a mount of the filesystem outside the
@@ -100,7 +101,7 @@ func (l *unmountLoop) failedMounts() (failed []*mounttree.Node, untried bool) {
 
 // findHolders searches for what keeps each of the failed mounts busy, and returns the findings by
 // mount ID. It considers only as many mounts as an error can list.
-func (l *unmountLoop) findHolders(failed []*mounttree.Node) map[uint64]diagnose.Finding {
+func (l *unmountLoop) findHolders(failed []*mounttree.Node) map[uint64]survey.Finding {
 	var busy []mounttree.Mount
 	for _, n := range failed[:min(len(failed), fault.MaxListed)] {
 		// Skip the mounts of an in-memory fake. A fake that was built from this machine's mount table
@@ -109,7 +110,7 @@ func (l *unmountLoop) findHolders(failed []*mounttree.Node) map[uint64]diagnose.
 			busy = append(busy, n.Mount)
 		}
 	}
-	return diagnose.FindHolders(l.job.ctx, l.pool, busy)
+	return survey.FindHolders(l.job.ctx, l.pool, busy)
 }
 
 // deferToRemoval reports whether the caller will detach the failed mount n by removing its mount
@@ -121,7 +122,7 @@ func (l *unmountLoop) findHolders(failed []*mounttree.Node) map[uint64]diagnose.
 //     only the twin, such as another pod's copy of the volume, because umount2 also fails if a twin is in
 //     use (propagate_mount_busy in fs/pnode.c). Package cleanup checks for holders of this mount point
 //     before it removes the mount point.
-func (l *unmountLoop) deferToRemoval(n *mounttree.Node, found diagnose.Finding) bool {
+func (l *unmountLoop) deferToRemoval(n *mounttree.Node, found survey.Finding) bool {
 	twinMayBeBusy := len(found.Holders) > 0 && n.ForeignTwin() != ""
 	return (l.recordOf(n).refused || twinMayBeBusy) && l.job.Tree.DeferToRemoval(n)
 }

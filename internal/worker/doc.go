@@ -21,5 +21,6 @@
 // and enter the caller's mount namespace. None of them is destructive.
 //
 // Read pool.go first: Start runs a task, and Wait is the watchdog. task.go shows how a blocked task
-// is detected, and registry.go what concurrent calls know about each other's tasks.
+// is detected, and registry.go what concurrent calls know about each other's tasks. shared.go lets
+// concurrent calls share one read, and steps.go goes on past a read that is stuck.
 package worker

@@ -95,6 +95,9 @@ func (t *Task) Result() error {
 // HasCustomMounter reports whether the task belongs to a call with a user-supplied mounter.
 func (t *Task) HasCustomMounter() bool { return t.pool.HasCustomMounter }
 
+// StallTimeout returns the StallTimeout of the task's pool.
+func (t *Task) StallTimeout() time.Duration { return t.pool.StallTimeout }
+
 // NoteProgress tells the watchdog that the task is not blocked. A task that makes many system calls
 // calls NoteProgress between them, so that the timeouts apply to each call and not to their sum.
 func (t *Task) NoteProgress() { t.progress.Add(1) }
@@ -145,13 +148,16 @@ func (t *Task) WaitsFor() *Task { return t.waitsFor.Load() }
 // WaitFor makes t wait until other has ended, and then returns nil whatever other's result was. other
 // may belong to another call into the library. If t is abandoned first, WaitFor returns the error of
 // t's context, which also matches fault.ErrInFlight if other is blocked.
-func (t *Task) WaitFor(other *Task) error {
+func (t *Task) WaitFor(other *Task) error { return t.waitUntil(other.ended, other) }
+
+// waitUntil is WaitFor for a part of other's work, at the end of which done is closed.
+func (t *Task) waitUntil(done <-chan struct{}, other *Task) error {
 	t.waitsFor.Store(other)
 	defer t.waitsFor.Store(nil)
 	defer t.NoteProgress()
 	t.wakeCaller()
 	select {
-	case <-other.ended:
+	case <-done:
 		return nil
 	case <-t.Ctx.Done():
 	}

@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/teardown/teardown/cleanup"
 	"github.com/teardown/teardown/internal/sys"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
@@ -35,6 +36,9 @@ func sample(random *rand.Rand, steps []step) (picked []interleaving) {
 		if s.destroys() {
 			risky = append(risky, i+1, i+1, i, i-1)
 		}
+	}
+	if len(risky) == 0 { // The call is refused, which it decides at its end.
+		risky = []int{len(steps)}
 	}
 	for _, a := range acts {
 		switch {
@@ -270,26 +274,42 @@ func TestMountThatIsHiddenFromStatmountFailsNoLook(t *testing.T) {
 	})
 }
 
-func TestTeardownReadsTheTableOnceAndScansNoProcess(t *testing.T) {
-	h.Run(t, func(t *testing.T) {
-		tr := startVictim(t, "native")
-		// A mount anywhere on the machine can spoil a lockless lookup, and the next try then does better.
-		h.Eventually(t, "a teardown that does so", func() bool {
-			h.Build(t, "tmpfs "+root+"/v", "tmpfs "+root+"/v/inner", "file "+root+"/d/junk")
-			time.Sleep(20 * time.Millisecond) // a clock tick, for kernels with coarse timestamps
-			tables, scans, opened := 0, 0, false
-			r, _ := tr.call(order{Scenario: "Teardown of a bundle"}, func(s step) {
-				if s.name == "read" && opened {
-					tables++
-				} else if s.path == "1/ns/mnt" {
-					scans++
-				}
-				opened = path.Base(s.path) == "mountinfo"
+func TestCallsReadNoMoreThanTheyNeed(t *testing.T) {
+	for scenario, c := range map[string]struct {
+		lines   []string
+		surveys int
+	}{
+		"Teardown of a bundle":          {bundle.lines, 2}, // before the unmount, and before the deletion
+		"SafeRemoveAll":                 {files.lines, 1},
+		"Teardown, ignoring dependents": {bundle.lines, 0},
+		"UnmountTree of a bundle":       {bundle.lines, 0},
+		"RemoveMountPoint of a stack":   {stack.lines, 0},
+		"kubemount on a stack":          {stack.lines, 0},
+	} {
+		t.Run(scenario, func(t *testing.T) {
+			h.Run(t, func(t *testing.T) {
+				h.Start(t, h.Sleeper(""))
+				tr := startVictim(t, "native")
+				// A mount anywhere on the machine can spoil a lockless lookup, and the next try then does better.
+				h.Eventually(t, "a call that does so", func() bool {
+					h.Must(t, cleanup.Teardown(t.Context(), root))
+					h.Build(t, c.lines...)
+					time.Sleep(20 * time.Millisecond) // a clock tick, for kernels with coarse timestamps
+					surveys, processes := 0, 0
+					r, _ := tr.call(order{Scenario: scenario}, func(s step) {
+						if s.path == "1/mountinfo" {
+							surveys++
+						} else if path.Base(s.path) == "maps" {
+							processes++
+						}
+					})
+					if r.Error != "" {
+						t.Fatal(r.Error)
+					}
+					// Before Linux 6.13 a directory that has just changed cannot be walked in place of the table.
+					return processes == 0 && (surveys <= c.surveys || !sys.KernelAtLeast(6, 13) && surveys == 1 && scenarios[scenario].ignoresDependents)
+				})
 			})
-			if r.Error != "" {
-				t.Fatal(r.Error)
-			}
-			return scans == 0 && (tables == 1 || !sys.KernelAtLeast(6, 8))
 		})
-	})
+	}
 }

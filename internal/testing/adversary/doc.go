@@ -3,7 +3,7 @@
 // history. The library has no hook for that: it runs in a process of its own, under ptrace
 // (amd64 only).
 //
-// The tests cover 27 calls on small layouts, 21 acts, and three kinds of kernel: this one, this
+// The tests cover 30 calls on small layouts, 21 acts, and three kinds of kernel: this one, this
 // one under a seccomp filter, and one without openat2, statx and file handles. The acts unmount,
 // replace, overmount and mount volumes, swap and move directories, run the library on the same
 // tree, cancel the context, or fail the system call.

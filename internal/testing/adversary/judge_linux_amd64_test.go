@@ -23,8 +23,9 @@ type history struct {
 	kernel string
 
 	// What is foreign. The mounts are by ID, with a path for messages.
-	files  []string
-	mounts map[int]string
+	files          []string
+	mounts         map[int]string
+	containersFile *os.File
 
 	steps []step // before the act
 	held  step
@@ -68,12 +69,27 @@ func (hi *history) build() (remove func()) {
 	if hi.layout.held != "" {
 		busy, _ = os.Open(hi.layout.held)
 	}
+	stopContainer := func() {}
+	if hi.volume != "" {
+		_, stopContainer = h.Container(hi.t, vault+"/rootfs", "", hi.volume+":/data")
+		hi.containersFile = hi.openContainersFile()
+	}
 	return func() {
 		busy.Close()
+		hi.containersFile.Close()
+		stopContainer()
 		for _, dir := range []string{arena, vault} {
 			h.Must(hi.t, unix.Unmount(dir, unix.MNT_DETACH))
 		}
 	}
+}
+
+// openContainersFile opens the file that the container needs, through a mount of its own, so that the file
+// can be followed wherever the adversary moves it and keeps no mount of the layout busy.
+func (hi *history) openContainersFile() *os.File {
+	fd, err := unix.OpenTree(unix.AT_FDCWD, hi.volume+"/junk", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	h.Must(hi.t, err)
+	return os.NewFile(uintptr(fd), "junk")
 }
 
 func (hi *history) addMountsIn(dir string) {
@@ -148,6 +164,12 @@ func (hi *history) findLosses() {
 			hi.losses = append(hi.losses, "lost "+file)
 		}
 	}
+	if hi.containersFile != nil {
+		var st unix.Stat_t
+		if h.Must(hi.t, unix.Fstat(int(hi.containersFile.Fd()), &st)); st.Nlink == 0 {
+			hi.faults = append(hi.faults, "deleted the file of a running container")
+		}
+	}
 	for _, m := range h.Table(hi.t) {
 		if (m.Mountpoint == arena || within(m.Mountpoint, source)) && hi.mounts[m.ID] != "" && !strings.Contains(m.Optional, "shared:") {
 			hi.faults = append(hi.faults, "cut the host's propagation at "+m.Mountpoint)
@@ -179,6 +201,7 @@ func (hi *history) judge(r result, mustSucceed bool) {
 		// The path was no mount point, or could not be looked up, and so was handed to mount-utils.
 	case r.Malformed:
 		fault = "the error breaks the rules for errors"
+	case hi.isRefused && r.Boundary:
 	case mustSucceed:
 		fault = "it failed for no cause"
 	case hi.cancelled && !r.Cancelled, hi.errno != 0 && !slices.Contains(r.Errnos, hi.errno):

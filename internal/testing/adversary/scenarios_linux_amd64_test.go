@@ -33,6 +33,8 @@ type layout struct {
 	kept  []string // files in the root that are not to go
 	stays []string // the root's entries that may be left
 	share string   // a FUSE mount whose server has gone
+	// volume is a directory that a running container has bound, and whose file "junk" is therefore foreign.
+	volume string
 }
 
 var (
@@ -56,6 +58,10 @@ var (
 	}
 	keptFiles = layout{lines: slices.DeleteFunc(slices.Clone(keptPaths.lines), func(line string) bool { return line[:4] == "bind" }), kept: keptPaths.kept, stays: keptPaths.stays}
 
+	// A container has a volume in the root, or beside it.
+	runningPod = layout{lines: bundle.lines, volume: root + "/d/e"}
+	besideAPod = layout{lines: bundle.with("file " + parent + "/other/junk").lines, volume: parent + "/other"}
+
 	deadShare = layout{lines: files.lines, share: root + "/d/v"}
 )
 
@@ -75,6 +81,8 @@ type scenario struct {
 	detach, force                   mount.When
 	dropIn, ownMounter              bool // it is kubemount's, which takes no context
 	unmountsNothing                 bool
+	ignoresDependents               bool
+	isRefused                       bool   // it must fail, with ErrMountBoundary
 	firstTarget                     string // an entry of the root that is resolved before it
 }
 
@@ -101,6 +109,10 @@ var scenarios = map[string]scenario{
 	"RemoveMountPoint of a stack":           {layout: stack, entry: cleanup.RemoveMountPoint},
 	"RemoveMountPoint of a subPath":         {layout: volume, entry: cleanup.RemoveMountPoint},
 	"RemoveMountPoint of a subPath, lazily": {layout: volume, entry: cleanup.RemoveMountPoint, detach: mount.FromStart},
+
+	"Teardown, ignoring dependents":       {layout: bundle, entry: cleanup.Teardown, ignoresDependents: true},
+	"Teardown beside a running container": {layout: besideAPod, entry: cleanup.Teardown},
+	"Teardown of a running pod":           {layout: runningPod, entry: cleanup.Teardown, isRefused: true},
 
 	"UnmountTree with Force and Keep": {layout: deadShare, force: mount.FromStart, keepsMounts: true},
 	"Teardown with Force":             {layout: deadShare, entry: cleanup.Teardown, force: mount.FromStart},
@@ -145,6 +157,9 @@ func (s scenario) call(ctx context.Context, retry time.Duration) error {
 	}
 	if s.keepsRoot {
 		opts = append(opts, cleanup.EmptyMountedRoot())
+	}
+	if s.ignoresDependents {
+		opts = append(opts, cleanup.IgnoreDependentMounts())
 	}
 	if len(s.kept) > 0 {
 		opts = append(opts, cleanup.Keep(root+"/current"))

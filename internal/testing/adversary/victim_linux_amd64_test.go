@@ -13,6 +13,7 @@ import (
 	"go.uber.org/multierr"
 	"golang.org/x/sys/unix"
 
+	"github.com/teardown/teardown/cleanup"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
 	"github.com/teardown/teardown/mount/mounttest"
@@ -41,6 +42,7 @@ type result struct {
 	Error     string
 	Errnos    []unix.Errno // of those that the adversary injects
 	Cancelled bool
+	Boundary  bool // it matches cleanup.ErrMountBoundary
 	Malformed bool // it is not made of *mount.Error, or passes for "not there"
 	Leaked    string
 }
@@ -52,6 +54,7 @@ func describe(err error) (r result) {
 		return r
 	}
 	r = result{Error: err.Error(), Cancelled: errors.Is(err, context.Canceled), Malformed: errors.Is(err, fs.ErrNotExist)}
+	r.Boundary = errors.Is(err, cleanup.ErrMountBoundary)
 	for _, each := range multierr.Errors(err) {
 		r.Malformed = r.Malformed || !errors.As(each, new(*mount.Error))
 	}

@@ -48,6 +48,7 @@ func containers(n, layers int) (undo func()) {
 		var dirs []string
 		for layer := range layers {
 			dirs = append(dirs, mkdir(fmt.Sprint("/crowd/snapshots/", i*layers+layer, "/fs")))
+			mkdir(dirs[layer] + "/usr")
 		}
 		check(unix.Mount("overlay", mkdir(fmt.Sprint("/crowd/", i)), "overlay", 0, "userxattr,lowerdir="+strings.Join(dirs, ":")))
 	}
@@ -56,6 +57,7 @@ func containers(n, layers int) (undo func()) {
 
 func bundle(root string) {
 	snapshot := aside + root
+	mkdir(aside + "/image/usr")
 	layers := fmt.Sprintf("userxattr,lowerdir=%s,upperdir=%s,workdir=%s", mkdir(aside+"/image"), mkdir(snapshot+"/fs"), mkdir(snapshot+"/work"))
 	check(unix.Mount("overlay", mkdir(root+"/rootfs"), "overlay", 0, layers))
 	for _, name := range []string{"config.json", "address", "init.pid", "log.json"} {

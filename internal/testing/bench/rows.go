@@ -117,7 +117,7 @@ var (
 )
 
 func rows() []row {
-	return []row{
+	return append(neighbourRows(), []row{
 		{"bundle on a host with 20,000 other mounts", func() {
 			defer crowd(20_000)()
 			compareEach(withOptions, teardowns[1:], bundle, isGone)
@@ -151,5 +151,5 @@ func rows() []row {
 		{"limits: a million files in one directory", func() { watch(files(1, 1_000_000), safeRemoveAll, isGone) }},
 		{"limits: 100,000 levels", func() { watch(levels(100_000), safeRemoveAll, isGone) }},
 		{"limits: 100 bundles at once", func() { watch(each(100, bundle), concurrently(100, teardown), isEmpty) }},
-	}
+	}...)
 }

@@ -1,6 +1,6 @@
 //go:build source
 
-package diagnose
+package survey
 
 import (
 	"go/ast"
@@ -20,6 +20,7 @@ var harmless = strings.Fields(`
 	unix.ByteSliceToString unix.Chroot unix.ClockGettime unix.Close unix.Dup3 unix.Eventfd unix.Faccessat unix.Fchdir unix.FcntlInt
 	unix.Fstat unix.Fstatat unix.Fstatfs unix.Getdents unix.Getpid unix.GetsockoptInt unix.Gettid unix.Getwd unix.IoctlGetUint32
 	unix.IoctlRetInt unix.Major unix.Minor unix.Mkdev unix.NameToHandleAt unix.OpenTree unix.Openat unix.Openat2 unix.PidfdGetfd unix.PidfdOpen unix.Poll
+	unix.FanotifyInit unix.FanotifyMark unix.IoctlLoopGetStatus64 unix.NewFileHandle unix.OpenByHandleAt
 	unix.Read unix.Readlinkat unix.Seek unix.Setns unix.Statx unix.Syscall6 unix.Uname unix.Unshare`)
 
 // These would make one of those calls do more than look.
@@ -75,15 +76,15 @@ func TestSourceHasDestructiveCallsInOneFile(t *testing.T) {
 	}
 }
 
-func TestSourceOfThisPackageAndOfDependentsOnlyReads(t *testing.T) {
-	readsOfKernel := []string{"Listing", "Supported", "Table", "TableOf"}
+func TestSourceOfThisPackageAndOfDiagnoseOnlyReads(t *testing.T) {
+	readsOfKernel := []string{"List", "Listing", "Scope", "Table", "TableOf", "WholeTable"}
 	destructive := []string{"InSlaveCopy"}
 	for _, declaration := range sources(t, changeFile)[changeFile].Decls {
 		if f, ok := declaration.(*ast.FuncDecl); ok {
 			destructive = append(destructive, f.Name.Name)
 		}
 	}
-	for path, file := range sources(t, "*.go", "../dependents/*.go") {
+	for path, file := range sources(t, "*.go", "../diagnose/*.go") {
 		eachSelector(file, func(x, name string, _ bool) {
 			if slices.Contains(destructive, name) || x == "kernel" && !slices.Contains(readsOfKernel, name) {
 				t.Errorf("%s has %s.%s", path, x, name)

@@ -1,0 +1,31 @@
+// Package survey finds out who uses a mount, a block device, or the files that are about to be
+// deleted, in any mount namespace that /proc shows. It only reads: source_test.go checks that. It may
+// call mounttree, worker, fault, and the functions of sys and kernel that change nothing.
+//
+// A survey has two stages. It first reads one mount table for each namespace, and a query picks the
+// mounts that matter to it. Only then does it look at processes, for the users of the picked mounts.
+// Calls that wait at the same time share the next survey, and none uses one that began before it asked.
+//
+// A look that fails never counts as "unused". The survey either fails, or reports the process that it
+// could not inspect. Only a process that has ended, or that /proc hides, is passed over.
+//
+// There are three queries:
+//
+//	removal_linux.go     ForRemoval: which mounts stop a deletion. Read this file first.
+//	busy_linux.go        FindHolders: what keeps a mount busy
+//	device_linux.go      FindClaims and HasLoopOn: what uses a block device
+//
+// They are built from these parts:
+//
+//	views_linux.go       the first stage: processes, and the mount tables that they see
+//	users_linux.go       the second stage: the users of the picked mounts
+//	references_linux.go  each way in which a process or the kernel holds a file
+//	roots_linux.go       recognizes the files of a root under any path
+//	backing_linux.go     in which of those files each mount stores its data
+//	confirm_linux.go     checks such a file on disk
+//	layers_linux.go      which directories are an overlay's layers, with options_linux.go
+//	loops_linux.go       which file or device is behind a loop device
+//	services_linux.go    skips the part of a long table that cannot matter
+//	lookup_linux.go      follows a path that somebody else once gave to the kernel
+//	procfs_linux.go      reads /proc, and sorts its errors
+package survey

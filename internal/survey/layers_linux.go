@@ -1,0 +1,349 @@
+package survey
+
+// This file finds the layers of overlays that lie in a root. Runtimes rarely leave usable paths in an
+// overlay's options: they mount layers through temporary binds, or give relative paths or descriptors.
+// So unless the paths plainly lead to directories outside the roots, the kernel is asked. Its answer
+// replaces the guesses that were made from the paths.
+
+import (
+	"cmp"
+	"fmt"
+	"path"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/sys"
+	"github.com/teardown/teardown/internal/worker"
+)
+
+// An overlayKey identifies one overlay filesystem, which can have mounts in many namespaces.
+type overlayKey struct {
+	device  uint64
+	options string
+}
+
+func (v *view) overlayKey(n *mounttree.Node) overlayKey {
+	return overlayKey{deviceOf(n), v.overlays[n.ID]}
+}
+
+// An overlay is one overlay filesystem, and what is known of its layers.
+type overlay struct {
+	key     overlayKey
+	mounts  []site
+	layers  []layer // the top layer comes first
+	guesses []guess
+	// mayChange is set if a guess went through a mount on an entry of a root. After the unmount, the same
+	// path may lead into the root.
+	mayChange bool
+	answer    answer // guarded by resultsMu
+}
+
+// A site is a mount, with the view that lists it.
+type site struct {
+	view *view
+	node *mounttree.Node
+}
+
+// A layer is a path in an overlay's options.
+type layer struct {
+	option string // "upperdir", "lowerdir", "workdir" or "datadir"
+	path   string
+}
+
+// isListed reports whether the kernel reads the layer when the overlay's top directory is listed.
+func (l layer) isListed() bool { return l.option == "upperdir" || l.option == "lowerdir" }
+
+// A guess is an entry of a root that a layer's path leads to.
+type guess struct {
+	backing backing
+	layer   layer
+	view    *view // the view in which the path leads there
+	top     *file // what the top layer's path leads to in that view, or nil
+}
+
+// An answer is what the overlay itself has told.
+type answer struct {
+	// birthTime is that of the top directory, and so of the top layer, if hasStatus is set. It is 0 if
+	// that layer's filesystem keeps none.
+	birthTime int64
+	hasStatus bool
+	layers    []sys.Layer
+	listed    bool // the kernel was asked for the layers, and nothing failed
+}
+
+// findLayers returns, for each overlay, its layers in the roots.
+func (r *removal) findLayers() map[overlayKey][]backing {
+	var doubtful []*overlay
+	for _, o := range r.overlaysToCheck() {
+		if r.guessLayers(o) {
+			r.cleared[o.key] = !o.mayChange
+		} else {
+			doubtful = append(doubtful, o)
+		}
+	}
+	watched := r.askOverlays(doubtful)
+	allWatched := !slices.ContainsFunc(r.roots.all, func(root *root) bool { return !watched[root.mountID] })
+	found := map[overlayKey][]backing{}
+	for _, o := range doubtful {
+		var told answer
+		withResults(func() { told = o.answer })
+		found[o.key] = r.combine(o, told, watched)
+		r.cleared[o.key] = len(found[o.key]) == 0 && told.listed && allWatched
+	}
+	return found
+}
+
+// overlaysToCheck returns the overlays of all views, except those that an earlier survey has cleared for
+// every query. An overlay's layers never change.
+func (r *removal) overlaysToCheck() (overlays []*overlay) {
+	var earlier []*removal
+	for _, q := range r.queries {
+		if q.request.Dependents && !slices.Contains(earlier, q.earlier().survey) {
+			earlier = append(earlier, q.earlier().survey)
+		}
+	}
+	byKey := map[overlayKey]*overlay{}
+	r.survey.eachMount(func(v *view, n *mounttree.Node) {
+		if n.FSType != "overlay" {
+			return
+		}
+		key := v.overlayKey(n)
+		if !slices.ContainsFunc(earlier, func(e *removal) bool { return e == nil || !e.cleared[key] }) {
+			r.cleared[key] = true
+			return
+		}
+		if byKey[key] == nil {
+			byKey[key] = &overlay{key: key, layers: parseLayers(key.options)}
+			overlays = append(overlays, byKey[key])
+		}
+		byKey[key].mounts = append(byKey[key].mounts, site{v, n})
+	})
+	return overlays
+}
+
+// guessLayers sets o.guesses. It reports whether every layer plainly lies outside the roots.
+func (r *removal) guessLayers(o *overlay) (plain bool) {
+	isFound := make([]bool, len(o.layers))
+	for _, v := range r.viewsThatMayHaveMounted(o) {
+		var near []string
+		var top *file
+		for _, m := range o.mounts {
+			if m.view == v {
+				near = append(near, path.Dir(m.node.Path))
+			}
+		}
+		for i, l := range o.layers {
+			for _, f := range r.locate(v, l.path, near) {
+				if i == 0 {
+					top = f
+					near = slices.Insert(near, 0, f.path)
+				}
+				for _, b := range r.backingsAt(f, Layer) {
+					o.guesses = append(o.guesses, guess{b, l, v, top})
+				}
+				o.mayChange = o.mayChange || r.passesMountOnEntry(f)
+				isFound[i] = isFound[i] || path.IsAbs(l.path) && r.looksLike(f, l)
+			}
+		}
+	}
+	return len(o.guesses) == 0 && !slices.Contains(isFound, false)
+}
+
+// viewsThatMayHaveMounted returns the views in which o's paths may have been given. A container may
+// have mounted o for itself, or for the host under a shared mount, but never as its own root.
+func (r *removal) viewsThatMayHaveMounted(o *overlay) []*view {
+	views := r.survey.hostViews()
+	hostHasIt := slices.ContainsFunc(o.mounts, func(m site) bool { return r.survey.isHostWide(m.view) })
+	for _, m := range o.mounts {
+		parent := m.node.Parent
+		if m.view.isContainer && parent != nil && (parent.PeerGroup != 0 || !hostHasIt) && !slices.Contains(views, m.view) {
+			views = append(views, m.view)
+		}
+	}
+	return views
+}
+
+// looksLike reports whether f can be taken for the layer l without asking the kernel. An empty lower
+// directory cannot: it may be the mount point that a temporary bind has left behind.
+func (r *removal) looksLike(f *file, l layer) bool {
+	switch {
+	case f.stat == nil:
+		return mounttree.IsNetwork(f.fence) // To ask would be to wait for the server.
+	case l.option != "lowerdir", f.stat.Nlink > 2: // Each subdirectory adds a link.
+		return true
+	}
+	empty, err := sys.IsEmptyDir(r.survey.reach(f))
+	return !r.survey.proc.failedOutside(err) && !empty
+}
+
+// askOverlays sets the answer of each overlay that gives one. It returns the IDs of the roots' mounts
+// on which the answers would show a layer.
+func (r *removal) askOverlays(overlays []*overlay) (watched map[uint64]bool) {
+	s := r.survey
+	if len(overlays) == 0 || r.isListingOnly {
+		return nil
+	}
+	watch, err := s.task.Namespace.WatchLayers()
+	if !s.proc.failedOutside(err) && watch != nil {
+		defer watch.Close()
+		watched = r.watchRoots(watch)
+	}
+	var steps []worker.Step
+	for _, o := range overlays {
+		tops := o.visibleTops()
+		if len(tops) > 0 && len(o.guesses) > 0 {
+			steps = append(steps, s.step("birth time", tops, o.askBirthTime))
+		}
+		if len(tops) > 0 && watch != nil {
+			steps = append(steps, s.step("layers", tops, func(pathFD int) error { return o.askLayers(pathFD, watch) }))
+		}
+	}
+	// A layer on a hung server must not hold up every deletion on the machine. But an overlay that gives
+	// no answer goes by its paths alone, so give up early only where there is a server that could hang.
+	patience := s.task.StallTimeout()
+	s.eachMount(func(_ *view, n *mounttree.Node) {
+		if n.IsNetwork() {
+			patience = min(patience, time.Second)
+		}
+	})
+	s.runSteps(steps, patience)
+	return watched
+}
+
+// watchRoots adds the roots' mounts to watch, and returns for each mount ID whether that has worked.
+func (r *removal) watchRoots(watch *sys.LayerWatch) map[uint64]bool {
+	watched := map[uint64]bool{}
+	for _, root := range r.roots.all {
+		if _, tried := watched[root.mountID]; tried || root.mount != nil && root.mount.IsNetwork() {
+			continue
+		}
+		watched[root.mountID] = false
+		// The root itself may be hidden by a mount that is to be unmounted, so use a directory above it.
+		dir := "/"
+		if root.mount != nil {
+			dir = root.mount.Path
+		}
+		fd, err := r.survey.openMount(&file{view: r.survey.own, path: dir}, root.mountID)
+		if err == nil {
+			err = watch.Add(fd, root.mountID)
+			sys.Close(fd)
+		}
+		watched[root.mountID] = !r.survey.proc.failedOutside(err)
+	}
+	return watched
+}
+
+// visibleTops returns the mounts of o's top directory that a path leads to without passing a server.
+func (o *overlay) visibleTops() []site {
+	return slices.DeleteFunc(slices.Clone(o.mounts), func(m site) bool {
+		return m.node.FSRoot != "/" || m.view.table.MountAt(m.node.Path) != m.node || m.node.NearestNetworkAncestor() != nil
+	})
+}
+
+// openMount returns an O_PATH descriptor of f, and fails with ESTALE if f is not on the mount with that ID.
+func (s *survey) openMount(f *file, id uint64) (int, error) {
+	fd, err := s.open(f, unix.O_PATH)
+	if err != nil {
+		return fd, err
+	}
+	if found, err := s.task.Namespace.MountID(fd); found != id {
+		sys.Close(fd)
+		return 0, cmp.Or(err, error(unix.ESTALE))
+	}
+	return fd, nil
+}
+
+// step returns a step that calls ask with an O_PATH descriptor of the overlay's top directory, through the
+// first of tops that is still mounted. ask owns the descriptor.
+func (s *survey) step(name string, tops []site, ask func(pathFD int) error) worker.Step {
+	return worker.Step{Name: fmt.Sprint(name, " of ", deviceOf(tops[0].node)), Run: func(t *worker.Task) error {
+		proc := procfs{task: t}
+		for _, top := range tops {
+			fd, err := s.openMount(&file{view: top.view, path: top.node.Path}, top.node.ID)
+			if !proc.failedOutside(err) {
+				proc.failedOutside(ask(fd))
+				break
+			}
+		}
+		return proc.err
+	}}
+}
+
+// askBirthTime sets o.answer.birthTime, and closes pathFD.
+func (o *overlay) askBirthTime(pathFD int) error {
+	defer sys.Close(pathFD)
+	_, birthTime, _, err := sys.UniqueMountIDAndBirthTime(pathFD)
+	withResults(func() {
+		o.answer.birthTime = birthTime
+		o.answer.hasStatus = err == nil
+	})
+	return err
+}
+
+// askLayers sets o.answer.layers, and closes pathFD.
+func (o *overlay) askLayers(pathFD int, watch *sys.LayerWatch) error {
+	// List through a clone of the mount, so that a read which blocks does not keep the mount busy.
+	if clone, err := sys.CloneMount(pathFD); err == nil {
+		sys.Close(pathFD)
+		pathFD = clone
+	}
+	defer sys.Close(pathFD)
+	layers, err := watch.LayersOf(pathFD)
+	withResults(func() {
+		o.answer.layers = layers
+		o.answer.listed = err == nil
+	})
+	return err
+}
+
+// combine returns the layers that the kernel has named, and the guesses that it has not disproved.
+func (r *removal) combine(o *overlay, told answer, watched map[uint64]bool) (found []backing) {
+	for _, l := range told.layers {
+		hits := r.roots.atPath(l.Path)
+		if n := r.survey.own.table.Node(l.MountID); n != nil {
+			hits = nil
+			if l.Path != "/" && mounttree.Within(l.Path, n.Path) {
+				hits = r.roots.on(n, l.Path)
+			}
+		}
+		for _, h := range hits {
+			found = append(found, backing{hit: h, role: Layer})
+		}
+	}
+	// An answer without any layer disproves nothing: the kernel may have answered from a cached listing.
+	isComplete := told.listed && len(told.layers) > 0
+	for _, g := range o.guesses {
+		isNamed := slices.ContainsFunc(found, func(b backing) bool { return b.hit == g.backing.hit })
+		isUnnamed := isComplete && g.layer.isListed() && watched[g.backing.hit.root.mountID]
+		if isNamed || !isUnnamed && !r.isLookalike(o, g, told) {
+			found = append(found, g.backing)
+		}
+	}
+	return found
+}
+
+// isLookalike reports whether o's paths were given in another view than g's, where they meant other
+// directories. That happens in a container that runs its own containerd. The container's "/" is an
+// overlay whose options name host paths such as /var/lib/containerd/.../12/fs, and the inner containerd
+// may have created the same path inside the container.
+//
+// An overlay's top directory has the birth time of its top layer, so another birth time shows that the
+// top layer's path leads to another directory. That says little if it may be the mount point of a
+// temporary bind.
+func (r *removal) isLookalike(o *overlay, g guess, told answer) bool {
+	slash := g.view.table.MountAt("/")
+	isSlash := slash != nil && deviceOf(slash) == o.key.device
+	if g.top == nil || g.top.stat == nil {
+		return isSlash && g.top == nil
+	}
+	fd, err := r.survey.open(g.top, unix.O_PATH)
+	if r.survey.proc.failedOutside(err) {
+		return false
+	}
+	defer sys.Close(fd)
+	_, topBirthTime, _, _ := sys.UniqueMountIDAndBirthTime(fd)
+	return (isSlash || r.looksLike(g.top, o.layers[0])) && told.hasStatus && topBirthTime != 0 && told.birthTime != topBirthTime
+}
