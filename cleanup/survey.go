@@ -129,6 +129,9 @@ func (c *call) survey(request survey.Request, job *unmount.Job) *survey.Report {
 	switch {
 	case err == nil:
 		c.lastReport = report
+		for _, t := range c.targets {
+			t.unmount.NeedTable = t.keepsDisk()
+		}
 	case request.Dependents:
 		c.failures.Add("verify", c.errorPath, fault.Prefix("cannot tell whether a mount uses it", err))
 	default:

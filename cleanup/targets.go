@@ -52,6 +52,9 @@ func (t *target) isWithin(dir string) bool { return mounttree.Within(t.path(), d
 // (EmptyDirsOnly) in place.
 func (t *target) staysInPart() bool { return t.removal.KeepDir || t.removal.EmptyDirsOnly }
 
+// keepsDisk reports whether a mount stays on the root. Only the mount table shows what that one hides.
+func (t *target) keepsDisk() bool { return t.removal.EmptyMountedRoot && t.removal.Root.Mounted }
+
 // resolveTarget applies the target's options on top of the call's, resolves the target's path to
 // a root, and fills in t.unmount and t.removal.
 func (c *call) resolveTarget(t *target) error {
@@ -90,8 +93,9 @@ func (c *call) resolveTarget(t *target) error {
 	// RemoveMountPoint deletes no data, so its root may be on a network filesystem.
 	t.removal.AllowNetwork = t.removal.AllowNetwork || c.entry.mountPointOnly
 	t.ignoresDependents = cfg.ignoreDependents
-	// Only the mount table shows the mounts that are hidden under a disk which stays on the root.
-	t.unmount.NeedTable = t.removal.EmptyMountedRoot && t.removal.Root.Mounted && c.pool.Namespace.HasProc()
+	// The first survey needs the mount table, so the first listing may as well come from it.
+	surveysFirst := !t.ignoresDependents && !c.entry.mountPointOnly && t.removal.Root.MountID != 0
+	t.unmount.NeedTable = (surveysFirst || t.keepsDisk()) && c.pool.Namespace.HasProc()
 	return nil
 }
 

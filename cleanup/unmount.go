@@ -32,7 +32,7 @@ func (c *call) refuseBeforeUnmount(job *unmount.Job) bool {
 	before := c.failures.Len()
 	// With several mounters, another job may unmount a mount that this job leaves, so the check has
 	// to wait until verify. So can the check of a tree that has nothing to unmount.
-	if len(c.jobs) == 1 && (len(job.Tree.UnmountOrder) > 0 || job.Listing.VisibleOnly) {
+	if len(c.jobs) == 1 && len(job.Tree.UnmountOrder) > 0 {
 		c.surveyBeforeUnmount(job, beforeUnmount)
 	}
 	return c.failures.Len() > before

@@ -13,8 +13,8 @@ type Scope struct {
 	// NeedSources is set if Mount.Source must be filled in, because the mounts will be passed to
 	// the user's event handlers or Keep predicates.
 	NeedSources bool
-	// NeedTable rules out a walk of the root, which does not see the mounts that are hidden under a
-	// mount that stays on the root.
+	// NeedTable rules out a walk of the root. A walk sees neither the mounts elsewhere nor those that are
+	// hidden under a mount that stays on the root.
 	NeedTable bool
 }
 

@@ -22,6 +22,7 @@ package survey
 import (
 	"context"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/teardown/teardown/internal/mounttree"
@@ -86,6 +87,9 @@ type removal struct {
 	// earlier survey.
 	newestID uint64
 	ownIsOld bool
+
+	// testing lets one of the tests of enoughOf run at a time, since tables are read side by side.
+	testing sync.Mutex
 
 	onEntries  map[*mounttree.Node][]onEntry
 	uses       map[hit][]use // the mounts that deleting each entry would detach

@@ -25,6 +25,8 @@ func (r *removal) enoughOf(v *view) func([]mounttree.Mount) bool {
 		}
 		tested = true
 		table := mounttree.NewTable(soFar)
+		r.testing.Lock()
+		defer r.testing.Unlock()
 		return !r.survey.isHostWide(v) && r.survey.hasRootOfInit(table) && !r.kernelMayUseAnEntry() && r.usesOnly(v, table)
 	}
 }

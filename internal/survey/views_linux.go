@@ -44,9 +44,7 @@ type survey struct {
 // A view is the mount table that some threads see. There is one for each mount namespace, and one more
 // for each chroot, because mountinfo shows only the mounts below a thread's root directory.
 type view struct {
-	// firstMount identifies the view: see procfs.firstMount.
-	firstMount string
-	threads    []thread
+	threads []thread
 	// namespace is the name of the mount namespace, such as "mnt:[4026532301]". It is "" for the
 	// caller's namespace, and if there is no right to read the name.
 	namespace string
@@ -72,7 +70,8 @@ type thread struct {
 	pid, tid int
 	// dir is the thread's directory in /proc: its TID as a string. /proc/TID exists for every thread,
 	// although a listing of /proc shows only processes (see proc(5)).
-	dir string
+	dir     string
+	viewKey string
 	// firstTID is the thread that stands for the process, or 0 for that thread itself.
 	firstTID int
 	// sharesDirs is set if the thread is known to have the root and working directory of firstTID.
@@ -108,81 +107,87 @@ func (v *view) setTable(listing kernel.Listing) {
 func (s *survey) listThreads() {
 	s.selfPID, _ = strconv.Atoi(s.proc.readlink("self"))
 	s.canUsePIDs = s.task.Namespace.HasNoSeccompFilter() && s.selfPID == os.Getpid()
-	byFirstMount := map[string]*view{}
-	if own := s.proc.firstMount("thread-self"); own != "" {
-		byFirstMount[own] = s.own
-	}
-	for _, name := range s.proc.list(".") {
-		if pid, err := strconv.Atoi(name); err == nil && s.proc.result() == nil {
-			s.addProcess(pid, byFirstMount)
+	pids := slices.DeleteFunc(s.proc.list("."), func(name string) bool { return name[0] < '0' || name[0] > '9' })
+	processes := make([][]thread, len(pids))
+	s.inParallel(len(pids), func(proc *procfs, i int) { processes[i] = s.threadsOf(proc, pids[i]) })
+
+	byKey := map[string]*view{s.proc.viewKey("thread-self"): s.own}
+	for _, t := range slices.Concat(processes...) {
+		v := byKey[t.viewKey]
+		if v == nil {
+			v = &view{namespaceKey: t.viewKey}
+			byKey[t.viewKey] = v
+			s.views = append(s.views, v)
+		}
+		v.threads = append(v.threads, t)
+		if t.pid == 1 && t.firstTID == 0 {
+			s.init = v
 		}
 	}
-	for _, v := range s.views[1:] {
-		s.nameNamespace(v)
-	}
+	others := s.views[1:]
+	s.inParallel(len(others), func(proc *procfs, i int) { s.nameNamespace(proc, others[i]) })
 }
 
-// addProcess adds the threads of one process to their views.
-func (s *survey) addProcess(pid int, byFirstMount map[string]*view) {
-	leader := strconv.Itoa(pid)
+// inParallel calls f for each index below n, on several threads, each call with a procfs of its own.
+func (s *survey) inParallel(n int, f func(proc *procfs, i int)) {
+	errs := make([]error, n)
+	s.task.InParallel(n, func(i int) {
+		if proc := (&procfs{task: s.task}); proc.result() == nil {
+			f(proc, i)
+			errs[i] = proc.err
+		}
+	})
+	s.proc.err = cmp.Or(s.proc.err, cmp.Or(errs...))
+}
+
+// threadsOf returns the live threads of the process whose directory in /proc is leader.
+func (s *survey) threadsOf(proc *procfs, leader string) (threads []thread) {
 	dirs := []string{leader}
 	// The directory "task" has two links, and one more for each thread.
 	if st, _ := sys.Lstat(s.task.Namespace.ProcDir(), leader+"/task"); st.Nlink != 3 {
-		others := slices.DeleteFunc(s.proc.list(leader+"/task"), func(dir string) bool { return dir == leader })
-		dirs = append(dirs, others...)
+		dirs = append(dirs, slices.DeleteFunc(proc.list(leader+"/task"), func(dir string) bool { return dir == leader })...)
 	}
-	var firstTID int
-	var firstView *view
 	for _, dir := range dirs {
-		t := thread{pid: pid, dir: dir, firstTID: firstTID}
+		t := thread{dir: dir}
+		t.pid, _ = strconv.Atoi(leader)
 		t.tid, _ = strconv.Atoi(dir)
+		if len(threads) > 0 {
+			t.firstTID = threads[0].tid
+			t.sharesDirs = s.canUsePIDs && sys.SameRootAndCwd(t.firstTID, t.tid)
+		}
 		// Threads that share their directories cannot be in different mount namespaces (see setns(2)).
-		t.sharesDirs = firstTID != 0 && s.canUsePIDs && sys.SameRootAndCwd(firstTID, t.tid)
-		v := firstView
-		if !t.sharesDirs {
-			v = s.viewOf(dir, byFirstMount)
+		if t.sharesDirs {
+			t.viewKey = threads[0].viewKey
+		} else {
+			t.viewKey = proc.viewKey(dir)
 		}
-		if v == nil { // The thread has ended. Even if it was the first, the others may live on.
-			continue
-		}
-		v.threads = append(v.threads, t)
-		if firstView == nil {
-			firstTID = t.tid
-			firstView = v
+		// Without a key the thread has ended. Even if it was the first, the others may live on.
+		if t.viewKey != "" {
+			threads = append(threads, t)
 		}
 	}
-	if pid == 1 {
-		s.init = cmp.Or(firstView, s.own)
-	}
+	return threads
 }
 
-// viewOf returns the view of the thread whose directory in /proc is dir, or nil if the thread has ended.
-func (s *survey) viewOf(dir string, byFirstMount map[string]*view) *view {
-	key := s.proc.firstMount(dir)
-	if key == "" {
-		// A chroot without mounts has an empty table, but its threads can still use their namespace's mounts.
-		key = s.proc.readlink(dir + "/ns/mnt")
+// viewKey returns a text that is equal for the threads of one view, or "" if the thread has ended.
+//
+// The key is the start of the thread's mountinfo, up to the first mount's filesystem type: a mount ID
+// belongs to one namespace, and the mount's path depends on the root directory. The links ns/mnt and
+// root would need CAP_SYS_PTRACE, while anyone may read mountinfo.
+func (p *procfs) viewKey(dir string) string {
+	if firstMount := p.readUpTo(dir+"/mountinfo", []byte(" - "), 96); firstMount != "" {
+		return firstMount
 	}
-	if key != "" && byFirstMount[key] == nil {
-		byFirstMount[key] = &view{firstMount: key, namespaceKey: key}
-		s.views = append(s.views, byFirstMount[key])
-	}
-	return byFirstMount[key]
-}
-
-// firstMount returns the start of a thread's mountinfo, up to the first mount's filesystem type. That
-// identifies the view: a mount ID belongs to one namespace, and the mount's path depends on the root
-// directory. The links ns/mnt and root would need CAP_SYS_PTRACE, while anyone may read mountinfo.
-func (p *procfs) firstMount(dir string) string {
-	return p.readUpTo(dir+"/mountinfo", []byte(" - "), 96)
+	// A chroot without mounts has an empty table, but its threads can still use their namespace's mounts.
+	return p.readlink(dir + "/ns/mnt")
 }
 
 // nameNamespace sets the fields of v that come from the links in /proc, as far as those may be read.
-func (s *survey) nameNamespace(v *view) {
+func (s *survey) nameNamespace(proc *procfs, v *view) {
 	for _, t := range v.threads {
-		if name := s.proc.readlink(t.dir + "/ns/mnt"); name != "" {
+		if name := proc.readlink(t.dir + "/ns/mnt"); name != "" {
 			v.namespaceKey = name
-			v.root = s.proc.readlink(t.dir + "/root")
+			v.root = proc.readlink(t.dir + "/root")
 			if name != s.own.namespaceKey {
 				v.namespace = name
 			}
@@ -194,35 +199,39 @@ func (s *survey) nameNamespace(v *view) {
 // readOtherTables reads the table of each view but the caller's. enoughOf, if not nil, gives the test
 // by which the read of a view's table may stop early.
 func (s *survey) readOtherTables(enoughOf func(*view) func([]mounttree.Mount) bool) {
-	s.readTable(s.init, nil)
-	for _, v := range s.views {
+	s.init.readTable(s.proc, nil)
+	s.inParallel(len(s.views), func(proc *procfs, i int) {
+		v := s.views[i]
 		var enough func([]mounttree.Mount) bool
 		if enoughOf != nil {
 			enough = enoughOf(v)
 		}
-		s.readTable(v, enough)
+		v.readTable(proc, enough)
+	})
+	for _, v := range s.views {
+		v.readTable(s.proc, nil) // If the survey is failing, a view may have been passed over.
 		v.isContainer = v != s.init && !s.hasRootOfInit(v.table)
 	}
 }
 
 // readTable sets v.table, unless it is set already. The table is empty if all of v's threads have ended.
-func (s *survey) readTable(v *view, enough func([]mounttree.Mount) bool) {
+func (v *view) readTable(proc *procfs, enough func([]mounttree.Mount) bool) {
 	if v.table != nil {
 		return
 	}
 	var listing kernel.Listing
 	for _, t := range v.threads {
-		if s.proc.result() != nil {
+		if proc.result() != nil {
 			break
 		}
-		read, err := kernel.TableOf(s.task, t.dir, enough)
-		if s.proc.failed(err) {
+		read, err := kernel.TableOf(proc.task, t.dir, enough)
+		if proc.failed(err) {
 			continue
 		}
 		listing = read
 		v.dir = t.dir
 		// A thread that has just entered another namespace shows another table. Ask the next thread then.
-		if len(read.All) == 0 || strings.HasPrefix(v.firstMount, strconv.FormatUint(read.All[0].ID, 10)+" ") {
+		if len(read.All) == 0 || strings.HasPrefix(t.viewKey, strconv.FormatUint(read.All[0].ID, 10)+" ") {
 			break
 		}
 	}

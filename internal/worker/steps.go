@@ -1,10 +1,12 @@
 package worker
 
-// This file runs a list of steps of which any may block for ever, such as reading the mappings of
-// each process.
+// This file runs a list of steps for one task: one after another if any may block for ever, as
+// reading a process's mappings may, or side by side for speed.
 
 import (
+	"runtime"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -69,6 +71,30 @@ func (t *Task) RunSteps(steps []Step, patience time.Duration) (stuck []int, err 
 		}
 	}
 	return stuck, nil
+}
+
+// InParallel calls f for each index below n, on t and on up to three more workers, and waits for them.
+// It is for work that keeps a processor busy. f must note its progress on t.
+func (t *Task) InParallel(n int, f func(i int)) {
+	const minShare = 16 // Fewer calls are not worth waking a thread for.
+	var taken atomic.Int64
+	work := func() {
+		for i := taken.Add(1) - 1; i < int64(n); i = taken.Add(1) - 1 {
+			f(int(i))
+		}
+	}
+	var helpers sync.WaitGroup
+	for range min(runtime.GOMAXPROCS(0), 4, n/minShare) - 1 {
+		helpers.Add(1)
+		t.pool.Go(func(namespaceErr error) {
+			defer helpers.Done()
+			if namespaceErr == nil {
+				work()
+			}
+		})
+	}
+	work()
+	helpers.Wait()
 }
 
 // runStep runs one step, after waiting for any task that is blocked or was abandoned in the same step.

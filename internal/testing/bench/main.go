@@ -9,8 +9,11 @@ package main
 import (
 	"flag"
 	"fmt"
+	"math"
 	"os"
 	"regexp"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/teardown/teardown/internal/testing/host"
 )
@@ -47,6 +50,8 @@ func launch() int {
 
 func measure() {
 	wanted := regexp.MustCompile(*only)
+	// The processes of a fixture must not inherit files of the machine, which no table on this host lists.
+	check(unix.CloseRange(3, math.MaxInt32, unix.CLOSE_RANGE_CLOEXEC))
 	describeMachine()
 	for _, row := range rows() {
 		if wanted.MatchString(row.name) {
