@@ -41,6 +41,7 @@ func (c *call) surveyBeforeRemoval(job *unmount.Job) bool {
 		return false
 	}
 	c.surveyed = true
+	c.inUse = nil
 	if len(report.Entries) > 0 {
 		c.inUse = c.errorsByEntry(report)
 	}

@@ -77,11 +77,16 @@ func (r *reset) previewTree(ctx context.Context, root string, opts []cleanup.Opt
 		return plan, err
 	}
 	strict, err := cleanup.Preview(ctx, root, opts...)
+	// A container, or the process for whose sake a bind counts, is a user: the scan for users names it, and
+	// the operator's commands may yet end it.
+	mayEnd := func(h mount.Holder) bool { return h.PID > 1 }
+	isUserThatMayEnd := func(h mount.Holder) bool { return mayEnd(h) && h.Device == "" }
 	stays := func(h mount.Holder) bool {
-		return !slices.ContainsFunc(r.targets, func(t target) bool { return within(h.Device, t.real) })
+		return !mayEnd(h) && !slices.ContainsFunc(r.targets, func(t target) bool { return within(h.Device, t.real) })
 	}
 	for _, refusal := range strict.Refused {
-		if failure := new(mount.Error); errors.As(refusal, &failure) && slices.ContainsFunc(failure.Holders, stays) {
+		failure := new(mount.Error)
+		if errors.As(refusal, &failure) && slices.ContainsFunc(failure.Holders, stays) && !slices.ContainsFunc(failure.Holders, isUserThatMayEnd) {
 			plan.Refused = append(plan.Refused, refusal)
 		}
 	}

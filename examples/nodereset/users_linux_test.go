@@ -5,6 +5,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -78,6 +79,21 @@ func TestUsersAreFoundInEveryNamespace(t *testing.T) {
 			stop()
 		}
 		wantUntouched(t)
+		wantNoUser(t, runJSON(t, 0, "--profile", "kubeadm"))
+	})
+}
+
+func TestRunningContainerIsAUserThatACommandMayEnd(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		busyNode(t)
+		nsPath, stop := h.Container(t, "/rootfs", "", emptyDir+":/data")
+		pid, err := strconv.Atoi(strings.Split(nsPath, "/")[2])
+		h.Must(t, err)
+		wantUser(t, runJSON(t, 3, "--profile", "kubeadm", "--dry-run"), pid, emptyDir)
+		runJSON(t, 0, "--profile", "kubeadm", "--dry-run", "--before-unmount", "true")
+		runJSON(t, 3, "--profile", "kubeadm", "--before-unmount", "true")
+		h.WantFiles(t, emptyDir+"/f")
+		stop()
 		wantNoUser(t, runJSON(t, 0, "--profile", "kubeadm"))
 	})
 }

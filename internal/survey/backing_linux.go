@@ -61,13 +61,15 @@ func (r *removal) findDependents() {
 			}
 		}
 		for _, b := range backings {
-			r.judge(v, n, b)
+			if b.hit.root.query.request.Dependents {
+				r.judge(v, n, b)
+			}
 		}
 	})
 	// A loop device counts even if no table shows what uses it.
 	for _, im := range images {
 		for _, b := range im.backings() {
-			if !im.isMounted {
+			if !im.isMounted && b.hit.root.query.request.Dependents {
 				users := Finding{Holders: []Holder{{How: LoopDevice, Device: "/dev/" + im.loop.sysfs.Name}}}
 				r.add(candidate{backing: b, dependent: Dependent{Users: users}})
 			}
@@ -109,7 +111,7 @@ func (r *removal) findImages() (images []*image) {
 			im.hits = addHits(nil, slices.DeleteFunc(slices.Clone(r.roots.all), l.isOutside), "/", "/")
 		}
 		if len(im.hits) > 0 {
-			im.stack = r.survey.stackOn(l.sysfs.Name, loops, func(string) {})
+			im.stack, _ = r.survey.stackOn(l.sysfs.Name, loops, (*loop).isOn)
 			images = append(images, im)
 		}
 	}

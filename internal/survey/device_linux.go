@@ -77,7 +77,10 @@ func (s *survey) answerDevices(queries []*deviceQuery) error {
 	loops := s.identifyLoops()
 	unexplained := map[*deviceQuery]sys.BlockStack{}
 	for _, q := range queries {
-		stack := s.stackOn(q.name, loops, func(loop string) { q.add(Holder{How: LoopDevice, Device: "/dev/" + loop}) })
+		stack, loopsAbove := s.stackOn(q.name, loops, (*loop).mayBeOn)
+		for _, name := range loopsAbove {
+			q.add(Holder{How: LoopDevice, Device: "/dev/" + name})
+		}
 		if q.loopsOnly {
 			continue
 		}

@@ -11,7 +11,7 @@
 //
 // There are three queries:
 //
-//	removal_linux.go     ForRemoval: which mounts stop a deletion. Read this file first.
+//	removal_linux.go     ForRemoval: what a deletion would harm. Read rule_linux.go first.
 //	busy_linux.go        FindHolders: what keeps a mount busy
 //	device_linux.go      FindClaims and HasLoopOn: what uses a block device
 //
@@ -23,7 +23,7 @@
 //	roots_linux.go       recognizes the files of a root under any path
 //	backing_linux.go     in which of those files each mount stores its data
 //	confirm_linux.go     checks such a file on disk
-//	layers_linux.go      which directories are an overlay's layers, with options_linux.go
+//	layers_linux.go      which directories are an overlay's layers, with options_linux.go and ask_linux.go
 //	loops_linux.go       which file or device is behind a loop device
 //	services_linux.go    skips the part of a long table that cannot matter
 //	lookup_linux.go      follows a path that somebody else once gave to the kernel

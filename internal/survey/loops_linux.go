@@ -130,28 +130,31 @@ func (s *survey) imageNames(l *loop) []string {
 	return names
 }
 
-// mayBeOn reports whether the loop is, or may be, attached to a device of the stack. If nothing is
-// known of the loop's file, a device of the same size may be that file.
-func (l *loop) mayBeOn(stack sys.BlockStack) bool {
-	if l.hasAnswered() || l.file != nil {
-		return stack.Numbers[l.device]
-	}
-	return stack.Nodes[l.sysfs.Path] || !stack.Nodes["/dev/"+l.sysfs.Name] && !strings.HasPrefix(l.sysfs.Path, "/dev/") && stack.Sizes[l.sysfs.Size]
+// isOn reports whether the loop is attached to a device of the stack.
+func (l *loop) isOn(stack sys.BlockStack) bool {
+	return stack.Numbers[l.device] || !l.hasAnswered() && stack.Nodes[l.sysfs.Path]
 }
 
-// stackOn returns the named block device with everything that is built on it, loop devices included.
-// It calls foundLoop with the name of each of those.
-func (s *survey) stackOn(name string, loops []*loop, foundLoop func(name string)) (stack sys.BlockStack) {
+// mayBeOn is isOn with the doubtful cases. If nothing is known of a loop's file, it may be a bind of the
+// node of any other device that has the loop's size.
+func (l *loop) mayBeOn(stack sys.BlockStack) bool {
+	isUnknown := !l.hasAnswered() && l.file == nil && !strings.HasPrefix(l.sysfs.Path, "/dev/")
+	return l.isOn(stack) || isUnknown && stack.Sizes[l.sysfs.Size] && !stack.Nodes["/dev/"+l.sysfs.Name]
+}
+
+// stackOn returns the named block device with everything that is built on it. That includes the loop
+// devices for which isOn returns true, whose names it also returns.
+func (s *survey) stackOn(name string, loops []*loop, isOn func(*loop, sys.BlockStack) bool) (stack sys.BlockStack, above []string) {
 	loops = slices.Clone(loops)
 	for {
 		s.proc.err = cmp.Or(s.proc.err, stack.Add(name))
-		i := slices.IndexFunc(loops, func(l *loop) bool { return l.mayBeOn(stack) })
+		i := slices.IndexFunc(loops, func(l *loop) bool { return isOn(l, stack) })
 		if i < 0 {
-			return stack
+			return stack, above
 		}
 		name = loops[i].sysfs.Name
+		above = append(above, name)
 		loops = slices.Delete(loops, i, i+1)
-		foundLoop(name)
 	}
 }
 

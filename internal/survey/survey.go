@@ -121,7 +121,7 @@ type Dependent struct {
 	Mount *mounttree.Node
 	// IsOwn is set if Mount is in the caller's own mount table.
 	IsOwn bool
-	// On is the entry of a root whose deletion would detach Mount, if Mount is another namespace's.
+	// On is the entry of a root whose deletion would detach Mount, unless Mount is the caller's own.
 	On string
 	// IsIdle is set if On is set, and nothing is lost if Mount is detached in that way.
 	IsIdle bool

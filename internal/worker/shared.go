@@ -40,6 +40,9 @@ func (s *Shared[Query]) Ask(t *Task, q Query, answer func([]Query) error) error 
 		if _, unanswered := line.waiting[t]; !unanswered {
 			return nil
 		}
+		if err := t.Ctx.Err(); err != nil {
+			return err
+		}
 		if line.leader == nil {
 			return s.lead(t, line, answer)
 		}

@@ -100,21 +100,23 @@ func restaged(volume string) {
 	tmpfs(aside + volume)
 }
 
-// showCPU prints the processor time and the peak memory of one run of work.
+// showCPU prints the median processor time of work, and the process's peak memory in the last run.
 func showCPU(name string, build fixture, work func(string) error, done func() bool) {
 	used := func() time.Duration {
 		var usage unix.Rusage
 		check(unix.Getrusage(unix.RUSAGE_SELF, &usage))
 		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 	}
-	var cpu time.Duration
-	fmt.Printf("  %s\n", name)
-	watch(build, func(root string) error {
-		before := used()
-		defer func() { cpu = used() - before }()
-		return work(root)
-	}, done)
-	show("processor time", cpu)
+	show(name, medians(1, func(int) (cpu time.Duration) {
+		timeOnce(contender{"the library", func(root string) error {
+			resetPeakMemory()
+			before := used()
+			defer func() { cpu = used() - before }()
+			return work(root)
+		}}, build, done)
+		return cpu
+	})[0])
+	fmt.Printf("  of processor time; peak: %d MB resident\n", status("VmHWM")>>10)
 }
 
 func unpublishBesideAgent(n int) {

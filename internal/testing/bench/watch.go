@@ -16,8 +16,7 @@ func watch(build fixture, work func(string) error, done func() bool) {
 	var descriptors, threads, kilobytes int
 	idleThreads := 0
 	took := timeOnce(contender{"the library", func(root string) error {
-		debug.FreeOSMemory()
-		check(os.WriteFile("/proc/self/clear_refs", []byte("5"), 0)) // resets VmHWM
+		resetPeakMemory()
 		idleThreads = status("Threads")
 		result := make(chan error)
 		go func() { result <- work(root) }()
@@ -34,6 +33,12 @@ func watch(build fixture, work func(string) error, done func() bool) {
 	}}, build, done)
 	show("time", took)
 	fmt.Printf("  peak: %d MB resident, %d descriptors, %d threads (%d before)\n", kilobytes>>10, descriptors, threads, idleThreads)
+}
+
+// resetPeakMemory makes VmHWM start again from what the process needs now.
+func resetPeakMemory() {
+	debug.FreeOSMemory()
+	check(os.WriteFile("/proc/self/clear_refs", []byte("5"), 0))
 }
 
 func status(field string) (value int) {
