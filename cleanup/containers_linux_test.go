@@ -225,3 +225,15 @@ func TestContainersThatLoseNothingStopNothing(t *testing.T) {
 		h.WantGone(t, "/k/pod")
 	})
 }
+
+// The bind on /r/v/inner is copied to /data/inner, here and on the host, and the unmount takes all four.
+func TestHostsCopyThatTheUnmountTakesStopsNothing(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "file /r/src/junk", "dir /r/v", "dir /data/inner")
+		h.Expect("/r", "/data")
+		driver, _ := h.Namespace(t, "mount --bind /data /r/v; mount --bind /r/src /r/v/inner")
+		h.WantMounts(t, "/data", "/data/inner")
+		h.In(t, driver, func() { h.Must(t, cleanup.Teardown(t.Context(), "/r")) })
+		h.WantGone(t, "/r")
+	})
+}

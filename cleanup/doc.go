@@ -13,16 +13,16 @@
 // a symlink below the root.
 //
 // The removal does not delete the files in which a remaining mount stores its data: the source
-// directory of a bind mount, a layer of an overlay, or the image of a loop device. See
-// [IgnoreDependentMounts].
+// directory of a bind mount, a layer of an overlay, or the image of a loop device. That includes
+// the mounts of a running container. See [IgnoreDependentMounts].
 //
 // When a file or directory is removed, Linux detaches whatever other mount namespaces have
-// mounted on it. So the removal leaves an entry in place while such a mount is in use, unless
-// [mount.Detach] allows detaching the mount. Mounts in other namespaces that nothing uses are
-// detached.
+// mounted on it. So the removal leaves an entry in place while such a mount is in use, or may be,
+// unless [mount.Detach] allows detaching the mount. A mount that nothing uses is detached, and so
+// is a private copy that is only being read.
 //
-// Two things are not protected: the files in the root of a bind mount or overlay that exists only
-// in another mount namespace, and the mounts of processes that the caller's /proc does not show.
+// The mounts of processes that the caller's /proc does not show are not protected.
+// docs/guarantees.md in the repository has the exact rule and its limits.
 //
 // # Paths and errors
 //
@@ -35,5 +35,5 @@
 // Read call.go first: its function tearDown lists the steps of a teardown in order. This package
 // decides what may be unmounted or deleted, and makes no system calls itself. The destructive work
 // is done by the internal packages unmount and remove. The package also uses package mount and the
-// internal packages rootpath, mounttree, dependents, diagnose, worker, fault and sys.
+// internal packages rootpath, mounttree, survey, diagnose, worker, fault and sys.
 package cleanup

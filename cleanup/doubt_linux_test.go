@@ -228,9 +228,7 @@ func TestMountInUseAtTheEndOfALongTableIsFound(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			h.Run(t, func(t *testing.T) {
 				h.Build(t, "dir /k/pod/v", "dir /k/idle", "tmpfs /top", "private /top", "tmpfs /top/early", "link /early /top/early")
-				for i := range 1000 {
-					h.Build(t, fmt.Sprint("tmpfs /crowd/", i))
-				}
+				buildCrowd(t)
 				service, _ := h.Namespace(t, "mount --make-rslave /; mount -t tmpfs v /k/idle; mount -t tmpfs v /k/pod/v; "+use)
 				h.Eventually(t, "the service to have started", func() bool {
 					program, _ := os.Readlink(strings.TrimSuffix(service, "ns/mnt") + "exe")
@@ -249,5 +247,32 @@ func TestMountThatArrivesElsewhereDuringTheRemovalIsNotDetached(t *testing.T) {
 		h.Build(t, "file /k/a", "file /k/b", "dir /k/pod/v")
 		arrive := sync.OnceFunc(func() { h.Namespace(t, kubeletsOwn) })
 		h.WantFailures(t, cleanup.SafeRemoveAll(t.Context(), "/k", cleanup.OnEvent(func(cleanup.Event) { arrive() })), "/k/pod/v")
+	})
+}
+
+func buildCrowd(t *testing.T) {
+	t.Helper()
+	for i := range 1000 {
+		h.Build(t, fmt.Sprint("tmpfs /crowd/", i))
+	}
+}
+
+func TestIdleVolumeAtTheEndOfAContainersLongTableIsFound(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "file /k/scratch/data")
+		buildCrowd(t)
+		pod, _ := h.Container(t, "/rootfs", "", "/crowd:/crowd", "/k/scratch:/data")
+		wantStoredIn(t, cleanup.SafeRemoveAll(t.Context(), "/k"), pod, "/k/scratch")
+	})
+}
+
+func TestMountThatOnlyTheKernelUsesAtTheEndOfALongTableIsFoundAsRoot(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "dir /k/pod/v")
+		buildCrowd(t)
+		service, _ := h.Namespace(t, "mount --make-rslave /; mount -t tmpfs v /k/pod/v; echo >/k/pod/v/disk")
+		var device string
+		h.In(t, service, func() { device, _ = h.Loop(t, "/k/pod/v/disk") })
+		h.WantText(t, cleanup.RemoveMountPoint(t.Context(), "/k/pod/v", atOnce), "loop device "+device)
 	})
 }

@@ -189,3 +189,13 @@ func TestOverlayOnAHungServerHoldsUpNoDeletionAsRoot(t *testing.T) {
 		h.Must(t, cleanup.Teardown(ctx, "/bundle", atOnce)) // the blocked read does not keep the overlay busy
 	})
 }
+
+func TestOwnOverlayWhoseLayerTheUnmountUncoversStopsNothing(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "file /r/store/layer/junk", "file /lower/data")
+		overlay(t, "/r/rootfs", "lowerdir=/lower:/r/store/layer")
+		h.Build(t, "tmpfs /r/store", "file /r/store/layer/other")
+		time.Sleep(20 * time.Millisecond) // so that a walk of the root would do for the last look
+		h.Must(t, cleanup.Teardown(t.Context(), "/r"))
+	})
+}

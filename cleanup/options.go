@@ -199,9 +199,11 @@ func AllowNetwork() Option {
 
 // IgnoreDependentMounts deletes files even if a mount that stays mounted stores its data in them:
 // the source directory of a bind mount, the layers of an overlay, or the image of a loop device.
-// That mount loses its data. The files of a mount that is kept with [Keep] still stay.
+// That mount loses its data, even if it is a running container's. The files of a mount that is kept
+// with [Keep] still stay.
 //
-// The option also saves a read of the mount table, which matters on a host with many mounts.
+// For a small root the option also saves reading the mount table of every namespace, which matters on
+// a host with many mounts or containers.
 //
 // [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
 // refuses it.

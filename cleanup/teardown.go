@@ -10,7 +10,8 @@ import "context"
 // driver of a stuck volume needs the files beside the volume in order to try again. That includes
 // a mount that cannot be unmounted safely and that is on a file or directory of root seen under
 // another path, such as /mnt/disk/kubelet/x when /mnt/disk/kubelet is bound on root. The error for
-// such a mount also matches [ErrMountBoundary].
+// such a mount also matches [ErrMountBoundary]. It also includes a mount on an entry of root that
+// another mount namespace has and uses, unless [mount.Detach] allows detaching that.
 //
 // Teardown refuses these roots before it unmounts anything:
 //
@@ -81,8 +82,9 @@ func TeardownAll(ctx context.Context, targets []Target, opts ...Option) error {
 //
 // Removing path also detaches whatever other mount namespaces still have mounted on it. So
 // RemoveMountPoint first looks for a process that uses the mounts which the removal would detach.
-// If it sees one, it fails with [syscall.EBUSY], unless [mount.Detach] allows detaching. It can see
-// the host's processes only when it runs in the host's PID namespace.
+// If it sees one, or cannot inspect a process that may be one, it fails with [syscall.EBUSY], unless
+// [mount.Detach] allows detaching. It can see the host's processes only when it runs in the host's
+// PID namespace.
 //
 // RemoveMountPoint never recurses, so that a wrong path, such as a pod's directory, loses no
 // volume. If the directory or regular file is not empty after the unmount, it is left in place and

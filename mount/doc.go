@@ -37,5 +37,5 @@
 // Read tree.go first, and then entry.go. This package is a thin layer that makes no system calls
 // itself and never deletes a file. It unmounts and changes propagation through the internal
 // packages unmount, which has the unmount loop, and kernel. It also uses the internal packages
-// rootpath, mounttree, namespace, diagnose, worker and fault.
+// rootpath, mounttree, namespace, survey, diagnose, worker and fault.
 package mount

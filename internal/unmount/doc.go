@@ -31,7 +31,7 @@
 // This package decides on destructive system calls, but makes no system call on a mount or file
 // directly. Every unmount and make-rslave goes through attempt.call, to package kernel or to a custom
 // mounter. The package also calls mounttree to select the tree, rootpath to resolve and check the
-// roots, worker to run whatever may block, and dependents, diagnose and fault, which change nothing.
+// roots, worker to run whatever may block, and survey, diagnose and fault, which change nothing.
 //
 // The loop's state belongs to the calling goroutine. Each attempt runs as a task on a worker
 // goroutine, so that the caller can return even if a system call never does.
