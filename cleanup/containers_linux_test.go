@@ -226,13 +226,13 @@ func TestContainersThatLoseNothingStopNothing(t *testing.T) {
 	})
 }
 
-// The bind on /r/v/inner is copied to /data/inner, here and on the host, and the unmount takes all four.
+// The upper bind on /r/v is copied onto /data, here and on the host, and the unmount takes all four.
 func TestHostsCopyThatTheUnmountTakesStopsNothing(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
-		h.Build(t, "file /r/src/junk", "dir /r/v", "dir /data/inner")
+		h.Build(t, "file /r/src/junk", "dir /r/v", "dir /data")
 		h.Expect("/r", "/data")
-		driver, _ := h.Namespace(t, "mount --bind /data /r/v; mount --bind /r/src /r/v/inner")
-		h.WantMounts(t, "/data", "/data/inner")
+		driver, _ := h.Namespace(t, "mount --bind /data /r/v; mount --bind /r/src /r/v")
+		h.WantMounts(t, "/data", "/data")
 		h.In(t, driver, func() { h.Must(t, cleanup.Teardown(t.Context(), "/r")) })
 		h.WantGone(t, "/r")
 	})
