@@ -171,10 +171,24 @@ func TestHostsMountCountsFromAUnitThatLacksIt(t *testing.T) {
 	})
 }
 
+func TestHostsMountIsNoStaleCopyEvenWithAPrivateParent(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "tmpfs /disk", "private /disk", "tmpfs /disk/v", "file /disk/v/data")
+		stop := h.Start(t, h.Sleeper("exec 3</disk/v/data"))
+		unit, _ := h.Namespace(t, "")
+		h.In(t, unit, func() { h.WantError(t, cleanup.RemoveMountPoint(t.Context(), "/disk/v", atOnce), unix.EBUSY) })
+		h.WantFiles(t, "/disk/v/data")
+		stop()
+		h.In(t, unit, func() { h.Must(t, cleanup.RemoveMountPoint(t.Context(), "/disk/v", atOnce)) })
+	})
+}
+
 func TestSourceOfABusyMountOnAnEntryStaysWithIt(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "file /r/src/data", "dir /r/subpath", "file /r/junk")
-		h.Namespace(t, "mount --make-rslave /; mount --bind /r/src /r/subpath; cd /r/subpath")
+		// The bind's parent is private, but that is inside a mount which is no stale copy.
+		h.Namespace(t, `mount --make-rslave /; mount -t tmpfs v /r/subpath
+			mkdir /r/subpath/inner; mount --bind /r/src /r/subpath/inner; exec 3</r/subpath/inner/data`)
 		h.WantFailures(t, cleanup.SafeRemoveAll(t.Context(), "/r"), "/r/src", "/r/subpath")
 		h.WantFiles(t, "/r/src/data")
 		h.Must(t, cleanup.SafeRemoveAll(t.Context(), "/r", cleanup.WithUnmount(mount.Detach(mount.AsFallback))))
@@ -217,7 +231,7 @@ func TestContainersThatLoseNothingStopNothing(t *testing.T) {
 		overlay(t, "/run/merged", "lowerdir=/k/pod/image,upperdir=/k/pod/upper,workdir=/k/pod/work")
 		h.Container(t, "/agent", "exec 3</host/run/merged/f 4</host/k/pod/subpath/f", "/:/host")
 		h.Container(t, "/parent", "cd /pods", "/k:/pods")
-		h.Container(t, "/file", "exec 3>>/etc/hosts", "/k/pod/hosts:/etc/hosts")
+		h.Container(t, "/file", "exec 3>>/etc/hosts", "/k/pod/hosts:/etc/hosts", "/k/pod/hosts:/k/pod/hosts")
 		h.Must(t, unix.Unmount("/run/merged", 0))
 		plan, err := cleanup.Preview(t.Context(), "/k/pod")
 		h.Must(t, errors.Join(append(plan.Refused, err)...))

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"os/exec"
 	"strings"
@@ -83,6 +84,7 @@ func TestProcessThatCannotBeInspectedMayBeAUser(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			h.Run(t, func(t *testing.T) {
 				h.Build(t, "dir /k/pod/v")
+				buildCrowd(t)
 				kubelet, stop := h.Namespace(t, kubeletsOwn)
 				h.WantText(t, withoutPtrace(t, name), unix.EBUSY.Error(), "CAP_SYS_PTRACE", `"sleep"`, "pass Detach")
 				h.In(t, kubelet, func() { h.WantMounts(t, "/k", "/k/pod/v") })
@@ -250,9 +252,12 @@ func TestMountThatArrivesElsewhereDuringTheRemovalIsNotDetached(t *testing.T) {
 	})
 }
 
+// buildCrowd makes the table long. A process that inherited a file of the machine would have its whole
+// table read, because no table on this host lists that file's mount.
 func buildCrowd(t *testing.T) {
 	t.Helper()
-	for i := range 1000 {
+	h.Must(t, unix.CloseRange(3, math.MaxInt32, unix.CLOSE_RANGE_CLOEXEC))
+	for i := range 600 {
 		h.Build(t, fmt.Sprint("tmpfs /crowd/", i))
 	}
 }

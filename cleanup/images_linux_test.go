@@ -76,6 +76,14 @@ var imageUses = map[string]func(t *testing.T) (named string, release func()){
 		detach()
 		return "mount /live", func() { h.Must(t, unix.Unmount("/live", 0)) }
 	},
+	"mounted in a service's namespace, and idle": func(t *testing.T) (string, func()) {
+		makeImage(t, "ext4", image)
+		device, detach := h.Loop(t, image)
+		service, stop := h.Namespace(t, "mount --make-rslave /")
+		h.In(t, service, func() { mountDevice(t, device, "ext4", "/live") })
+		detach()
+		return "mount /live in namespace", stop
+	},
 	"a loop device on a loop device": func(t *testing.T) (string, func()) {
 		makeImage(t, "ext4", image)
 		lower, detachLower := h.Loop(t, image)

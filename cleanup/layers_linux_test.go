@@ -159,9 +159,23 @@ func TestNodeInAContainerDeletesItsOwnUnusedSnapshot(t *testing.T) {
 func TestKernelsAnswerReplacesAWrongGuessAsRoot(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.NeedRoot(t, "fanotify")
-		h.Build(t, "file /theirs/1/data", "file /theirs/2/data", "file /ours/1/junk")
+		h.Build(t, "file /theirs/1/data", "file /theirs/2/data", "file /ours/2/junk")
 		overlayFrom(t, "/theirs", "/live", "lowerdir=1:2")
 		h.Must(t, cleanup.Teardown(t.Context(), "/ours"))
+	})
+}
+
+// While a descriptor that has listed the overlay is open, the kernel reads no layer for the next listing.
+func TestOverlayThatNamesNoLayerDisprovesNone(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "file /store/1/data", "file /lower/other")
+		overlay(t, "/live", "lowerdir=/lower:/store/1")
+		top, err := os.Open("/live")
+		h.Must(t, err)
+		defer top.Close()
+		_, err = top.Readdirnames(1)
+		h.Must(t, err)
+		h.WantFailures(t, cleanup.SafeRemoveAll(t.Context(), "/store"), "/store/1")
 	})
 }
 
