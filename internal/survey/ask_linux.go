@@ -40,6 +40,8 @@ func (r *removal) askOverlays(overlays []*overlay) (watched map[uint64]bool) {
 		watched = r.watchRoots(watch)
 	}
 	canList := slices.Contains(slices.Collect(maps.Values(watched)), true)
+	hasServer := false
+	s.eachMount(func(_ *view, n *mounttree.Node) { hasServer = hasServer || n.IsNetwork() })
 	var steps []worker.Step
 	for _, o := range overlays {
 		tops := o.visibleTops()
@@ -47,17 +49,15 @@ func (r *removal) askOverlays(overlays []*overlay) (watched map[uint64]bool) {
 			steps = append(steps, s.step("birth time", tops, o.askBirthTime))
 		}
 		if len(tops) > 0 && canList {
-			steps = append(steps, s.step("layers", tops, func(pathFD int) error { return o.askLayers(pathFD, watch) }))
+			steps = append(steps, s.step("layers", tops, func(pathFD int) error { return o.askLayers(pathFD, watch, hasServer) }))
 		}
 	}
 	// A layer on a hung server must not hold up every deletion on the machine. But an overlay that gives
 	// no answer goes by its paths alone, so give up early only where there is a server that could hang.
-	patience := max(s.task.StallTimeout(), time.Second)
-	s.eachMount(func(_ *view, n *mounttree.Node) {
-		if n.IsNetwork() {
-			patience = time.Second
-		}
-	})
+	patience := time.Second
+	if !hasServer {
+		patience = max(patience, s.task.StallTimeout())
+	}
 	s.runSteps(steps, patience)
 	return watched
 }
@@ -133,11 +133,14 @@ func (o *overlay) askBirthTime(pathFD int) error {
 }
 
 // askLayers sets o.answer.layers, and closes pathFD.
-func (o *overlay) askLayers(pathFD int, watch *sys.LayerWatch) error {
-	// List through a clone of the mount, so that a read which blocks does not keep the mount busy.
-	if clone, err := sys.CloneMount(pathFD); err == nil {
-		sys.Close(pathFD)
-		pathFD = clone
+func (o *overlay) askLayers(pathFD int, watch *sys.LayerWatch, mayBlock bool) error {
+	// List through a clone of the mount, so that a read which blocks does not keep the mount busy. That
+	// is not done always, because the end of a clone makes every processor pass a grace period.
+	if mayBlock {
+		if clone, err := sys.CloneMount(pathFD); err == nil {
+			sys.Close(pathFD)
+			pathFD = clone
+		}
 	}
 	defer sys.Close(pathFD)
 	layers, err := watch.LayersOf(pathFD)

@@ -112,7 +112,7 @@ func (r *removal) overlaysToCheck() (overlays []*overlay) {
 
 // guessLayers sets o.guesses. It reports whether every layer plainly lies outside the roots.
 func (r *removal) guessLayers(o *overlay) (plain bool) {
-	isFound := make([]bool, len(o.layers))
+	located := make([][]*file, len(o.layers))
 	for _, v := range r.viewsThatMayHaveMounted(o) {
 		var near []string
 		var top *file
@@ -131,11 +131,15 @@ func (r *removal) guessLayers(o *overlay) (plain bool) {
 					o.guesses = append(o.guesses, guess{b, l, v, top})
 				}
 				o.mayChange = o.mayChange || r.passesMountOnEntry(f)
-				isFound[i] = isFound[i] || path.IsAbs(l.path) && r.looksLike(f, l)
+				located[i] = append(located[i], f)
 			}
 		}
 	}
-	return len(o.guesses) == 0 && !slices.Contains(isFound, false)
+	plain = len(o.guesses) == 0
+	for i, l := range o.layers {
+		plain = plain && path.IsAbs(l.path) && slices.ContainsFunc(located[i], func(f *file) bool { return r.looksLike(f, l) })
+	}
+	return plain
 }
 
 // viewsThatMayHaveMounted returns the views in which o's paths may have been given. A container may
