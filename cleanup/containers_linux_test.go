@@ -3,7 +3,9 @@ package cleanup_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
+	"sync"
 	"testing"
 
 	"go.uber.org/multierr"
@@ -249,5 +251,41 @@ func TestHostsCopyThatTheUnmountTakesStopsNothing(t *testing.T) {
 		h.WantMounts(t, "/data", "/data")
 		h.In(t, driver, func() { h.Must(t, cleanup.Teardown(t.Context(), "/r")) })
 		h.WantGone(t, "/r")
+	})
+}
+
+func TestCallsThatShareASurveyEachGetTheirOwnAnswer(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		pods := 6 + scaled(60)
+		pod := func(i int) string { return fmt.Sprint("/k/", i) }
+		h.Build(t, "file /lower/data")
+		for i := range pods {
+			h.Build(t, "file "+pod(i)+"/used/data", "tmpfs "+pod(i)+"/v")
+			switch i % 3 {
+			case 1:
+				h.Container(t, fmt.Sprint("/rootfs/", i), "", pod(i)+"/used:/data")
+			case 2:
+				overlay(t, fmt.Sprint("/live/", i), "lowerdir=/lower:"+pod(i)+"/used")
+			}
+		}
+		errs := make([]error, 2*pods)
+		var calls sync.WaitGroup
+		for i := range errs {
+			calls.Add(1)
+			go func() {
+				defer calls.Done()
+				errs[i] = cleanup.Teardown(t.Context(), pod(i%pods))
+			}()
+		}
+		calls.Wait()
+		for i, err := range errs {
+			if i%pods%3 == 0 {
+				h.Must(t, err)
+				h.WantGone(t, pod(i%pods))
+			} else {
+				h.WantFailures(t, err, pod(i%pods)+"/used")
+				h.WantFiles(t, pod(i%pods)+"/used/data")
+			}
+		}
 	})
 }

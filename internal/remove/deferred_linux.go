@@ -79,7 +79,7 @@ func (r *removal) runOnDeferred(t *worker.Task, points []mounttree.DeferredMount
 			if t.Ctx.Err() != nil {
 				return t.Ctx.Err()
 			}
-			if unlessMissing(err) != nil { // If the parent is missing, it has been removed with the mount point.
+			if unlessMissing(err) != nil { // ENOENT means that the mounts, or the parent directory, have gone.
 				removals[point.Path].addFailure(point.Path, err)
 			}
 		}
@@ -112,10 +112,13 @@ func (d *detacher) checkFromOutside(pool *worker.Pool, point mounttree.DeferredM
 		// Deleting the mount point detaches every mount on it. Time has passed since package cleanup
 		// checked those mounts and looked for their users, so refuse if a new mount has arrived there.
 		isNew := func(n *mounttree.Node) bool { return !point.Detaches(n.Mount) }
-		if err == nil && slices.ContainsFunc(d.table.MountsOn(point.Dentry), isNew) {
+		switch mounts := d.table.MountsOn(point.Dentry); {
+		case err != nil:
+		case len(mounts) == 0: // The entry is left to the removal of the root.
+			err = unix.ENOENT
+		case slices.ContainsFunc(mounts, isNew):
 			err = errNewMount
-		}
-		if err == nil {
+		default:
 			parentID, err = d.identifyParent(point.Path)
 		}
 		result <- err
