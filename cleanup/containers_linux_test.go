@@ -289,3 +289,14 @@ func TestCallsThatShareASurveyEachGetTheirOwnAnswer(t *testing.T) {
 		}
 	})
 }
+
+func TestVolumeThatIsAlsoAnInnerRootIsStillInTheOuterOne(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "file /k/scratch/data")
+		pod, stop := h.Container(t, "/rootfs", "", "/k/scratch:/data")
+		targets := []cleanup.Target{{Path: "/k"}, {Path: "/k/scratch"}}
+		wantStoredIn(t, cleanup.TeardownAll(t.Context(), targets), pod, "/k/scratch")
+		stop()
+		h.Must(t, cleanup.TeardownAll(t.Context(), targets))
+	})
+}

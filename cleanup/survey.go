@@ -119,7 +119,10 @@ func (c *call) survey(request survey.Request, job *unmount.Job) *survey.Report {
 	for _, t := range c.targets {
 		// A root has no mount ID if it is missing. Nothing is deleted on a mount that is to be unmounted.
 		id := t.removal.Root.MountID
-		if id != 0 && (job == nil || job.Tree.Table.Node(id) == nil || !job.Tree.Table.Node(id).ToUnmount()) {
+		toUnmount := job != nil && job.Tree.Table.Node(id) != nil && job.Tree.Table.Node(id).ToUnmount()
+		// A bind of an inner root is no bind of a whole root if an outer root deletes that directory too.
+		isCovered := t.removedByOuter && t.outer.removal.Root.MountID == id
+		if id != 0 && !toUnmount && !isCovered {
 			request.Roots = append(request.Roots, survey.Root{Path: t.path(), MountID: id})
 		}
 	}
