@@ -1,6 +1,7 @@
 package cleanup_test
 
 import (
+	"context"
 	"errors"
 	"os"
 	"testing"
@@ -149,5 +150,16 @@ func TestCopyOfAnImageIsNoImageAsRoot(t *testing.T) {
 		attachInAContainer(t, "/volumes:/data", "/data/pvc.img")
 		h.Write(t, image)
 		h.Must(t, errors.Join(os.Truncate(image, 128<<20), cleanup.Teardown(t.Context(), "/r")))
+	})
+}
+
+func TestSearchForAnImageLetsAReplacedRootStopNoOtherUnmountAsRoot(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		makeImage(t, "ext4", "/volumes/pvc.img")
+		attachInAContainer(t, "/volumes:/data", "/data/pvc.img")
+		h.Build(t, "tmpfs /a/v", "file /b/junk")
+		replace := cleanup.Guard(func(context.Context) error { return errors.Join(os.Rename("/b", "/moved"), os.Mkdir("/b", 0o755)) })
+		h.WantFailures(t, cleanup.TeardownAll(t.Context(), []cleanup.Target{{Path: "/a"}, {Path: "/b"}}, replace), "/b")
+		h.WantMounts(t, "/a")
 	})
 }

@@ -108,7 +108,7 @@ func List(ctx context.Context, pool *worker.Pool, root rootpath.Root, visit func
 	if err == nil && fault.IsAny(failed, syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.EIO) {
 		return failed
 	}
-	if errors.Is(err, fault.ErrMountBoundary) { // The root is hidden by a mount.
+	if fault.IsAny(err, fault.ErrMountBoundary, rootpath.ErrReplaced) { // A removal would not enter this root either.
 		return nil
 	}
 	return err
