@@ -30,7 +30,8 @@ func (c *call) removeDeferred() {
 	}
 	points := map[*target][]mounttree.DeferredMountPoint{}
 	for _, point := range c.deferred {
-		points[c.targetToRemove(point)] = append(points[c.targetToRemove(point)], point)
+		t := c.targetToRemove(point)
+		points[t] = append(points[t], point)
 	}
 	byPath := func(a, b *target) int { return cmp.Compare(a.path(), b.path()) }
 	for _, t := range slices.SortedFunc(maps.Keys(points), byPath) {

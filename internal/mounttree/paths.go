@@ -33,6 +33,14 @@ func Split(path string) (dir, name string) {
 	return path[:max(slash, 1)], path[slash+1:]
 }
 
+// CommonDir returns the innermost path that is at or above both of two clean absolute paths.
+func CommonDir(a, b string) string {
+	for !Within(b, a) {
+		a, _ = Split(a)
+	}
+	return a
+}
+
 // Upward yields a clean path and then each directory above it, ending with "/". A string that is not
 // an absolute path is yielded alone. An example is "net:[1]", the FSRoot of a bound namespace file.
 func Upward(path string) iter.Seq[string] {

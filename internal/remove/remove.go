@@ -129,9 +129,7 @@ func RunOnDeferred(
 	removals := map[string]*removal{}
 	for _, point := range points {
 		removals[point.Path] = &removal{request: request, pool: pool, isDeferred: true}
-		for !mounttree.Within(point.Path, dir) {
-			dir, _ = mounttree.Split(dir)
-		}
+		dir = mounttree.CommonDir(dir, point.Path)
 	}
 	whole := &removal{request: request, pool: pool, isDeferred: true}
 	work := worker.Work{Name: "remove", Mount: mounttree.Mount{Path: dir}}

@@ -132,9 +132,7 @@ func (j *Job) list(depth kernel.Depth, after func(*worker.Task) error) (*mounttr
 		scope.NeedTable = scope.NeedTable || t.NeedTable
 		modes.Detach = modes.Detach || t.allowedModes().Detach
 		modes.Force = modes.Force || t.allowedModes().Force
-		for !mounttree.Within(t.Root.Path, commonDir) {
-			commonDir, _ = mounttree.Split(commonDir)
-		}
+		commonDir = mounttree.CommonDir(commonDir, t.Root.Path)
 	}
 
 	var listing kernel.Listing
