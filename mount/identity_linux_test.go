@@ -60,7 +60,7 @@ func TestUniqueIDsAreTheKernelsWhileMountsChange(t *testing.T) {
 				listed, err := mount.List(t.Context(), "/r")
 				h.Must(t, err)
 				for _, m := range listed {
-					if want, _ := sys.UniqueMountID(unix.AT_FDCWD, m.Path); m.UniqueID != want || (want != 0) != hasUniqueIDs(kernel) {
+					if want, _ := sys.UniqueMountID(sys.Cwd, m.Path); m.UniqueID != want || (want != 0) != hasUniqueIDs(kernel) {
 						t.Fatalf("got %+v, want %d", m, want)
 					}
 				}

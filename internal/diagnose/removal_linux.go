@@ -24,12 +24,12 @@ type Entry struct {
 	FSType string // the type of the filesystem that contains the root
 	Path   string // the entry's path
 	// ParentFD is a descriptor of the entry's parent directory.
-	ParentFD int
+	ParentFD sys.FD
 	// InTree reports whether the parent directory is the root or lies below the root. It is false if
 	// the entry is the root itself.
 	InTree bool
 	// OpenPath returns a new O_PATH descriptor of the entry.
-	OpenPath func() (int, error)
+	OpenPath func() (sys.FD, error)
 	// Snapshot is the path of the read-only btrfs subvolume that contains the entry, if that subvolume
 	// is at or below the root. Otherwise it is "".
 	Snapshot string
@@ -71,7 +71,7 @@ func (e Entry) whyReadOnly() (place string, cause error) {
 	const isSnapshot = "it is a read-only btrfs snapshot or subvolume"
 	// If btrfs returns EROFS although it is mounted read-write, the subvolume is read-only.
 	var fs unix.Statfs_t
-	isWritableBtrfs := e.FSType == "btrfs" && unix.Fstatfs(e.ParentFD, &fs) == nil && fs.Flags&unix.ST_RDONLY == 0
+	isWritableBtrfs := e.FSType == "btrfs" && unix.Fstatfs(e.ParentFD.Int(), &fs) == nil && fs.Flags&unix.ST_RDONLY == 0
 	switch {
 	case !isWritableBtrfs: // the whole filesystem is read-only; see below
 	case e.Snapshot == "":
@@ -127,7 +127,7 @@ const orInUserNamespace = "; if it is a subordinate ID (/etc/subuid), as in a ro
 // name is what the error text calls fd: "it" or "its directory". access is the permission that the
 // removal needs on fd if fd is a directory, as a mask of R_OK, W_OK and X_OK. inTree says that fd is
 // at or below the root; Unlock changes nothing outside the root.
-func (e Entry) denialByFlagsOrMode(fd int, name string, access uint32, inTree bool, err error) error {
+func (e Entry) denialByFlagsOrMode(fd sys.FD, name string, access uint32, inTree bool, err error) error {
 	st, _ := sys.Stat(fd) // if Stat fails, st is zero and no case below returns an explanation
 	isDir := st.Mode&unix.S_IFMT == unix.S_IFDIR
 	isOurs := int(st.Uid) == os.Geteuid()
@@ -147,7 +147,7 @@ func (e Entry) denialByFlagsOrMode(fd int, name string, access uint32, inTree bo
 	case isOurs && ownerPermissions&access != access:
 		return fault.Because(err, fmt.Sprintf("%s has mode %03o", name, st.Mode&0o777),
 			e.unlockOr("change that with chmod u+rwx", inTree))
-	case !isOurs && unix.Faccessat(fd, ".", access, 0) == unix.EACCES && !e.Task.Namespace.Capable(unix.CAP_DAC_OVERRIDE):
+	case !isOurs && unix.Faccessat(fd.Int(), ".", access, 0) == unix.EACCES && !e.Task.Namespace.Capable(unix.CAP_DAC_OVERRIDE):
 		return fault.Because(err, fmt.Sprintf("%s belongs to user %d", name, st.Uid),
 			"run as that user, or as root with CAP_DAC_OVERRIDE"+orInUserNamespace)
 	}
@@ -172,7 +172,7 @@ func (e Entry) denialByEntry(err error) error {
 	if openErr != nil {
 		return nil
 	}
-	defer sys.Close(pathFD)
+	defer pathFD.Close()
 	// A directory has to be listed before it can be emptied, which needs read and search permission.
 	if cause := e.denialByFlagsOrMode(pathFD, "it", unix.R_OK|unix.X_OK, true, err); cause != nil || err != unix.EPERM {
 		return cause

@@ -37,7 +37,7 @@ func CheckPath(t *worker.Task, m mounttree.Mount) error {
 	if err != nil {
 		return err
 	}
-	defer sys.Close(dir)
+	defer dir.Close()
 	return g.checkName(dir, name)
 }
 
@@ -49,9 +49,9 @@ func PingServer(t *worker.Task, m mounttree.Mount) error {
 	if err != nil {
 		return err
 	}
-	defer sys.Close(fd)
+	defer fd.Close()
 	t.NoteProgress()
-	return sys.Retry(func() error { return unix.Fstatfs(fd, new(unix.Statfs_t)) })
+	return sys.Retry(func() error { return unix.Fstatfs(fd.Int(), new(unix.Statfs_t)) })
 }
 
 // openParent opens the directory that contains the mount point, following no symlink. It returns an
@@ -60,11 +60,11 @@ func PingServer(t *worker.Task, m mounttree.Mount) error {
 // UMOUNT_NOFOLLOW protects only the last element of a path. Suppose that /pod/vol/sub is a mount,
 // and a mount made later on /pod contains a symlink vol -> /host. Then umount2("/pod/vol/sub") would
 // unmount /host/sub.
-func (g target) openParent() (dir int, name string, err error) {
+func (g target) openParent() (dir sys.FD, name string, err error) {
 	if g.mount.Path == "/" {
 		// Instead of unmounting the caller's "/", umount2 remounts it read-only and reports success
 		// (do_umount in fs/namespace.c).
-		return -1, "", fault.Invalid("the root directory is never touched")
+		return sys.FD{}, "", fault.Invalid("the root directory is never touched")
 	}
 	dir, name, err = sys.OpenPathParent(g.mount.Path)
 	g.task.NoteProgress()
@@ -73,28 +73,28 @@ func (g target) openParent() (dir int, name string, err error) {
 
 // openMountRoot returns an O_PATH descriptor of the mount's root directory, after checking that the
 // descriptor is on the listed mount. The mount is busy until the descriptor is closed.
-func (g target) openMountRoot() (int, error) {
+func (g target) openMountRoot() (sys.FD, error) {
 	dir, name, err := g.openParent()
 	if err != nil {
-		return -1, err
+		return sys.FD{}, err
 	}
-	defer sys.Close(dir)
+	defer dir.Close()
 	fd, err := sys.OpenPath(dir, name)
 	if sys.IsUnopenableMountRoot(dir, err) {
-		return -1, fault.Wrap(err, errUnopenableMountRoot)
+		return sys.FD{}, fault.Wrap(err, errUnopenableMountRoot)
 	} else if err != nil {
-		return -1, wrongMountIfPathGone(err)
+		return sys.FD{}, wrongMountIfPathGone(err)
 	}
 	if err := g.checkFD(fd); err != nil {
-		sys.Close(fd)
-		return -1, err
+		fd.Close()
+		return sys.FD{}, err
 	}
 	return fd, nil
 }
 
 // checkName returns nil if name in dir leads to the listed mount, and errWrongMount if it leads to
 // another mount or to none. The lookup clears the MNT_EXPIRE mark of the mount that it reaches.
-func (g target) checkName(dir int, name string) error {
+func (g target) checkName(dir sys.FD, name string) error {
 	m := g.mount
 	// Try the fast check first, which is a single statx call. If statx gives no mount ID, as on an
 	// old kernel or a shut-down XFS, open the name and check the descriptor.
@@ -118,13 +118,13 @@ func (g target) checkName(dir int, name string) error {
 	} else if err != nil {
 		return wrongMountIfPathGone(err)
 	}
-	defer sys.Close(fd)
+	defer fd.Close()
 	return g.checkFD(fd)
 }
 
 // checkFD returns nil if fd is on the listed mount, and errWrongMount if fd is on another mount. It
 // works even if the mount's filesystem is dead.
-func (g target) checkFD(fd int) error {
+func (g target) checkFD(fd sys.FD) error {
 	m := g.mount
 	if id, err := g.task.Namespace.MountID(fd); err != nil || id != m.ID {
 		return cmp.Or(err, errWrongMount)
@@ -162,7 +162,7 @@ func (g target) checkStillMounted() error {
 
 // checkDevice returns errWrongMount if fd is on another device than the listed mount. The check
 // passes where device numbers cannot be compared.
-func (g target) checkDevice(fd int) error {
+func (g target) checkDevice(fd sys.FD) error {
 	if !g.hasComparableDevice() {
 		return nil
 	}
@@ -190,7 +190,7 @@ func (g target) hasComparableDevice() bool {
 // checkByTable reads the mount table, and returns errWrongMount unless the listed mount is the top
 // mount at its path. dir is the descriptor from openParent. checkByTable does not touch the mount,
 // so it cannot block on the mount and does not clear the mount's MNT_EXPIRE mark.
-func (g target) checkByTable(dir int) error {
+func (g target) checkByTable(dir sys.FD) error {
 	m := g.mount
 	mounts, err := Table(g.task, map[string]bool{m.Path: true})
 	if err != nil {

@@ -21,11 +21,11 @@ import (
 func CheckDeviceUnused(t *worker.Task, path string) (name string, err error) {
 	// Check the file's type through an O_PATH descriptor first. Really opening another kind of
 	// device, such as a tape or a watchdog, can have side effects.
-	pathFD, err := sys.Open(unix.AT_FDCWD, path, unix.O_PATH)
+	pathFD, err := sys.Open(sys.Cwd, path, unix.O_PATH)
 	if err != nil {
 		return "", err
 	}
-	defer sys.Close(pathFD)
+	defer pathFD.Close()
 	st, err := sys.Stat(pathFD)
 	if err != nil || st.Mode&unix.S_IFMT != unix.S_IFBLK {
 		return "", cmp.Or(err, fault.Invalid("it is not a block device"))
@@ -37,10 +37,10 @@ func CheckDeviceUnused(t *worker.Task, path string) (name string, err error) {
 		path = procPath
 	}
 	t.NoteProgress()
-	device, err := sys.Open(unix.AT_FDCWD, path, unix.O_RDONLY|unix.O_EXCL|unix.O_NONBLOCK)
+	device, err := sys.Open(sys.Cwd, path, unix.O_RDONLY|unix.O_EXCL|unix.O_NONBLOCK)
 	if err != nil {
 		return name, err
 	}
-	sys.Close(device)
+	device.Close()
 	return name, nil
 }

@@ -134,6 +134,6 @@ func hidesNoMount(m mounttree.Mount) bool {
 	if err != nil {
 		return false
 	}
-	defer sys.Close(dir)
+	defer dir.Close()
 	return sys.HidesNoMount(dir, name)
 }

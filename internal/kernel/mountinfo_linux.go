@@ -11,8 +11,6 @@ import (
 	"strings"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
@@ -49,7 +47,7 @@ const (
 //
 // The kernel takes three times as long to produce the text as parse takes to parse it. So once the
 // table has turned out to be long, a second goroutine parses each chunk while the next is read.
-func (p *parser) parse(t *worker.Task, fd int) ([]mounttree.Mount, error) {
+func (p *parser) parse(t *worker.Task, fd sys.FD) ([]mounttree.Mount, error) {
 	var parsing sync.WaitGroup
 	var buffer []byte
 	var atEnd bool
@@ -91,14 +89,14 @@ func (p *parser) parse(t *worker.Task, fd int) ([]mounttree.Mount, error) {
 // readMore reads one page at a time, and stops as soon as the task is abandoned. Reading the whole
 // table can take over a minute, because the kernel's time grows with the square of the number of
 // mounts that are stacked on one mount point.
-func readMore(t *worker.Task, fd int, buffer []byte, size int) (_ []byte, atEnd bool, err error) {
+func readMore(t *worker.Task, fd sys.FD, buffer []byte, size int) (_ []byte, atEnd bool, err error) {
 	wanted := len(buffer) + size
 	for len(buffer) < wanted && !atEnd && err == nil {
 		buffer = slices.Grow(buffer, os.Getpagesize())
 		page := buffer[len(buffer):][:os.Getpagesize()]
 		var n int
-		n, err = sys.RetryInt(func() (int, error) { return unix.Read(fd, page) })
-		buffer = buffer[:len(buffer)+max(n, 0)]
+		n, err = sys.Read(fd, page)
+		buffer = buffer[:len(buffer)+n]
 		atEnd = n == 0
 		t.NoteProgress()
 		err = cmp.Or(err, t.Ctx.Err())

@@ -66,7 +66,7 @@ func readUntilAgreed(read func() ([]mounttree.Mount, bool, error), roots map[str
 // readTableOnce reads p's mountinfo file once. changed reports whether any mount in
 // the namespace was mounted, unmounted or moved during the read.
 func readTableOnce(t *worker.Task, p parser) (mounts []mounttree.Mount, changed bool, err error) {
-	var fd int
+	var fd sys.FD
 	if p.dir == "" {
 		fd, err = t.Namespace.OpenThreadFile("mountinfo", unix.O_RDONLY)
 	} else {
@@ -75,11 +75,11 @@ func readTableOnce(t *worker.Task, p parser) (mounts []mounttree.Mount, changed 
 	if err != nil {
 		return nil, false, err
 	}
-	defer sys.Close(fd)
+	defer fd.Close()
 	if mounts, err = p.parse(t, fd); err != nil {
 		return nil, false, err
 	}
-	changed = sys.Watch(fd).Changed()
+	changed = (sys.Watch{FD: fd}).Changed()
 	if changed {
 		mounts = dropReusedIDs(mounts)
 	}
@@ -112,7 +112,7 @@ func dropReusedIDs(mounts []mounttree.Mount) []mounttree.Mount {
 //
 // FSType tries statmount, then the mount table, and statfs only as a last resort, because statfs
 // blocks on a network mount whose server is hung.
-func FSType(t *worker.Task, fd int) (string, error) {
+func FSType(t *worker.Task, fd sys.FD) (string, error) {
 	if m, ok := t.Namespace.StatMount(fd); ok {
 		return m.FSType, nil
 	}
@@ -136,9 +136,9 @@ func FSType(t *worker.Task, fd int) (string, error) {
 //
 // typeByMagic knows network and cluster filesystems, kernel interfaces such as proc, and btrfs. For
 // any other filesystem it returns "". That includes devtmpfs, which has the same number as tmpfs.
-func typeByMagic(fd int) (string, error) {
+func typeByMagic(fd sys.FD) (string, error) {
 	var fs unix.Statfs_t
-	if err := sys.Retry(func() error { return unix.Fstatfs(fd, &fs) }); err != nil {
+	if err := sys.Retry(func() error { return unix.Fstatfs(fd.Int(), &fs) }); err != nil {
 		return "", err
 	}
 	return map[uint32]string{

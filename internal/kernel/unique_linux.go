@@ -124,7 +124,7 @@ func (l *Listing) identifyByPath(t *worker.Task, watch sys.Watch, roots map[stri
 	}
 	// Stop if statx gives no unique IDs on this kernel. Any descriptor will do for that test, so use
 	// the watch's open mountinfo file.
-	if unique, err := sys.UniqueMountID(int(watch), ""); unique == 0 {
+	if unique, err := sys.UniqueMountID(watch.FD, ""); unique == 0 {
 		return err
 	}
 	// A listed mount that no path leads to keeps the unique ID 0, which means "unknown".
@@ -176,7 +176,7 @@ func idsAt(path string) (id, unique uint64, err error) {
 	if err != nil {
 		return 0, 0, err
 	}
-	defer sys.Close(fd)
+	defer fd.Close()
 	identity, _ := sys.StatxIdentity(fd, "")
 	unique, err = sys.UniqueMountID(fd, "")
 	return identity.MountID, unique, err

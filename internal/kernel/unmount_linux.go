@@ -157,7 +157,7 @@ func (u unmount) tryByName() error {
 	if err != nil {
 		return err
 	}
-	defer sys.Close(dir)
+	defer dir.Close()
 	// umount2 takes no descriptor, so name the mount as /proc/self/fd/<dir>/<name>.
 	parent, err := u.target.task.Namespace.ProcFDPath(dir)
 	if err != nil {
@@ -193,7 +193,7 @@ func (u unmount) tryByName() error {
 // If the listed mount is unmounted between the check and the mark, the mark is set on the mount
 // underneath or on a new mount. A second check would clear the mark, so the confirmation is that no
 // mount in the namespace changed between the check and the mark.
-func (u unmount) checkAndMark(dir int, name, path string) (flags int, unmounted bool, err error) {
+func (u unmount) checkAndMark(dir sys.FD, name, path string) (flags int, unmounted bool, err error) {
 	watch, err := u.target.task.Namespace.Watch()
 	if err != nil {
 		return 0, false, err
@@ -273,7 +273,7 @@ func (u unmount) detachByFD() error {
 	if err != nil {
 		return err
 	}
-	defer sys.Close(fd)
+	defer fd.Close()
 	if err := u.target.makeRslave(fd); err != nil {
 		// A sandbox may forbid mount(2) but allow umount2. Go on without make-rslave in that case,
 		// unless the mount is shared.
@@ -299,13 +299,13 @@ func MakeRslave(t *worker.Task, m mounttree.Mount) error {
 	if err != nil {
 		return err
 	}
-	defer sys.Close(fd)
+	defer fd.Close()
 	return explainDenial(t, g.makeRslave(fd), false)
 }
 
 // makeRslave makes the mount whose root directory is open as fd a recursive slave, unless the task
 // has been abandoned. Naming the mount by its descriptor ensures that the checked mount is changed.
-func (g target) makeRslave(fd int) error {
+func (g target) makeRslave(fd sys.FD) error {
 	path, err := g.task.Namespace.ProcFDPath(fd)
 	if err = cmp.Or(err, g.task.Ctx.Err()); err != nil {
 		return err

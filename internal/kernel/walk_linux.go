@@ -39,7 +39,7 @@ func walkRoot(t *worker.Task, root string, keepRoot bool) (mounts []mounttree.Mo
 	if err != nil {
 		return nil, false
 	}
-	defer sys.Close(dir)
+	defer dir.Close()
 	containing, hasStatmount := t.Namespace.StatMount(dir)
 	if !hasStatmount {
 		containing.FSType, err = FSType(t, dir)
@@ -78,13 +78,13 @@ type rootWalk struct {
 
 func (w *rootWalk) close() {
 	for _, d := range w.dirs {
-		sys.Close(d.fd)
+		d.fd.Close()
 	}
 }
 
 // visit records the mount on name in dir, or walks name if name is a directory with no mount on it.
 // It returns false if the walk must give up.
-func (w *rootWalk) visit(dir int, name string, mayBeDir bool) bool {
+func (w *rootWalk) visit(dir sys.FD, name string, mayBeDir bool) bool {
 	pathFD, err := sys.OpenPathIfNotMountPoint(dir, name)
 	switch {
 	case err == unix.EXDEV: // A mount is visible on this entry.
@@ -95,7 +95,7 @@ func (w *rootWalk) visit(dir int, name string, mayBeDir bool) bool {
 		// mount point by another path or in another namespace.
 		return err == unix.ENOENT && w.entries == 0
 	}
-	defer sys.Close(pathFD)
+	defer pathFD.Close()
 	if !mayBeDir {
 		return true
 	}
@@ -111,12 +111,12 @@ func (w *rootWalk) visit(dir int, name string, mayBeDir bool) bool {
 // addMount records the mount that is visible on name in dir. It returns false if the walk must give
 // up, because statmount cannot describe the mount or because the mount is a network or FUSE mount.
 // Unmounting such a mount may block, and the unmount loop needs the mount table to handle that.
-func (w *rootWalk) addMount(dir int, name string) bool {
+func (w *rootWalk) addMount(dir sys.FD, name string) bool {
 	fd, err := sys.OpenPath(dir, name)
 	if err != nil {
 		return false
 	}
-	defer sys.Close(fd)
+	defer fd.Close()
 	m, ok := w.namespace.StatMount(fd)
 	w.mounts = append(w.mounts, m)
 	return ok && !m.IsNetwork()
@@ -124,7 +124,7 @@ func (w *rootWalk) addMount(dir int, name string) bool {
 
 // visitEntries visits every entry of dir, and returns false if the walk must give up. It reads all
 // the names before it visits any, so that a directory with too many entries ends the walk early.
-func (w *rootWalk) visitEntries(dir int) bool {
+func (w *rootWalk) visitEntries(dir sys.FD) bool {
 	var entries []sys.DirEntry
 	err := sys.ReadDir(dir, w.buffer[:], func(entry sys.DirEntry) bool {
 		entries = append(entries, entry)
@@ -144,7 +144,7 @@ func (w *rootWalk) visitEntries(dir int) bool {
 
 // A walkedDir is an open directory, with the ctime that it had before the walk read its entries.
 type walkedDir struct {
-	fd    int
+	fd    sys.FD
 	ctime unix.Timespec
 }
 

@@ -80,9 +80,9 @@ func openNamespace(ctx context.Context, path string) (*os.File, error) {
 	var file *os.File
 	err = worker.RunWithoutPool(ctx, worker.Work{Name: "open " + path}, func(*worker.Task) error {
 		// The flags make the open harmless if path names a FIFO or a terminal by mistake.
-		fd, err := sys.Open(unix.AT_FDCWD, path, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY)
+		fd, err := sys.Open(sys.Cwd, path, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY)
 		if err == nil {
-			file = os.NewFile(uintptr(fd), path)
+			file = os.NewFile(uintptr(fd.Int()), path)
 		}
 		return err
 	})

@@ -28,8 +28,8 @@ const (
 // A shortcut is an ancestor of the current directory that the walker keeps open, in order to open the
 // directories below that ancestor by a short relative path.
 type shortcut struct {
-	fd      int // an O_PATH descriptor of the ancestor
-	pathLen int // walker.path[:pathLen] is the ancestor's path
+	fd      sys.FD // an O_PATH descriptor of the ancestor
+	pathLen int    // walker.path[:pathLen] is the ancestor's path
 }
 
 // reopenParent reopens the parent of the current directory, and reports whether that succeeded. It
@@ -42,12 +42,12 @@ func (w *walker) reopenParent() bool {
 		return false
 	}
 	if id, err := sys.FileAt(fd, ""); err != nil || id != parent.id {
-		sys.Close(fd)
+		fd.Close()
 		return false
 	}
 	// Continue reading where the walker left off. On some filesystems deleting entries shifts the
 	// offsets, so this seek skips entries. The next round removes the entries that were skipped.
-	if _, err := unix.Seek(fd, parent.resumeOffset, io.SeekStart); err != nil {
+	if _, err := unix.Seek(fd.Int(), parent.resumeOffset, io.SeekStart); err != nil {
 		parent.fullyRead = true
 	}
 	parent.fd = fd
@@ -56,13 +56,13 @@ func (w *walker) reopenParent() bool {
 
 // openParent opens the parent of the current directory for reading, from a shortcut if the tree is
 // very deep and otherwise through "..". The caller must check that the result is the expected directory.
-func (w *walker) openParent() (int, error) {
+func (w *walker) openParent() (sys.FD, error) {
 	parentPathLen := len(w.path) - len(w.current.name) - 1
 	isDeep := parentPathLen-w.basePathLen > deepPathBytes
 	if isDeep && w.ensureShortcut(parentPathLen) {
 		relative := string(w.path[w.shortcut.pathLen+1 : parentPathLen])
 		if pathFD, err := sys.OpenPathBelow(w.shortcut.fd, relative); err == nil {
-			defer sys.Close(pathFD)
+			defer pathFD.Close()
 			return sys.ReopenDir(pathFD)
 		}
 	}
@@ -91,7 +91,7 @@ func (w *walker) ensureShortcut(targetPathLen int) bool {
 
 func (w *walker) closeShortcut() {
 	if w.shortcut != nil {
-		sys.Close(w.shortcut.fd)
+		w.shortcut.fd.Close()
 		w.shortcut = nil
 	}
 }

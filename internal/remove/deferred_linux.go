@@ -67,7 +67,7 @@ func (r *removal) runOnDeferred(t *worker.Task, points []mounttree.DeferredMount
 		if err != nil {
 			return unlessMissing(err)
 		}
-		defer sys.Close(baseFD)
+		defer baseFD.Close()
 		if err := detachInCopy(t, d.table.PathsTo(toDetach)); err != nil {
 			return err
 		}
@@ -129,20 +129,18 @@ func (d *detacher) checkFromOutside(pool *worker.Pool, point mounttree.DeferredM
 
 // removeInCopy removes the deferred mount point at path. baseFD is the directory base, at or above the
 // mount point's parent, in the copy of the namespace. parentID is what identifyParent returned.
-func (r *removal) removeInCopy(t *worker.Task, baseFD int, base, path string, parentID sys.FileID) error {
+func (r *removal) removeInCopy(t *worker.Task, baseFD sys.FD, base, path string, parentID sys.FileID) error {
 	parentPath, name := mounttree.Split(path)
 	parentFD, err := sys.Dup(baseFD)
 	for element := range strings.SplitSeq(parentPath[len(base):], "/") {
 		if err == nil && element != "" {
-			above := parentFD
-			parentFD, err = t.Namespace.OpenPathInMount(above, element)
-			sys.Close(above)
+			err = parentFD.Replace(t.Namespace.OpenPathInMount(parentFD, element))
 		}
 	}
 	if err != nil {
 		return err
 	}
-	defer sys.Close(parentFD)
+	defer parentFD.Close()
 	// The namespace was copied before identifyParent ran. A rename or a mount in between could make the
 	// parent's path lead to a different directory in the copy.
 	if id, err := sys.FileAt(parentFD, ""); err != nil || id != parentID {
@@ -155,7 +153,7 @@ func (r *removal) removeInCopy(t *worker.Task, baseFD int, base, path string, pa
 		} else if err != nil {
 			return unlessMissing(err)
 		}
-		defer sys.Close(pathFD)
+		defer pathFD.Close()
 		current.inNamespaceCopy = true
 		return current.walkFrom(path, parentFD, pathFD)
 	})
@@ -169,7 +167,7 @@ func (d *detacher) identifyParent(path string) (sys.FileID, error) {
 	if err != nil {
 		return sys.FileID{}, err
 	}
-	defer sys.Close(parentFD)
+	defer parentFD.Close()
 	mountID, err := d.task.Namespace.MountID(parentFD)
 	if err == nil && mountID != d.root.MountID {
 		err = rootpath.ErrReplaced

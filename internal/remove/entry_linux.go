@@ -116,7 +116,7 @@ func (w *walker) removeIfNoData(name string) {
 
 // checkNoData returns ErrHasData if pathFD is a regular file that is not empty. rmdir refuses a
 // directory that is not empty, but unlink has no such check for a file.
-func checkNoData(pathFD int) error {
+func checkNoData(pathFD sys.FD) error {
 	st, err := sys.Stat(pathFD)
 	if err == nil && st.Mode&unix.S_IFMT == unix.S_IFREG && st.Size > 0 {
 		return ErrHasData
@@ -206,7 +206,7 @@ func (w *walker) diagnoseEntry(name string) diagnose.Entry {
 		Path:         w.pathOf(name),
 		ParentFD:     w.currentFD(),
 		InTree:       !w.isAboveTop(),
-		OpenPath:     func() (int, error) { return w.openEntryPath(name) },
+		OpenPath:     func() (sys.FD, error) { return w.openEntryPath(name) },
 		KeepDir:      w.request.KeepDir,
 		Unlock:       w.request.Unlock,
 		AfterUnmount: w.request.AfterUnmount,

@@ -50,7 +50,7 @@ func (w *walker) maybeStartHelper() {
 func (w *walker) runAsHelper(namespaceErr error) {
 	defer w.base.helpers.Done()
 	defer w.round.releaseHelperSlot()
-	defer sys.Close(w.baseFD)
+	defer w.baseFD.Close()
 	for namespaceErr == nil && !w.stopped() {
 		name, ok := w.base.takeSubdir()
 		if !ok {

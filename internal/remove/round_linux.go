@@ -57,9 +57,9 @@ type round struct {
 // RunOnDeferred.
 type topEntry struct {
 	path     string
-	parentFD int    // an O_PATH descriptor of the directory that contains the entry
+	parentFD sys.FD // an O_PATH descriptor of the directory that contains the entry
 	name     string // the entry's name in that directory
-	pathFD   int    // an O_PATH descriptor of the entry itself
+	pathFD   sys.FD // an O_PATH descriptor of the entry itself
 	id       sys.FileID
 }
 
@@ -103,14 +103,14 @@ func (r *round) walkRoot() error {
 	} else if err != nil {
 		return unlessMissing(err)
 	}
-	defer sys.Close(parentFD)
-	defer sys.Close(rootFD)
+	defer parentFD.Close()
+	defer rootFD.Close()
 	return r.walkFrom(r.request.Root.Path, parentFD, rootFD)
 }
 
 // walkFrom makes the entry at path the round's top entry, and removes or empties that entry. pathFD
 // and parentFD are O_PATH descriptors of the entry and of the directory that contains it.
-func (r *round) walkFrom(path string, parentFD, pathFD int) error {
+func (r *round) walkFrom(path string, parentFD, pathFD sys.FD) error {
 	id, err := sys.FileAt(pathFD, "")
 	if err != nil {
 		return unlessMissing(err)

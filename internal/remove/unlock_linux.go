@@ -51,13 +51,13 @@ func (w *walker) clearOneLock(name string, err error) bool {
 	if err != nil {
 		return false
 	}
-	defer sys.Close(pathFD)
+	defer pathFD.Close()
 	return w.unlockInode(pathFD, w.pathOf(name))
 }
 
 // openEntryPath returns a new O_PATH descriptor of the entry name in the current directory. It fails
 // with EXDEV on a mount point below the top entry, so that nothing on another mount is unlocked.
-func (w *walker) openEntryPath(name string) (int, error) {
+func (w *walker) openEntryPath(name string) (sys.FD, error) {
 	if w.isAboveTop() {
 		return sys.Dup(w.round.top.pathFD)
 	}
@@ -66,7 +66,7 @@ func (w *walker) openEntryPath(name string) (int, error) {
 
 // unlockInode clears the immutable and append-only flags of fd. If that changes nothing and fd is a
 // directory, it gives the owner full access instead. It reports whether it changed anything.
-func (w *walker) unlockInode(fd int, path string) bool {
+func (w *walker) unlockInode(fd sys.FD, path string) bool {
 	changed := w.task.Namespace.ClearLockFlags(fd) || w.task.Namespace.GrantOwnerAccess(fd)
 	if changed {
 		w.noteUnlocked(path)
@@ -111,14 +111,12 @@ func (w *walker) unlockSnapshot() bool {
 	}
 	fd, err := sys.Dup(w.currentFD())
 	for dir := w.current; dir != subvolume.dir && err == nil; dir = dir.parent {
-		childFD := fd
-		fd, err = w.task.Namespace.OpenDirInMount(childFD, "..")
-		sys.Close(childFD)
+		err = fd.Replace(w.task.Namespace.OpenDirInMount(fd, ".."))
 	}
 	if err != nil {
 		return false
 	}
-	defer sys.Close(fd)
+	defer fd.Close()
 	// If a directory has been moved meanwhile, ".." may have led to a subvolume outside the tree.
 	if id, err := sys.FileAt(fd, ""); err != nil || id != subvolume.dir.id {
 		return false

@@ -20,8 +20,6 @@ const (
 	openLevels = 3
 	// batchBytes is the size of the buffer for one getdents call.
 	batchBytes = 32 << 10
-	// closedFD is the value of directory.fd while the directory is not open.
-	closedFD = -1
 )
 
 // A directory is a directory that a walker has entered and not yet left. The parent links form the
@@ -34,9 +32,9 @@ type directory struct {
 	snapshot     *snapshot  // the read-only btrfs subvolume that the directory is in, or nil
 
 	// Only the walker that entered the directory uses these three fields, so they need no lock.
-	fd           int   // open for reading, or closedFD
-	resumeOffset int64 // where to continue reading entries after the directory is reopened
-	fullyRead    bool  // there are no more entries to read in this round
+	fd           sys.FD // open for reading, or closed
+	resumeOffset int64  // where to continue reading entries after the directory is reopened
+	fullyRead    bool   // there are no more entries to read in this round
 
 	mu      sync.Mutex
 	subdirs []string // the queue of possible subdirectories that are still to be removed, guarded by mu
@@ -73,8 +71,8 @@ type walker struct {
 	round   *round
 
 	base        *directory
-	baseFD      int // this walker's descriptor of base
-	basePathLen int // path[:basePathLen] is the path of base
+	baseFD      sys.FD // this walker's descriptor of base
+	basePathLen int    // path[:basePathLen] is the path of base
 
 	current *directory // the directory that the walker is in: base, or a directory below base
 	path    []byte     // the path of current, without a trailing slash
@@ -95,7 +93,7 @@ func (r *round) newTopWalker() *walker {
 	return r.newWalker(base, r.top.parentFD, []byte(strings.TrimSuffix(path, "/")))
 }
 
-func (r *round) newWalker(base *directory, baseFD int, path []byte) *walker {
+func (r *round) newWalker(base *directory, baseFD sys.FD, path []byte) *walker {
 	return &walker{
 		request:     r.request,
 		task:        r.task,
@@ -110,7 +108,7 @@ func (r *round) newWalker(base *directory, baseFD int, path []byte) *walker {
 }
 
 // currentFD returns this walker's descriptor of the current directory.
-func (w *walker) currentFD() int {
+func (w *walker) currentFD() sys.FD {
 	if w.current == w.base {
 		return w.baseFD
 	}
@@ -145,8 +143,8 @@ func (w *walker) removeTree(name string) {
 
 // removeContents removes everything in the directory name, but leaves that directory in place. pathFD
 // is an O_PATH descriptor of the directory.
-func (w *walker) removeContents(name string, pathFD int) {
-	var fd int
+func (w *walker) removeContents(name string, pathFD sys.FD) {
+	var fd sys.FD
 	err := w.withUnlock(name, func() (err error) {
 		fd, err = sys.ReopenDir(pathFD)
 		return err
@@ -192,7 +190,7 @@ func (w *walker) removeOrEnter(name string) {
 	}
 	// This open is what keeps the walk out of other mounts. It fails with EXDEV if name is a mount
 	// point, even for a bind mount from the same disk, and with ENOTDIR if name is a symlink.
-	var fd int
+	var fd sys.FD
 	err := w.withUnlock(name, func() (err error) {
 		fd, err = w.task.Namespace.OpenDirInMount(w.currentFD(), name)
 		return err
@@ -209,10 +207,10 @@ func (w *walker) removeOrEnter(name string) {
 
 // descend makes the subdirectory name, which is open as fd, the current directory, and reports whether
 // it did. It takes ownership of fd in either case.
-func (w *walker) descend(name string, fd int) bool {
+func (w *walker) descend(name string, fd sys.FD) bool {
 	id, err := sys.FileAt(fd, "")
 	if err != nil {
-		sys.Close(fd)
+		fd.Close()
 		w.handleFailure(name, err)
 		return false
 	}
@@ -220,7 +218,7 @@ func (w *walker) descend(name string, fd int) bool {
 	// the source of a kept bind mount. The top entry is exempt: a root that is to be emptied can be in
 	// Keep.Files to protect it from the removal of other roots.
 	if w.request.Keep.Files[id] != 0 && !w.isAboveTop() {
-		sys.Close(fd)
+		fd.Close()
 		w.current.stays.Store(true)
 		return false
 	}
@@ -240,9 +238,8 @@ func (w *walker) closeDistantAncestor() {
 	for level := 0; level < openLevels && ancestor != w.base; level++ {
 		ancestor = ancestor.parent
 	}
-	if ancestor != w.base && ancestor.fd != closedFD {
-		sys.Close(ancestor.fd)
-		ancestor.fd = closedFD
+	if ancestor != w.base && ancestor.fd.IsOpen() {
+		ancestor.fd.Close()
 	}
 }
 
@@ -286,7 +283,7 @@ func (w *walker) processBatch() {
 func (w *walker) leave() {
 	left := w.current
 	left.helpers.Wait()
-	parentIsClosed := left.parent != w.base && left.parent.fd == closedFD
+	parentIsClosed := left.parent != w.base && !left.parent.fd.IsOpen()
 	if parentIsClosed && !w.reopenParent() {
 		w.stopAsMovedOut()
 		return
@@ -294,7 +291,7 @@ func (w *walker) leave() {
 	w.pop()
 	// Close the directory only after the rmdir. The kernel then frees the inode during the close, and
 	// not during the rmdir, which holds the lock on the parent that other walkers need.
-	defer sys.Close(left.fd)
+	defer left.fd.Close()
 	if left.stays.Load() {
 		w.current.stays.Store(true)
 	} else {
@@ -319,9 +316,7 @@ func (w *walker) abandon() {
 		_, ok = w.current.takeSubdir()
 	}
 	w.current.helpers.Wait()
-	if w.current.fd != closedFD {
-		sys.Close(w.current.fd)
-	}
+	w.current.fd.Close()
 	w.pop()
 	w.current.stays.Store(true)
 }

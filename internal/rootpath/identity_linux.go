@@ -25,9 +25,6 @@ import (
 // steps, when the caller's code such as a guard runs, a call holds no descriptor of the root. The
 // exceptions include FAT, and an overlay before Linux 6.6 or in a user namespace: see identifyAndHold.
 
-// noFD takes the place of a descriptor that could not be opened.
-const noFD = -1
-
 // A fileIdentity is what is recorded about a file or directory in order to recognise it later.
 type fileIdentity struct {
 	// id is the mount ID, device and inode number. id.File is zero for the root directory of a network
@@ -79,7 +76,7 @@ type rootIdentity struct {
 // mount is never statted, because the stat would block if the server is dead. And an XFS that has shut
 // down, or an overlay on one, fails every stat with EIO. The mount is enough there, because nothing on
 // such a filesystem can be renamed.
-func identify(ns *sys.Namespace, fd int, fstype string, isMountRoot bool) (_ *fileIdentity, err error) {
+func identify(ns *sys.Namespace, fd sys.FD, fstype string, isMountRoot bool) (_ *fileIdentity, err error) {
 	file := &fileIdentity{fstype: fstype, isMountRoot: isMountRoot}
 	isNetworkMountRoot := isMountRoot && mounttree.IsNetwork(fstype)
 	if !isNetworkMountRoot {
@@ -108,7 +105,7 @@ func identify(ns *sys.Namespace, fd int, fstype string, isMountRoot bool) (_ *fi
 }
 
 // checkSame returns ErrReplaced unless fd refers to the recorded file, on the recorded mount.
-func (recorded *fileIdentity) checkSame(ns *sys.Namespace, fd int) error {
+func (recorded *fileIdentity) checkSame(ns *sys.Namespace, fd sys.FD) error {
 	now, err := identify(ns, fd, recorded.fstype, recorded.isMountRoot)
 	if err != nil {
 		return err
@@ -131,9 +128,9 @@ func (recorded *fileIdentity) checkSame(ns *sys.Namespace, fd int) error {
 
 // recordIdentity records the identities of the root and its parent directory, and fills in the fields
 // of the Root that depend on them. The walker is in the parent directory, where the root is the entry
-// name. pathFD is an O_PATH descriptor of what is visible at that entry, or noFD for a mount that cannot
+// name. pathFD is an O_PATH descriptor of what is visible at that entry, or closed for a mount that cannot
 // be opened.
-func (root *Root) recordIdentity(w *walker, name string, pathFD int, rules Rules) error {
+func (root *Root) recordIdentity(w *walker, name string, pathFD sys.FD, rules Rules) error {
 	if rules.ReadOnly || w.mountID == 0 {
 		return nil
 	}
@@ -150,7 +147,7 @@ func (root *Root) recordIdentity(w *walker, name string, pathFD int, rules Rules
 	root.MountID = w.mountID
 	root.FSType = fstype
 	root.ViaMountID = cmp.Or(identity.parent.uniqueMountID, w.mountID)
-	if pathFD == noFD {
+	if !pathFD.IsOpen() {
 		return identity.recordHiddenInode(w, name)
 	}
 	visible, err := identity.identifyAndHold(w.task, pathFD, fstype, root.Mounted)
@@ -183,7 +180,7 @@ func (root *Root) recordIdentity(w *walker, name string, pathFD int, rules Rules
 // and its parent in the cache. One is held on every filesystem other than ext4, XFS, btrfs, tmpfs and
 // network mounts, unless an overlay gives a file handle to compare instead. An overlay gives no such
 // handle before Linux 6.6 or in a user namespace. None is held for the root directory of a mount.
-func (r *rootIdentity) identifyAndHold(t *worker.Task, fd int, fstype string, isMountRoot bool) (file *fileIdentity, err error) {
+func (r *rootIdentity) identifyAndHold(t *worker.Task, fd sys.FD, fstype string, isMountRoot bool) (file *fileIdentity, err error) {
 	if isMountRoot {
 		if fstype, err = kernel.FSType(t, fd); err != nil {
 			return nil, err
@@ -199,7 +196,7 @@ func (r *rootIdentity) identifyAndHold(t *worker.Task, fd int, fstype string, is
 	}
 	duplicate, err := sys.Dup(fd)
 	if err == nil {
-		toClose := r.swapHeld(os.NewFile(uintptr(duplicate), r.path))
+		toClose := r.swapHeld(os.NewFile(uintptr(duplicate.Int()), r.path))
 		toClose.Close() // Closing a nil *os.File is harmless.
 	}
 	return file, err
@@ -266,12 +263,12 @@ func (r *rootIdentity) recordHiddenInode(w *walker, name string) error {
 
 // forEachEntry calls visit for each entry of a directory, given as an O_PATH descriptor, until visit
 // returns false or the task's context ends.
-func forEachEntry(t *worker.Task, pathFD int, visit func(sys.DirEntry) (more bool)) error {
+func forEachEntry(t *worker.Task, pathFD sys.FD, visit func(sys.DirEntry) (more bool)) error {
 	fd, err := sys.ReopenDir(pathFD)
 	if err != nil {
 		return err
 	}
-	defer sys.Close(fd)
+	defer fd.Close()
 	err = sys.ReadDir(fd, make([]byte, 8<<10), func(entry sys.DirEntry) bool {
 		t.NoteProgress()
 		return visit(entry) && t.Ctx.Err() == nil
@@ -286,22 +283,22 @@ func forEachEntry(t *worker.Task, pathFD int, visit func(sys.DirEntry) (more boo
 //   - ENOENT if nothing exists at the path;
 //   - EXDEV if a mount hides the root, or if a mount kept by Rules.KeepsMount cannot be opened;
 //   - sys.ErrNoMountID if the system gives no mount IDs.
-func (root Root) Open(t *worker.Task) (parentFD, rootFD int, err error) {
+func (root Root) Open(t *worker.Task) (parentFD, rootFD sys.FD, err error) {
 	identity := root.identity
 	switch {
 	case identity == nil: // The root exists only in a fake mounter.
-		return noFD, noFD, unix.ENOENT
+		return sys.FD{}, sys.FD{}, unix.ENOENT
 	case identity.parent == nil && !root.Missing:
-		return noFD, noFD, sys.ErrNoMountID
+		return sys.FD{}, sys.FD{}, sys.ErrNoMountID
 	}
 	parentFD, name, err := sys.OpenPathParent(identity.path)
 	switch {
 	case err == unix.ENOTDIR && root.Missing:
-		return noFD, noFD, unix.ENOENT
+		return sys.FD{}, sys.FD{}, unix.ENOENT
 	case err == unix.ELOOP, err == unix.ENOTDIR: // A symlink or a file has replaced a directory in the path.
-		return noFD, noFD, ErrReplaced
+		return sys.FD{}, sys.FD{}, ErrReplaced
 	case err != nil:
-		return noFD, noFD, err
+		return sys.FD{}, sys.FD{}, err
 	}
 	// Step onto a mount at the root's path only if that mount is the root, or if the root was missing.
 	// In the second case, verify refuses whatever has been opened.
@@ -312,24 +309,24 @@ func (root Root) Open(t *worker.Task) (parentFD, rootFD int, err error) {
 	}
 	stoppedByMount := err == unix.EXDEV || identity.keepsMount && sys.IsUnopenableMountRoot(parentFD, err)
 	if stoppedByMount {
-		err = cmp.Or(identity.verify(t, parentFD, noFD), error(unix.EXDEV))
+		err = cmp.Or(identity.verify(t, parentFD, sys.FD{}), error(unix.EXDEV))
 	} else if err == nil {
 		if err = identity.verify(t, parentFD, rootFD); err == nil {
 			return parentFD, rootFD, nil
 		}
-		sys.Close(rootFD)
+		rootFD.Close()
 	}
-	sys.Close(parentFD)
-	return noFD, noFD, err
+	parentFD.Close()
+	return sys.FD{}, sys.FD{}, err
 }
 
 // verify returns ErrReplaced unless parentFD and rootFD refer to the recorded parent directory and
-// root. If rootFD is noFD, only the parent is checked.
-func (r *rootIdentity) verify(t *worker.Task, parentFD, rootFD int) error {
+// root. If rootFD is closed, only the parent is checked.
+func (r *rootIdentity) verify(t *worker.Task, parentFD, rootFD sys.FD) error {
 	if r.parent == nil {
 		return ErrReplaced // The root was missing when it was resolved, so whatever is there now is new.
 	}
-	if err := r.parent.checkSame(t.Namespace, parentFD); err != nil || rootFD == noFD {
+	if err := r.parent.checkSame(t.Namespace, parentFD); err != nil || !rootFD.IsOpen() {
 		return err
 	}
 	r.mu.Lock()
@@ -344,7 +341,7 @@ func (r *rootIdentity) verify(t *worker.Task, parentFD, rootFD int) error {
 // recordUncoveredRoot records the identity of a root that was hidden by a mount when it was resolved
 // and has now been opened for the first time. It returns ErrReplaced if the inode number is not the one
 // that recordHiddenInode read.
-func (r *rootIdentity) recordUncoveredRoot(t *worker.Task, rootFD int) error {
+func (r *rootIdentity) recordUncoveredRoot(t *worker.Task, rootFD sys.FD) error {
 	self, err := r.identifyAndHold(t, rootFD, r.parent.fstype, false)
 	if err != nil {
 		return err
@@ -367,8 +364,8 @@ func (root Root) CheckUnchanged(t *worker.Task) error {
 	parentFD, rootFD, err := root.Open(t)
 	switch err {
 	case nil:
-		sys.Close(parentFD)
-		sys.Close(rootFD)
+		parentFD.Close()
+		rootFD.Close()
 	case unix.ENOENT, unix.EXDEV:
 	case sys.ErrNoMountID:
 		// Nothing was recorded to compare with. Resolve accepts a system without mount IDs only for a

@@ -162,7 +162,7 @@ func (r *keepResolver) visit(name string, isLink, isLast bool) error {
 // identifyEntry looks up name in the directory dirFD, whose path is dirPath. It returns the name as the
 // mount table would show it, and the entry's device and inode number. The numbers are zero if the entry
 // is missing, or is the root directory of a network mount, where a stat could block.
-func (r *keepResolver) identifyEntry(dirFD int, dirPath, name string) (tableName string, file sys.FileID, err error) {
+func (r *keepResolver) identifyEntry(dirFD sys.FD, dirPath, name string) (tableName string, file sys.FileID, err error) {
 	t := r.walker.task
 	pathFD, err := sys.OpenPath(dirFD, name)
 	if isMissing(err) || sys.IsUnopenableMountRoot(dirFD, err) {
@@ -171,7 +171,7 @@ func (r *keepResolver) identifyEntry(dirFD int, dirPath, name string) (tableName
 	if err != nil {
 		return name, file, err
 	}
-	defer sys.Close(pathFD)
+	defer pathFD.Close()
 	mounted, err := t.Namespace.IsMountPoint(dirFD, name)
 	fstype := ""
 	if mounted {
@@ -197,7 +197,7 @@ func (r *keepResolver) addStoredNames(dirPath string, names map[string]KeepReaso
 	if err != nil {
 		return err
 	}
-	defer sys.Close(dirFD)
+	defer dirFD.Close()
 	// Drop the names that the directory stores unchanged. On most filesystems that is all of them.
 	err = forEachEntry(r.walker.task, dirFD, func(stored sys.DirEntry) bool {
 		delete(names, stored.Name)

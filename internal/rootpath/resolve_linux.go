@@ -90,12 +90,12 @@ func (root *Root) inspectLastElement(w *walker, name string, rules Rules) error 
 	if sys.IsUnopenableMountRoot(w.dirFD, err) {
 		// An NFSv3 mount whose export was withdrawn cannot be opened, but it can still be unmounted.
 		root.Mounted = true
-		return root.recordIdentity(w, name, noFD, rules)
+		return root.recordIdentity(w, name, sys.FD{}, rules)
 	}
 	if err != nil {
 		return err
 	}
-	defer sys.Close(pathFD)
+	defer pathFD.Close()
 	if w.mountID != 0 {
 		mountID, err := w.task.Namespace.MountID(pathFD)
 		if err != nil {

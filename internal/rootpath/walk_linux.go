@@ -31,7 +31,7 @@ type walker struct {
 	// is still in the directory that contains the element. An error from visit ends the walk.
 	visit func(name string, isLink, isLast bool) error
 
-	dirFD        int    // an O_PATH descriptor of the directory that the walker is in
+	dirFD        sys.FD // an O_PATH descriptor of the directory that the walker is in
 	path         string // the path of dirFD without symlinks, or "" before the first walk
 	mountID      uint64 // the ID of the mount that dirFD is on, or 0 if the system gives no mount IDs
 	followedLast bool   // the walk has followed a symlink in the last element of the path
@@ -90,7 +90,7 @@ func splitElements(p string) []string {
 
 // enterSlash moves the walker to "/". absolute is the path that is being walked.
 func (w *walker) enterSlash(absolute string) error {
-	fd, err := sys.OpenPath(unix.AT_FDCWD, "/")
+	fd, err := sys.OpenPath(sys.Cwd, "/")
 	if err != nil {
 		return err
 	}
@@ -107,7 +107,7 @@ func (w *walker) enterSlash(absolute string) error {
 //
 // The claim includes the mount ID so that, once the hung mount has been detached and a healthy mount
 // has taken its path, a new walk does not wait for the old one.
-func (w *walker) enter(absolute string, dirFD int, path string, mountID uint64) error {
+func (w *walker) enter(absolute string, dirFD sys.FD, path string, mountID uint64) error {
 	needsClaim := mountID != w.mountID || path == "/"
 	w.close()
 	w.dirFD = dirFD
@@ -122,7 +122,7 @@ func (w *walker) enter(absolute string, dirFD int, path string, mountID uint64) 
 // close closes the walker's directory, if it has entered one.
 func (w *walker) close() {
 	if w.path != "" {
-		sys.Close(w.dirFD)
+		w.dirFD.Close()
 	}
 }
 
@@ -188,7 +188,7 @@ func (w *walker) checkProcLink(name, target string) error {
 	if !path.IsAbs(target) {
 		target = path.Join(w.path, target)
 	}
-	openThroughLink := func() (int, error) { return sys.Open(w.dirFD, name, unix.O_PATH) }
+	openThroughLink := func() (sys.FD, error) { return sys.Open(w.dirFD, name, unix.O_PATH) }
 	return checkPathLeadsToMount(w.task.Namespace, target, openThroughLink)
 }
 
@@ -196,7 +196,7 @@ func (w *walker) checkProcLink(name, target string) error {
 // that openFile opens. reportedPath is the path that the kernel reports for that file, through getcwd or
 // a link in /proc. Such a path leads elsewhere if the file is in another mount namespace or is hidden by
 // a later mount, and ends in " (deleted)" if the file has been removed.
-func checkPathLeadsToMount(ns *sys.Namespace, reportedPath string, openFile func() (int, error)) error {
+func checkPathLeadsToMount(ns *sys.Namespace, reportedPath string, openFile func() (sys.FD, error)) error {
 	fileMountID, err := ns.MountIDOf(openFile())
 	if err != nil {
 		return err
@@ -216,7 +216,7 @@ func checkPathLeadsToMount(ns *sys.Namespace, reportedPath string, openFile func
 // mountTablePath returns the path of pathFD as the mount table would show it. openedPath is the path by
 // which pathFD was opened. The two differ on a case-insensitive filesystem, where opening /mnt/DATA can
 // give a file that the kernel calls /mnt/data. In any doubt, mountTablePath returns openedPath.
-func mountTablePath(ns *sys.Namespace, pathFD int, openedPath string) (string, error) {
+func mountTablePath(ns *sys.Namespace, pathFD sys.FD, openedPath string) (string, error) {
 	kernelPath, err := ns.RealPath(pathFD)
 	if err != nil || kernelPath == openedPath {
 		return openedPath, err
@@ -232,7 +232,7 @@ func mountTablePath(ns *sys.Namespace, pathFD int, openedPath string) (string, e
 	if err != nil {
 		return openedPath, unlessMissing(err)
 	}
-	defer sys.Close(reopenedFD)
+	defer reopenedFD.Close()
 	if again, err := ns.RealPath(reopenedFD); err != nil || again != kernelPath {
 		return openedPath, err
 	}

@@ -49,7 +49,7 @@ func (r *removal) askOverlays(overlays []*overlay) (watched map[uint64]bool) {
 			steps = append(steps, s.step("birth time", tops, o.askBirthTime))
 		}
 		if len(tops) > 0 && canList {
-			steps = append(steps, s.step("layers", tops, func(pathFD int) error { return o.askLayers(pathFD, watch, hasServer) }))
+			steps = append(steps, s.step("layers", tops, func(pathFD sys.FD) error { return o.askLayers(pathFD, watch, hasServer) }))
 		}
 	}
 	// A layer on a hung server must not hold up every deletion on the machine. But an overlay that gives
@@ -78,7 +78,7 @@ func (r *removal) watchRoots(watch *sys.LayerWatch) map[uint64]bool {
 		fd, err := r.survey.openMount(&file{view: r.survey.own, path: dir}, root.mountID)
 		if err == nil {
 			err = watch.Add(fd, root.mountID)
-			sys.Close(fd)
+			fd.Close()
 		}
 		watched[root.mountID] = !r.survey.proc.failedOutside(err)
 	}
@@ -93,21 +93,21 @@ func (o *overlay) visibleTops() []site {
 }
 
 // openMount returns an O_PATH descriptor of f, and fails with ESTALE if f is not on the mount with that ID.
-func (s *survey) openMount(f *file, id uint64) (int, error) {
+func (s *survey) openMount(f *file, id uint64) (sys.FD, error) {
 	fd, err := s.open(f, unix.O_PATH)
 	if err != nil {
 		return fd, err
 	}
 	if found, err := s.task.Namespace.MountID(fd); found != id {
-		sys.Close(fd)
-		return 0, cmp.Or(err, error(unix.ESTALE))
+		fd.Close()
+		return sys.FD{}, cmp.Or(err, error(unix.ESTALE))
 	}
 	return fd, nil
 }
 
 // step returns a step that calls ask with an O_PATH descriptor of the overlay's top directory, through the
 // first of tops that is still mounted. ask owns the descriptor.
-func (s *survey) step(name string, tops []site, ask func(pathFD int) error) worker.Step {
+func (s *survey) step(name string, tops []site, ask func(pathFD sys.FD) error) worker.Step {
 	return worker.Step{Name: fmt.Sprint(name, " of ", deviceOf(tops[0].node)), Run: func(t *worker.Task) error {
 		proc := procfs{task: t}
 		for _, top := range tops {
@@ -122,8 +122,8 @@ func (s *survey) step(name string, tops []site, ask func(pathFD int) error) work
 }
 
 // askBirthTime sets o.answer.birthTime, and closes pathFD.
-func (o *overlay) askBirthTime(pathFD int) error {
-	defer sys.Close(pathFD)
+func (o *overlay) askBirthTime(pathFD sys.FD) error {
+	defer pathFD.Close()
 	_, birthTime, _, err := sys.UniqueMountIDAndBirthTime(pathFD)
 	withResults(func() {
 		o.answer.birthTime = birthTime
@@ -133,16 +133,16 @@ func (o *overlay) askBirthTime(pathFD int) error {
 }
 
 // askLayers sets o.answer.layers, and closes pathFD.
-func (o *overlay) askLayers(pathFD int, watch *sys.LayerWatch, mayBlock bool) error {
+func (o *overlay) askLayers(pathFD sys.FD, watch *sys.LayerWatch, mayBlock bool) error {
 	// List through a clone of the mount, so that a read which blocks does not keep the mount busy. That
 	// is not done always, because the end of a clone makes every processor pass a grace period.
 	if mayBlock {
 		if clone, err := sys.CloneMount(pathFD); err == nil {
-			sys.Close(pathFD)
+			pathFD.Close()
 			pathFD = clone
 		}
 	}
-	defer sys.Close(pathFD)
+	defer pathFD.Close()
 	layers, err := watch.LayersOf(pathFD)
 	withResults(func() {
 		o.answer.layers = layers

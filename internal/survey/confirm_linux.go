@@ -78,7 +78,7 @@ func (c *candidate) confirm() (counts bool, err error) {
 	dir, name, err := sys.OpenPathParent(c.dependent.Entry)
 	if err == nil {
 		st, err = sys.Lstat(dir, name)
-		sys.Close(dir)
+		dir.Close()
 	}
 	switch {
 	case err == unix.ENOENT, err == unix.ENOTDIR, err == unix.ELOOP:

@@ -169,7 +169,7 @@ func (p *procfs) mountsBehind(link string) (mounts []mounttree.Mount) {
 	if p.failedOutside(err) {
 		return nil
 	}
-	defer sys.Close(fd)
+	defer fd.Close()
 	p.failedOutside(sys.InMountNamespace(fd, func() (err error) {
 		mounts, err = kernel.Table(p.task, nil)
 		return err
@@ -184,7 +184,7 @@ func (p *procfs) deviceOf(link string) uint64 {
 	if p.failedOutside(err) {
 		return 0
 	}
-	defer sys.Close(pathFD)
+	defer pathFD.Close()
 	file, err := sys.FileAt(pathFD, "")
 	p.failedOutside(err)
 	return file.Device

@@ -213,7 +213,7 @@ func (r *removal) isLookalike(o *overlay, g guess, told answer) bool {
 	if r.survey.proc.failedOutside(err) {
 		return false
 	}
-	defer sys.Close(fd)
+	defer fd.Close()
 	_, topBirthTime, _, _ := sys.UniqueMountIDAndBirthTime(fd)
 	return (isSlash || r.looksLike(g.top, o.layers[0])) && told.hasStatus && topBirthTime != 0 && told.birthTime != topBirthTime
 }

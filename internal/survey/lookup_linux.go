@@ -113,15 +113,15 @@ func (s *survey) examine(dir *file, name string) *file {
 }
 
 // reach returns the directory descriptor and the path by which a system call reaches f.
-func (s *survey) reach(f *file) (dir int, path string) {
+func (s *survey) reach(f *file) (dir sys.FD, path string) {
 	if f.view == s.own {
-		return unix.AT_FDCWD, f.path
+		return sys.Cwd, f.path
 	}
 	return s.task.Namespace.ProcDir(), f.view.dir + "/root" + f.path
 }
 
 // open opens f with flags. It does not follow a symlink in the last element.
-func (s *survey) open(f *file, flags int) (int, error) {
+func (s *survey) open(f *file, flags int) (sys.FD, error) {
 	dir, path := s.reach(f)
 	return sys.Open(dir, path, flags|unix.O_NOFOLLOW)
 }

@@ -84,7 +84,7 @@ func (s *survey) askLoop(node *file, name string) (sys.FileID, uint64, error) {
 	if err != nil {
 		return sys.FileID{}, 0, err
 	}
-	defer sys.Close(fd)
+	defer fd.Close()
 	number, id, device, err := sys.LoopBacking(fd)
 	if fmt.Sprint("loop", number) != name { // A container may have been given another device under this name.
 		return sys.FileID{}, 0, err

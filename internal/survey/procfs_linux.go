@@ -55,7 +55,7 @@ func (p *procfs) exists(path string) bool {
 	if p.failed(err) {
 		return err == unix.EACCES || err == unix.EPERM
 	}
-	sys.Close(fd)
+	fd.Close()
 	return true
 }
 
@@ -65,7 +65,7 @@ func (p *procfs) list(path string) (names []string) {
 	if p.failed(err) {
 		return nil
 	}
-	defer sys.Close(fd)
+	defer fd.Close()
 	p.buffer = slices.Grow(p.buffer[:0], os.Getpagesize())
 	p.failed(sys.ReadDir(fd, p.buffer[:cap(p.buffer)], func(entry sys.DirEntry) bool {
 		names = append(names, entry.Name)
@@ -85,11 +85,11 @@ func (p *procfs) readUpTo(path string, end []byte, piece int) string {
 	if p.failed(err) {
 		return ""
 	}
-	defer sys.Close(fd)
+	defer fd.Close()
 	p.buffer = p.buffer[:0]
 	for p.result() == nil {
 		p.buffer = slices.Grow(p.buffer, piece)
-		n, err := sys.RetryInt(func() (int, error) { return unix.Read(fd, p.buffer[len(p.buffer):][:piece]) })
+		n, err := sys.Read(fd, p.buffer[len(p.buffer):][:piece])
 		if p.failed(err) || n == 0 {
 			break
 		}

@@ -47,8 +47,8 @@ func Loops() (loops []Loop, err error) {
 // LoopBacking asks the loop device that is open as fd for its number, and for the identity of its file.
 // device is the file's own device number if the file is a device node, and otherwise 0. The call blocks
 // if the file's server hangs, and fails with ENXIO if the loop device is not attached.
-func LoopBacking(fd int) (number uint32, file FileID, device uint64, err error) {
-	status, err := unix.IoctlLoopGetStatus64(fd)
+func LoopBacking(fd FD) (number uint32, file FileID, device uint64, err error) {
+	status, err := unix.IoctlLoopGetStatus64(fd.Int())
 	if err != nil {
 		return 0, FileID{}, 0, err
 	}
@@ -58,7 +58,7 @@ func LoopBacking(fd int) (number uint32, file FileID, device uint64, err error) 
 // BlockName returns the kernel's name for a block device number, such as "sdb1". It returns "" if
 // /sys does not list the device.
 func BlockName(device uint64) string {
-	link, _ := Readlink(unix.AT_FDCWD, fmt.Sprintf("/sys/dev/block/%d:%d", unix.Major(device), unix.Minor(device)))
+	link, _ := Readlink(Cwd, fmt.Sprintf("/sys/dev/block/%d:%d", unix.Major(device), unix.Minor(device)))
 	_, name := path.Split(link)
 	return name
 }

@@ -13,9 +13,6 @@ import (
 // This file has the rules for making a system call and for interpreting its errno, and the plain
 // wrappers that need nothing more than those rules.
 
-// noFD is the value of a file descriptor variable that holds no descriptor.
-const noFD = -1
-
 // Retry runs call until it returns something other than EINTR.
 func Retry(call func() error) error {
 	_, err := RetryInt(func() (int, error) { return 0, call() })
@@ -55,7 +52,7 @@ var (
 // example, on RHEL 8 (Linux 4.18) openat2 kills a systemd unit that has SystemCallFilter= set.
 func (o *optionalSyscall) try(call func() (int, error)) (int, error) {
 	if o.gaveENOSYS.Load() || !KernelAtLeast(o.major, o.minor) {
-		return noFD, unix.ENOSYS
+		return 0, unix.ENOSYS
 	}
 	n, err := RetryInt(call)
 	if err == unix.ENOSYS {
@@ -106,47 +103,27 @@ var kernelRelease = sync.OnceValues(func() (major, minor int) {
 	return major, minor
 })
 
-// Close closes fd and ignores any error. Use it only for descriptors that were not written to.
-func Close(fd int) { _ = unix.Close(fd) }
-
 // Open opens name relative to dir with openat(2), adding O_CLOEXEC to flags.
-func Open(dir int, name string, flags int) (int, error) {
-	return RetryInt(func() (int, error) { return unix.Openat(dir, name, flags|unix.O_CLOEXEC, 0) })
-}
-
-// Dup returns a close-on-exec duplicate of fd.
-func Dup(fd int) (int, error) { return unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0) }
-
-// CloseKeepingNumber releases the file that fd refers to, but keeps the descriptor number in use by
-// replacing the file with an eventfd. The caller must still close fd later. If no eventfd can be
-// created, fd is left unchanged.
-//
-// Unlike Close, this is safe while another thread may be about to use /proc/self/fd/<fd>/name.
-// That lookup fails with ENOTDIR. After a Close, the number could be reused for another directory,
-// and the lookup would reach an unrelated file.
-func CloseKeepingNumber(fd int) {
-	if placeholder, err := unix.Eventfd(0, unix.EFD_CLOEXEC); err == nil {
-		_ = unix.Dup3(placeholder, fd, unix.O_CLOEXEC)
-		Close(placeholder)
-	}
+func Open(dir FD, name string, flags int) (FD, error) {
+	return own(RetryInt(func() (int, error) { return unix.Openat(dir.Int(), name, flags|unix.O_CLOEXEC, 0) }))
 }
 
 // Readlink returns the target of the symlink name in dir.
-func Readlink(dir int, name string) (string, error) {
+func Readlink(dir FD, name string) (string, error) {
 	var buffer [unix.PathMax]byte
-	n, err := RetryInt(func() (int, error) { return unix.Readlinkat(dir, name, buffer[:]) })
+	n, err := RetryInt(func() (int, error) { return unix.Readlinkat(dir.Int(), name, buffer[:]) })
 	return string(buffer[:max(n, 0)]), err
 }
 
 // Lstat calls lstat(2) on name in dir, without triggering an automount.
-func Lstat(dir int, name string) (st unix.Stat_t, err error) {
-	err = Retry(func() error { return unix.Fstatat(dir, name, &st, unix.AT_SYMLINK_NOFOLLOW|unix.AT_NO_AUTOMOUNT) })
+func Lstat(dir FD, name string) (st unix.Stat_t, err error) {
+	err = Retry(func() error { return unix.Fstatat(dir.Int(), name, &st, unix.AT_SYMLINK_NOFOLLOW|unix.AT_NO_AUTOMOUNT) })
 	return st, err
 }
 
 // Stat calls fstat(2). On a network filesystem that contacts the server, and blocks if the server
 // is hung.
-func Stat(fd int) (st unix.Stat_t, err error) {
-	err = Retry(func() error { return unix.Fstat(fd, &st) })
+func Stat(fd FD) (st unix.Stat_t, err error) {
+	err = Retry(func() error { return unix.Fstat(fd.Int(), &st) })
 	return st, err
 }

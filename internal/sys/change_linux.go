@@ -20,20 +20,20 @@ func MakeRslave(path string) error { return unix.Mount("", path, "", unix.MS_REC
 // Unlink removes name, which must not be a directory, from dir. It fails with EBUSY if name is a
 // mount point in the calling thread's mount namespace. If name is a mount point only in other
 // namespaces, Unlink succeeds and the kernel detaches those mounts (vfs_unlink in fs/namei.c).
-func Unlink(dir int, name string) error {
-	return Retry(func() error { return unix.Unlinkat(dir, name, 0) })
+func Unlink(dir FD, name string) error {
+	return Retry(func() error { return unix.Unlinkat(dir.Int(), name, 0) })
 }
 
 // Rmdir removes the empty directory name from dir. It fails with EBUSY if name is a mount point in
 // the calling thread's mount namespace. If name is a mount point only in other namespaces, Rmdir
 // succeeds and the kernel detaches those mounts (vfs_rmdir in fs/namei.c).
-func Rmdir(dir int, name string) error {
-	return Retry(func() error { return unix.Unlinkat(dir, name, unix.AT_REMOVEDIR) })
+func Rmdir(dir FD, name string) error {
+	return Retry(func() error { return unix.Unlinkat(dir.Int(), name, unix.AT_REMOVEDIR) })
 }
 
 // GrantOwnerAccess does "chmod u+rwx" on the directory fd, and reports whether it changed the mode.
 // It does nothing if fd is not a directory. fd may be an O_PATH descriptor.
-func (ns *Namespace) GrantOwnerAccess(fd int) bool {
+func (ns *Namespace) GrantOwnerAccess(fd FD) bool {
 	st, err := Stat(fd)
 	if err != nil || st.Mode&unix.S_IFMT != unix.S_IFDIR || st.Mode&unix.S_IRWXU == unix.S_IRWXU {
 		return false
@@ -49,14 +49,14 @@ func (ns *Namespace) GrantOwnerAccess(fd int) bool {
 //
 // A file with several hard links is left unchanged. The flags belong to the inode, so clearing them
 // would also unprotect the other links, which may lie outside the directory being removed.
-func (ns *Namespace) ClearLockFlags(fd int) bool {
-	return ns.withLockedFile(fd, func(file int, flags uint32) bool {
+func (ns *Namespace) ClearLockFlags(fd FD) bool {
+	return ns.withLockedFile(fd, func(file FD, flags uint32) bool {
 		st, err := Stat(file)
 		if err != nil {
 			return false
 		}
 		hasOtherLinks := st.Mode&unix.S_IFMT != unix.S_IFDIR && st.Nlink > 1
-		return !hasOtherLinks && unix.IoctlSetPointerInt(file, unix.FS_IOC_SETFLAGS, int(flags&^lockFlags)) == nil
+		return !hasOtherLinks && unix.IoctlSetPointerInt(file.Int(), unix.FS_IOC_SETFLAGS, int(flags&^lockFlags)) == nil
 	})
 }
 
@@ -77,21 +77,21 @@ const (
 
 // subvolumeFlagsIoctl gets or sets the flags of the btrfs subvolume whose top directory is dir, and
 // reports whether the ioctl succeeded.
-func subvolumeFlagsIoctl(dir int, request uintptr, flags *uint64) bool {
-	_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(dir), request, uintptr(unsafe.Pointer(flags)))
+func subvolumeFlagsIoctl(dir FD, request uintptr, flags *uint64) bool {
+	_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(dir.Int()), request, uintptr(unsafe.Pointer(flags)))
 	return errno == 0
 }
 
 // IsReadOnlySubvolume reports whether dir, an open directory on btrfs, is the top directory of a
 // read-only subvolume.
-func IsReadOnlySubvolume(dir int) bool {
+func IsReadOnlySubvolume(dir FD) bool {
 	var flags uint64
 	return subvolumeFlagsIoctl(dir, getSubvolumeFlags, &flags) && flags&readOnlySubvolume != 0
 }
 
 // MakeSubvolumeWritable clears the read-only flag of the btrfs subvolume whose top directory is
 // dir. It reports whether the subvolume was read-only and has become writable.
-func MakeSubvolumeWritable(dir int) bool {
+func MakeSubvolumeWritable(dir FD) bool {
 	// Read-only is the only flag that a subvolume can have, so writing 0 clears nothing else.
 	var noFlags uint64
 	return IsReadOnlySubvolume(dir) && subvolumeFlagsIoctl(dir, setSubvolumeFlags, &noFlags)

@@ -4,6 +4,7 @@
 // Read change_linux.go first. It holds every system call with which the packages mount and
 // cleanup unmount, delete or modify anything. The other files only read, or set up worker threads:
 //
+//	fd.go, fd_linux.go   the type of a file descriptor, and who closes it
 //	open_linux.go        opens paths without following symlinks or entering other mounts
 //	namespace_linux.go   runs goroutines in the caller's mount namespace
 //	identity_linux.go    finds mount IDs and inode numbers
@@ -19,7 +20,7 @@
 //
 // Unless its comment says otherwise, a function retries a lookup or read that a signal interrupts,
 // returns the kernel's errno unwrapped so that callers can compare it with ==, and may block on a
-// hung filesystem. Parameters named dir and fd are file descriptors.
+// hung filesystem.
 //
 // # Seccomp filters
 //

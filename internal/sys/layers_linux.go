@@ -19,7 +19,7 @@ type LayerWatch struct {
 	namespace *Namespace
 
 	mu    sync.Mutex
-	group int // the fanotify descriptor, or noFD after Close
+	group FD // the fanotify descriptor, closed by Close
 	// mounts has, by filesystem ID, a directory on each mount through which layers are to be named.
 	mounts map[unix.Fsid][]watchedMount
 	// reads has, for each thread that is in LayersOf, the directories that it has read.
@@ -29,7 +29,7 @@ type LayerWatch struct {
 
 type watchedMount struct {
 	id  uint64
-	dir int
+	dir FD
 }
 
 type directoryRead struct {
@@ -52,7 +52,7 @@ func (ns *Namespace) WatchLayers() (*LayerWatch, error) {
 		return nil, nil
 	}
 	const flags = unix.FAN_CLOEXEC | unix.FAN_NONBLOCK | unix.FAN_UNLIMITED_QUEUE | unix.FAN_REPORT_FID | unix.FAN_REPORT_TID
-	group, err := unix.FanotifyInit(flags, unix.O_RDONLY)
+	group, err := own(unix.FanotifyInit(flags, unix.O_RDONLY))
 	if err != nil {
 		return nil, ignoreAbsent(err)
 	}
@@ -62,15 +62,15 @@ func (ns *Namespace) WatchLayers() (*LayerWatch, error) {
 // Add watches the filesystem of the directory pathFD, which is on the mount with the given ID. It must
 // be called before LayersOf. It fails if the filesystem has no file handles, and with EXDEV for a
 // btrfs subvolume.
-func (w *LayerWatch) Add(pathFD int, mountID uint64) error {
+func (w *LayerWatch) Add(pathFD FD, mountID uint64) error {
 	dir, err := ReopenDir(pathFD)
 	if err != nil {
 		return err
 	}
 	var fs unix.Statfs_t
-	err = unix.FanotifyMark(w.group, unix.FAN_MARK_ADD|unix.FAN_MARK_FILESYSTEM, unix.FAN_ACCESS|unix.FAN_ONDIR, dir, ".")
-	if err := cmp.Or(err, unix.Fstatfs(dir, &fs)); err != nil {
-		Close(dir)
+	err = unix.FanotifyMark(w.group.Int(), unix.FAN_MARK_ADD|unix.FAN_MARK_FILESYSTEM, unix.FAN_ACCESS|unix.FAN_ONDIR, dir.Int(), ".")
+	if err := cmp.Or(err, unix.Fstatfs(dir.Int(), &fs)); err != nil {
+		dir.Close()
 		return err
 	}
 	w.mounts[fs.Fsid] = append(w.mounts[fs.Fsid], watchedMount{mountID, dir})
@@ -81,11 +81,12 @@ func (w *LayerWatch) Add(pathFD int, mountID uint64) error {
 func (w *LayerWatch) Close() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	go Close(w.group) // This waits for a grace period of the kernel's, which can take 20 ms.
-	w.group = noFD
+	group := w.group
+	go group.Close() // This waits for a grace period of the kernel's, which can take 20 ms.
+	w.group = FD{}
 	for _, mounts := range w.mounts {
 		for _, m := range mounts {
-			Close(m.dir)
+			m.dir.Close()
 		}
 	}
 	w.mounts = nil
@@ -96,7 +97,7 @@ func (w *LayerWatch) Close() {
 //
 // Work directories and data-only layers are not read. Nothing is read while another descriptor that
 // has listed the directory is still open, because the kernel then answers from that listing.
-func (w *LayerWatch) LayersOf(pathFD int) ([]Layer, error) {
+func (w *LayerWatch) LayersOf(pathFD FD) ([]Layer, error) {
 	dir, err := ReopenDir(pathFD)
 	if err != nil {
 		return nil, err
@@ -113,7 +114,7 @@ func (w *LayerWatch) LayersOf(pathFD int) ([]Layer, error) {
 
 	// A layer that fails ends the listing, but the layers above it have been read by then.
 	_, listErr := ReadBatch(dir, make([]byte, 512))
-	Close(dir)
+	dir.Close()
 
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -137,8 +138,8 @@ func (w *LayerWatch) drain() error {
 		handleAt     = 44
 		largestEvent = 256
 	)
-	for w.group != noFD {
-		n, err := RetryInt(func() (int, error) { return unix.Read(w.group, w.buffer[:]) })
+	for w.group.IsOpen() {
+		n, err := Read(w.group, w.buffer[:])
 		if err == unix.EAGAIN {
 			return nil
 		} else if err != nil {
@@ -167,14 +168,14 @@ func (w *LayerWatch) drain() error {
 func (w *LayerWatch) name(reads []directoryRead) (layers []Layer, err error) {
 	for _, read := range reads {
 		for _, m := range w.mounts[read.filesystem] {
-			fd, err := unix.OpenByHandleAt(m.dir, read.handle, unix.O_PATH|unix.O_CLOEXEC)
+			fd, err := own(unix.OpenByHandleAt(m.dir.Int(), read.handle, unix.O_PATH|unix.O_CLOEXEC))
 			if err == unix.ESTALE { // The layer has been deleted.
 				continue
 			} else if err != nil {
 				return layers, err
 			}
 			path, err := w.namespace.RealPath(fd)
-			Close(fd)
+			fd.Close()
 			if err != nil {
 				return layers, err
 			}

@@ -21,10 +21,10 @@ import (
 type Namespace struct {
 	ID NamespaceID
 
-	procFD int // a /proc that shows this process, or noFD if none was found
+	procFD FD // a /proc that shows this process, if one was found
 	// namespaceFD and rootFD are the caller's mount namespace and "/", for workers to enter. Both
-	// are noFD if the process's other threads have the same namespace and "/" already.
-	namespaceFD, rootFD int
+	// are closed if the process's other threads have the same namespace and "/" already.
+	namespaceFD, rootFD FD
 	// hasStatmount reports whether statmount and listmount may be called. The answer is cached for
 	// this Namespace only, not for the process, because a seccomp filter can be installed at any time.
 	hasStatmount func() bool
@@ -33,7 +33,7 @@ type Namespace struct {
 
 // CurrentNamespace returns the Namespace of the calling thread. The caller must close it.
 func CurrentNamespace() (*Namespace, error) {
-	ns := &Namespace{procFD: noFD, namespaceFD: noFD, rootFD: noFD, idleWatches: make(chan Watch, 8)}
+	ns := &Namespace{idleWatches: make(chan Watch, 8)}
 	ns.hasStatmount = sync.OnceValue(ns.detectStatmount)
 	if err := ns.initFromCallingThread(); err != nil {
 		ns.Close()
@@ -58,9 +58,9 @@ func (ns *Namespace) initFromCallingThread() (err error) {
 		processID, err = ns.identifyThread()
 	}()
 	<-done
-	if procErr == nil && ns.procFD == noFD {
+	if procErr == nil && !ns.procFD.IsOpen() {
 		procErr = ns.openProc()
-		if ns.procFD != noFD {
+		if ns.procFD.IsOpen() {
 			// Only the calling thread has a /proc, so its mounts differ from those of the other
 			// threads. Clear processID, so that the comparison below makes workers switch.
 			processID = NamespaceID{}
@@ -76,7 +76,7 @@ func (ns *Namespace) initFromCallingThread() (err error) {
 	}
 	ns.namespaceFD, err = ns.OpenThreadFile("ns/mnt", unix.O_RDONLY)
 	if err == nil {
-		ns.rootFD, err = Open(unix.AT_FDCWD, "/", pathDirFlags)
+		ns.rootFD, err = Open(Cwd, "/", pathDirFlags)
 	}
 	return explainEnterError(err)
 }
@@ -85,25 +85,25 @@ func (ns *Namespace) initFromCallingThread() (err error) {
 // A procfs of an unrelated PID namespace does not, and its "self" link leads nowhere. If there is no
 // usable /proc, openProc leaves ns.procFD unset and returns nil.
 func (ns *Namespace) openProc() error {
-	proc, err := Open(unix.AT_FDCWD, "/proc", pathDirFlags)
+	proc, err := Open(Cwd, "/proc", pathDirFlags)
 	if err != nil {
 		return ignoreAbsent(err)
 	}
 	var fs unix.Statfs_t
 	var self unix.Stat_t
-	if err = unix.Fstatfs(proc, &fs); err == nil && fs.Type == unix.PROC_SUPER_MAGIC {
-		if err = unix.Fstatat(proc, "self", &self, 0); err == nil {
+	if err = unix.Fstatfs(proc.Int(), &fs); err == nil && fs.Type == unix.PROC_SUPER_MAGIC {
+		if err = unix.Fstatat(proc.Int(), "self", &self, 0); err == nil {
 			ns.procFD = proc
 			return nil
 		}
 	}
-	Close(proc)
+	proc.Close()
 	return ignoreAbsent(err)
 }
 
 // identifyThread returns the NamespaceID of the thread that it runs on.
 func (ns *Namespace) identifyThread() (id NamespaceID, err error) {
-	id.Root, err = ns.Identify(unix.AT_FDCWD, "/")
+	id.Root, err = ns.Identify(Cwd, "/")
 	if err != nil {
 		return id, err
 	}
@@ -113,7 +113,7 @@ func (ns *Namespace) identifyThread() (id NamespaceID, err error) {
 	if err != nil {
 		return id, ignoreAbsent(err)
 	}
-	defer Close(namespace)
+	defer namespace.Close()
 	st, err := Stat(namespace)
 	id.Inode = st.Ino
 	return id, err
@@ -135,20 +135,19 @@ func explainEnterError(err error) error {
 // Close closes the descriptors that ns holds. It must not be called while a goroutine is still
 // entering the namespace or reading /proc through ns.
 func (ns *Namespace) Close() {
-	for _, fd := range []int{ns.procFD, ns.namespaceFD, ns.rootFD} {
-		if fd != noFD {
-			Close(fd)
-		}
-	}
+	ns.procFD.Close()
+	ns.namespaceFD.Close()
+	ns.rootFD.Close()
 	for len(ns.idleWatches) > 0 {
-		Close(int(<-ns.idleWatches))
+		watch := <-ns.idleWatches
+		watch.Close()
 	}
 }
 
 // Go calls f(nil) on a new goroutine that has the mount namespace and "/" recorded in ns. If the
 // goroutine cannot switch to them, f is called with the error instead, and must not touch any path.
 func (ns *Namespace) Go(f func(error)) {
-	if ns.rootFD == noFD {
+	if !ns.rootFD.IsOpen() {
 		go f(nil)
 		return
 	}
@@ -167,19 +166,19 @@ func (ns *Namespace) enter() error {
 	// requires CAP_SYS_ADMIN and CAP_SYS_CHROOT and undoes a chroot (mntns_install in fs/namespace.c).
 	id, err := ns.identifyThread()
 	if err == nil && id.Inode != ns.ID.Inode {
-		if err = unix.Setns(ns.namespaceFD, unix.CLONE_NEWNS); err == nil {
+		if err = unix.Setns(ns.namespaceFD.Int(), unix.CLONE_NEWNS); err == nil {
 			id, err = ns.identifyThread()
 		}
 	}
 	if err == nil && id.Root != ns.ID.Root {
-		if err = unix.Fchdir(ns.rootFD); err == nil {
+		if err = unix.Fchdir(ns.rootFD.Int()); err == nil {
 			err = unix.Chroot(".")
 		}
 	}
 	if err != nil {
 		return err
 	}
-	return unix.Fchdir(ns.procFD)
+	return unix.Fchdir(ns.procFD.Int())
 }
 
 // InSlaveCopy calls f in a temporary copy of the mount namespace, waits for f, and returns its error.
@@ -192,7 +191,7 @@ func (ns *Namespace) enter() error {
 func (ns *Namespace) InSlaveCopy(ctx context.Context, f func() error) error {
 	result := make(chan error)
 	GoOnOwnThread(func(err error) {
-		if err == nil && ns.rootFD != noFD {
+		if err == nil && ns.rootFD.IsOpen() {
 			err = ns.enter()
 		}
 		if err == nil {
@@ -218,11 +217,11 @@ func (ns *Namespace) InSlaveCopy(ctx context.Context, f func() error) error {
 
 // InMountNamespace calls f on a thread in the mount namespace that is open as fd, waits for f, and
 // returns its error. That needs CAP_SYS_ADMIN and CAP_SYS_CHROOT.
-func InMountNamespace(fd int, f func() error) error {
+func InMountNamespace(fd FD, f func() error) error {
 	result := make(chan error)
 	GoOnOwnThread(func(err error) {
 		if err == nil {
-			err = unix.Setns(fd, unix.CLONE_NEWNS)
+			err = unix.Setns(fd.Int(), unix.CLONE_NEWNS)
 		}
 		if err == nil {
 			err = f()

@@ -23,32 +23,30 @@ const pathDirFlags = unix.O_PATH | unix.O_DIRECTORY
 const resolveCached = 0x20
 
 // openat2 calls openat2(2), adding O_CLOEXEC to flags. It fails with ENOSYS before Linux 5.6.
-func openat2(dir int, path string, flags int, resolve uint64) (int, error) {
+func openat2(dir FD, path string, flags int, resolve uint64) (FD, error) {
 	how := unix.OpenHow{Flags: uint64(flags | unix.O_CLOEXEC), Resolve: resolve}
-	return openat2Call.try(func() (int, error) { return unix.Openat2(dir, path, &how) })
+	return own(openat2Call.try(func() (int, error) { return unix.Openat2(dir.Int(), path, &how) }))
 }
 
 // OpenPath returns an O_PATH descriptor of name in dir. If name is a symlink, the descriptor refers
 // to the symlink itself. If name is a mount point, the descriptor refers to the root directory of
 // the topmost mount. The filesystem is not asked to open the file, so this works on a hung NFS or
 // FUSE mount. O_DIRECTORY is left out because it would trigger an automount.
-func OpenPath(dir int, name string) (int, error) { return Open(dir, name, unix.O_PATH|unix.O_NOFOLLOW) }
+func OpenPath(dir FD, name string) (FD, error) { return Open(dir, name, unix.O_PATH|unix.O_NOFOLLOW) }
 
 // OpenPathDir returns an O_PATH descriptor of the directory at an absolute path, which may be longer
 // than PATH_MAX. It fails with ELOOP or ENOTDIR if any element of the path is a symlink, so that a
 // directory that was replaced by a symlink cannot redirect the caller.
-func OpenPathDir(path string) (int, error) {
-	dir, err := openat2(unix.AT_FDCWD, path, pathDirFlags, unix.RESOLVE_NO_SYMLINKS)
+func OpenPathDir(path string) (FD, error) {
+	dir, err := openat2(Cwd, path, pathDirFlags, unix.RESOLVE_NO_SYMLINKS)
 	if !isSyscallUnavailable(err) && err != unix.ENAMETOOLONG {
 		return dir, err
 	}
 	// openat2 is unavailable, or the path is too long for one call. Open one element at a time.
-	dir, err = Open(unix.AT_FDCWD, "/", pathDirFlags)
+	dir, err = Open(Cwd, "/", pathDirFlags)
 	for name := range strings.SplitSeq(path, "/") {
 		if err == nil && name != "" {
-			parent := dir
-			dir, err = Open(parent, name, pathDirFlags|unix.O_NOFOLLOW)
-			Close(parent)
+			err = dir.Replace(Open(dir, name, pathDirFlags|unix.O_NOFOLLOW))
 		}
 	}
 	return dir, err
@@ -56,7 +54,7 @@ func OpenPathDir(path string) (int, error) {
 
 // OpenPathParent returns an O_PATH descriptor of the parent directory of a clean absolute path, and
 // the path's last element. It fails if the parent's path contains a symlink.
-func OpenPathParent(path string) (dir int, name string, err error) {
+func OpenPathParent(path string) (dir FD, name string, err error) {
 	parent, name := mounttree.Split(path)
 	dir, err = OpenPathDir(parent)
 	return dir, name, err
@@ -66,7 +64,7 @@ func OpenPathParent(path string) (dir int, name string, err error) {
 // that the descriptor is on. That ID differs from dirMountID, the ID of dir's mount, if name is a
 // mount point. On a system that gives no mount IDs, dirMountID must be 0 and the result is 0 too.
 // OpenPathSubdir fails with ENOTDIR if name is a symlink or any other non-directory.
-func (ns *Namespace) OpenPathSubdir(dir int, dirMountID uint64, name string) (fd int, mountID uint64, err error) {
+func (ns *Namespace) OpenPathSubdir(dir FD, dirMountID uint64, name string) (fd FD, mountID uint64, err error) {
 	// If the open succeeds with RESOLVE_NO_XDEV, name is on dir's mount and no ID needs to be read.
 	fd, err = openat2(dir, name, pathDirFlags|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV)
 	if err != unix.EXDEV && !isSyscallUnavailable(err) {
@@ -76,26 +74,26 @@ func (ns *Namespace) OpenPathSubdir(dir int, dirMountID uint64, name string) (fd
 		return fd, 0, err
 	}
 	if mountID, err = ns.MountID(fd); err != nil {
-		Close(fd)
+		fd.Close()
 	}
 	return fd, mountID, err
 }
 
 // OpenPathAbs returns an O_PATH descriptor of the file at a clean absolute path. It fails if one of
 // the parent directories is a symlink. If the last element is a symlink, it opens the symlink itself.
-func OpenPathAbs(path string) (int, error) {
+func OpenPathAbs(path string) (FD, error) {
 	dir, name, err := OpenPathParent(path)
 	if err != nil || name == "" {
 		return dir, err
 	}
-	defer Close(dir)
+	defer dir.Close()
 	return OpenPath(dir, name)
 }
 
 // OpenPathBelow returns an O_PATH descriptor of the directory at a path relative to dir. The path
 // may be longer than PATH_MAX. The call fails if the path contains a symlink or a mount point. It
 // also fails where openat2 is unavailable, as it has no fallback.
-func OpenPathBelow(dir int, path string) (int, error) {
+func OpenPathBelow(dir FD, path string) (FD, error) {
 	fd, err := Dup(dir)
 	for err == nil && path != "" {
 		// Each call to openat2 gets as many whole elements as fit in PATH_MAX.
@@ -103,9 +101,7 @@ func OpenPathBelow(dir int, path string) (int, error) {
 		if end >= unix.PathMax {
 			end = strings.LastIndexByte(path[:unix.PathMax], '/')
 		}
-		above := fd
-		fd, err = openat2(above, path[:end], unix.O_PATH, unix.RESOLVE_NO_XDEV|unix.RESOLVE_NO_SYMLINKS)
-		Close(above)
+		err = fd.Replace(openat2(fd, path[:end], unix.O_PATH, unix.RESOLVE_NO_XDEV|unix.RESOLVE_NO_SYMLINKS))
 		path = strings.TrimPrefix(path[end:], "/")
 	}
 	return fd, err
@@ -121,7 +117,7 @@ func OpenPathBelow(dir int, path string) (int, error) {
 // Where openat2 is unavailable (before Linux 5.6, or in a sandbox), OpenPathInMount compares mount
 // IDs from fdinfo, name_to_handle_at or statx instead. If none of those gives an ID, it fails with
 // ErrNoMountID, and the removal is refused.
-func (ns *Namespace) OpenPathInMount(dir int, name string) (int, error) {
+func (ns *Namespace) OpenPathInMount(dir FD, name string) (FD, error) {
 	fd, err := openat2(dir, name, unix.O_PATH|unix.O_NOFOLLOW, unix.RESOLVE_NO_XDEV)
 	if isSyscallUnavailable(err) {
 		return ns.openPathComparingMountIDs(dir, name)
@@ -135,64 +131,60 @@ func (ns *Namespace) OpenPathInMount(dir int, name string) (int, error) {
 // Comparing st_dev, as "rm --one-file-system" does, would be wrong in both directions. A bind mount
 // from the same disk has the same st_dev, and would be emptied. A btrfs subvolume has a different
 // st_dev although it is not a mount, and would be left behind.
-func (ns *Namespace) openPathComparingMountIDs(dir int, name string) (int, error) {
+func (ns *Namespace) openPathComparingMountIDs(dir FD, name string) (FD, error) {
 	fd, err := OpenPath(dir, name)
 	if IsUnopenableMountRoot(dir, err) {
-		return noFD, unix.EXDEV
+		return FD{}, unix.EXDEV
 	} else if err != nil {
-		return noFD, err
+		return FD{}, err
 	}
 	dirMountID, dirErr := ns.MountID(dir)
 	entryMountID, entryErr := ns.MountID(fd)
 	if dirErr == nil && entryErr == nil && entryMountID == dirMountID {
 		return fd, nil
 	}
-	Close(fd)
-	return noFD, cmp.Or(dirErr, entryErr, error(unix.EXDEV))
+	fd.Close()
+	return FD{}, cmp.Or(dirErr, entryErr, error(unix.EXDEV))
 }
 
 // IsUnopenableMountRoot reports whether lookupErr, the error from looking up a name in dir, suggests
 // that the name is the mount point of a broken NFSv3 mount. Even an O_PATH open of such a mount
 // fails: with ESTALE if the exported directory was deleted, and with EACCES if the export was
 // withdrawn. umount2 can still unmount it.
-func IsUnopenableMountRoot(dir int, lookupErr error) bool {
+func IsUnopenableMountRoot(dir FD, lookupErr error) bool {
 	if lookupErr != unix.ESTALE && lookupErr != unix.EACCES {
 		return false
 	}
 	// The same errors occur if dir itself is stale or not searchable. Opening "." fails then too.
 	self, err := OpenPath(dir, ".")
-	if err == nil {
-		Close(self)
-	}
+	self.Close()
 	return err == nil
 }
 
 // OpenDirInMount opens the directory name in dir for reading its entries. It fails with EXDEV if
 // name is on a different mount than dir, and with ENOTDIR if name is a symlink or any other
 // non-directory.
-func (ns *Namespace) OpenDirInMount(dir int, name string) (int, error) {
+func (ns *Namespace) OpenDirInMount(dir FD, name string) (FD, error) {
 	// Open with O_PATH first, and then reopen. A single openat2 with O_DIRECTORY is not enough,
 	// because older kernels trigger an automount before RESOLVE_NO_XDEV refuses to enter it.
 	pathFD, err := ns.OpenPathInMount(dir, name)
 	if err != nil {
-		return noFD, err
+		return FD{}, err
 	}
-	defer Close(pathFD)
+	defer pathFD.Close()
 	return ReopenDir(pathFD)
 }
 
 // ReopenDir opens the directory that the O_PATH descriptor pathFD refers to, for reading its entries.
 // A lookup of "." does not enter a mount that was placed on the directory after pathFD was opened.
-func ReopenDir(pathFD int) (int, error) { return Open(pathFD, ".", unix.O_RDONLY|unix.O_DIRECTORY) }
+func ReopenDir(pathFD FD) (FD, error) { return Open(pathFD, ".", unix.O_RDONLY|unix.O_DIRECTORY) }
 
 // IsMountPoint reports whether a lookup of name in dir enters another mount.
-func (ns *Namespace) IsMountPoint(dir int, name string) (bool, error) {
+func (ns *Namespace) IsMountPoint(dir FD, name string) (bool, error) {
 	fd, err := ns.OpenPathInMount(dir, name)
+	fd.Close()
 	if err == unix.EXDEV {
 		return true, nil
-	}
-	if err == nil {
-		Close(fd)
 	}
 	return false, err
 }
@@ -204,7 +196,7 @@ func (ns *Namespace) IsMountPoint(dir int, name string) (bool, error) {
 // The result is true whenever the kernel cannot rule that out, and so always before Linux 5.12. It
 // is false if name is missing. It is also false if a mount on name is visible through dir, because
 // the kernel refuses to remove such an entry.
-func MayBeMountedElsewhere(dir int, name string) bool {
+func MayBeMountedElsewhere(dir FD, name string) bool {
 	// This is a fast path for the cached lookup that OpenPathIfNotMountPoint explains. O_DIRECTORY
 	// saves opening and closing a descriptor for each regular file: the kernel returns ENOTDIR only
 	// after the lookup has succeeded, so ENOTDIR also proves that nothing is mounted on name.
@@ -212,9 +204,7 @@ func MayBeMountedElsewhere(dir int, name string) bool {
 	if err == unix.EAGAIN {
 		fd, err = OpenPathIfNotMountPoint(dir, name)
 	}
-	if err == nil {
-		Close(fd)
-	}
+	fd.Close()
 	return err != nil && err != unix.ENOTDIR && err != unix.EXDEV && err != unix.ENOENT
 }
 
@@ -227,7 +217,7 @@ func MayBeMountedElsewhere(dir int, name string) bool {
 // walk gives up at any dentry that has a mount on it, in whichever namespace (__follow_mount_rcu in
 // fs/namei.c). With RESOLVE_CACHED, the kernel then returns EAGAIN instead of redoing the walk with
 // locks.
-func OpenPathIfNotMountPoint(dir int, name string) (int, error) {
+func OpenPathIfNotMountPoint(dir FD, name string) (FD, error) {
 	// EAGAIN has two harmless causes as well: name is not in the dentry cache, or some mount on the
 	// machine changed during the lookup. So try several times before returning EAGAIN.
 	const tries = 8
@@ -239,29 +229,29 @@ func OpenPathIfNotMountPoint(dir int, name string) (int, error) {
 		}
 		// An ordinary lookup brings name into the cache, and gives EXDEV for a visible mount.
 		if fd, err = openat2(dir, name, flags, unix.RESOLVE_NO_XDEV); err != nil {
-			return noFD, err
+			return FD{}, err
 		}
-		Close(fd)
+		fd.Close()
 	}
-	return noFD, unix.EAGAIN
+	return FD{}, unix.EAGAIN
 }
 
 // CloneMount returns an O_PATH descriptor of the directory dir in a new bind mount, which has no
 // submounts, is attached to no path, and lasts until the descriptor is closed. That needs Linux 5.2,
 // CAP_SYS_ADMIN, and a mount in the calling thread's namespace.
-func CloneMount(dir int) (int, error) {
+func CloneMount(dir FD) (FD, error) {
 	const flags = unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_EMPTY_PATH
-	return openTreeCall.try(func() (int, error) { return unix.OpenTree(dir, "", flags) })
+	return own(openTreeCall.try(func() (int, error) { return unix.OpenTree(dir.Int(), "", flags) }))
 }
 
 // IsEmptyDir reports whether name in dir is a directory without entries. It fails with ENOTDIR if name
 // is a symlink or any other non-directory.
-func IsEmptyDir(dir int, name string) (bool, error) {
+func IsEmptyDir(dir FD, name string) (bool, error) {
 	fd, err := Open(dir, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW)
 	if err != nil {
 		return false, err
 	}
-	defer Close(fd)
+	defer fd.Close()
 	empty := true
 	err = ReadDir(fd, make([]byte, 512), func(DirEntry) bool {
 		empty = false
@@ -277,12 +267,12 @@ func IsEmptyDir(dir int, name string) (bool, error) {
 //	mount -t tmpfs tmpfs a
 //
 // To see underneath, HidesNoMount uses CloneMount. On any failure it returns false.
-func HidesNoMount(dir int, name string) bool {
+func HidesNoMount(dir FD, name string) bool {
 	bind, err := CloneMount(dir)
 	if err != nil {
 		return false
 	}
-	defer Close(bind)
+	defer bind.Close()
 	empty, err := IsEmptyDir(bind, name)
 	return empty || err == unix.ENOTDIR
 }

@@ -21,22 +21,22 @@ var errNoProc = fault.New(unix.ENOENT, "no /proc that shows this process is moun
 
 // HasProc reports whether a /proc that shows this process was found. Without one, the mount table
 // cannot be read.
-func (ns *Namespace) HasProc() bool { return ns.procFD != noFD }
+func (ns *Namespace) HasProc() bool { return ns.procFD.IsOpen() }
 
 // ProcDir returns the descriptor of /proc, for use as the directory of a relative path.
-func (ns *Namespace) ProcDir() int { return ns.procFD }
+func (ns *Namespace) ProcDir() FD { return ns.procFD }
 
 // OpenProc opens a path that is relative to /proc, such as "1/mountinfo".
-func (ns *Namespace) OpenProc(path string, flags int) (int, error) {
-	if ns.procFD == noFD {
-		return noFD, errNoProc
+func (ns *Namespace) OpenProc(path string, flags int) (FD, error) {
+	if !ns.procFD.IsOpen() {
+		return FD{}, errNoProc
 	}
 	return Open(ns.procFD, path, flags)
 }
 
 // ReadProcLink returns the target of a symlink whose path is relative to /proc, such as "1/cwd".
 func (ns *Namespace) ReadProcLink(path string) (string, error) {
-	if ns.procFD == noFD {
+	if !ns.procFD.IsOpen() {
 		return "", errNoProc
 	}
 	return Readlink(ns.procFD, path)
@@ -44,7 +44,7 @@ func (ns *Namespace) ReadProcLink(path string) (string, error) {
 
 // OpenThreadFile opens /proc/thread-self/<name>. /proc/self would describe the main thread, which
 // may be in a different mount namespace than the calling thread.
-func (ns *Namespace) OpenThreadFile(name string, flags int) (int, error) {
+func (ns *Namespace) OpenThreadFile(name string, flags int) (FD, error) {
 	fd, err := ns.OpenProc("thread-self/"+name, flags)
 	if err != unix.ENOENT {
 		return fd, err
@@ -58,26 +58,26 @@ func (ns *Namespace) OpenThreadFile(name string, flags int) (int, error) {
 
 // ProcFDPath returns the path of fd in /proc/self/fd, for system calls such as umount2 that accept
 // only a path. The path is valid only on a goroutine that was started by Namespace.Go.
-func (ns *Namespace) ProcFDPath(fd int) (string, error) {
+func (ns *Namespace) ProcFDPath(fd FD) (string, error) {
 	switch {
-	case ns.procFD == noFD:
+	case !ns.procFD.IsOpen():
 		return "", errNoProc
-	case ns.rootFD == noFD:
-		return "/proc/self/fd/" + strconv.Itoa(fd), nil
+	case !ns.rootFD.IsOpen():
+		return "/proc/self/fd/" + strconv.Itoa(fd.Int()), nil
 	}
 	// The goroutine's thread has entered the caller's namespace, where "/proc" may be unusable. The
 	// path is relative, because Namespace.enter made a usable /proc the thread's working directory.
-	return "self/fd/" + strconv.Itoa(fd), nil
+	return "self/fd/" + strconv.Itoa(fd.Int()), nil
 }
 
 // RealPath returns the absolute path of fd without symlinks, which is the form that the mount table
 // uses. It returns "" and no error if /proc is unavailable, if the path is too long for /proc to
 // show, or if the path ends in " (deleted)", which is how /proc shows a deleted file.
-func (ns *Namespace) RealPath(fd int) (string, error) {
-	if ns.procFD == noFD {
+func (ns *Namespace) RealPath(fd FD) (string, error) {
+	if !ns.procFD.IsOpen() {
 		return "", nil
 	}
-	name, err := Readlink(ns.procFD, "self/fd/"+strconv.Itoa(fd))
+	name, err := Readlink(ns.procFD, "self/fd/"+strconv.Itoa(fd.Int()))
 	if err == unix.ENAMETOOLONG || strings.HasSuffix(name, " (deleted)") {
 		return "", nil
 	}
@@ -88,15 +88,15 @@ func (ns *Namespace) RealPath(fd int) (string, error) {
 // The open can block on a hung filesystem, so it is left to a function that a worker thread can run.
 // The function is valid while the calling goroutine stays locked to its thread. Without /proc, the
 // function opens the working directory of whichever thread runs it.
-func (ns *Namespace) WorkingDirectory() (open func() (int, error)) {
-	if ns.procFD == noFD {
-		return func() (int, error) { return OpenPath(unix.AT_FDCWD, ".") }
+func (ns *Namespace) WorkingDirectory() (open func() (FD, error)) {
+	if !ns.procFD.IsOpen() {
+		return func() (FD, error) { return OpenPath(Cwd, ".") }
 	}
 	thread, err := Readlink(ns.procFD, "thread-self")
 	if err != nil { // /proc/thread-self does not exist before Linux 3.17
 		thread = "self/task/" + strconv.Itoa(unix.Gettid())
 	}
-	return func() (int, error) { return ns.OpenProc(thread+"/cwd", unix.O_PATH) }
+	return func() (FD, error) { return ns.OpenProc(thread+"/cwd", unix.O_PATH) }
 }
 
 // HasNoSeccompFilter reports whether /proc shows that the calling thread runs without seccomp. It
@@ -126,7 +126,7 @@ func (ns *Namespace) threadStatusField(field string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	file := os.NewFile(uintptr(fd), "status")
+	file := os.NewFile(uintptr(fd.Int()), "status")
 	defer file.Close()
 	status, err := io.ReadAll(file)
 	_, rest, _ := strings.Cut(string(status), "\n"+field+":\t")

@@ -26,25 +26,25 @@ func kcmpEqual(tid, other int, resource uintptr) bool {
 }
 
 // OpenPathOfSocket returns an O_PATH descriptor of the file that a Unix socket is bound to. The
-// socket is descriptor fd of process pid. No path is looked up, because the SIOCUNIXFILE ioctl gets
+// socket is the descriptor with that number in process pid. No path is looked up, because the SIOCUNIXFILE ioctl gets
 // the file from the socket itself (unix_open_file in net/unix/af_unix.c). This needs Linux 5.6,
 // CAP_NET_ADMIN and permission to ptrace the process.
-func OpenPathOfSocket(pid, fd int) (int, error) {
+func OpenPathOfSocket(pid, number int) (FD, error) {
 	const siocUnixFile = unix.SIOCPROTOPRIVATE
-	process, err := pidfdCalls.try(func() (int, error) { return unix.PidfdOpen(pid, 0) })
+	process, err := own(pidfdCalls.try(func() (int, error) { return unix.PidfdOpen(pid, 0) }))
 	if err != nil {
-		return noFD, err
+		return FD{}, err
 	}
-	defer Close(process)
-	socket, err := unix.PidfdGetfd(process, fd, 0)
+	defer process.Close()
+	socket, err := own(unix.PidfdGetfd(process.Int(), number, 0))
 	if err != nil {
-		return noFD, err
+		return FD{}, err
 	}
-	defer Close(socket)
+	defer socket.Close()
 	// Check that the descriptor is still a Unix socket. The process may have reused the number for
 	// another kind of file, for which the same ioctl number means a different operation.
-	if domain, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_DOMAIN); domain != unix.AF_UNIX {
-		return noFD, unix.EBADF
+	if domain, _ := unix.GetsockoptInt(socket.Int(), unix.SOL_SOCKET, unix.SO_DOMAIN); domain != unix.AF_UNIX {
+		return FD{}, unix.EBADF
 	}
-	return unix.IoctlRetInt(socket, siocUnixFile)
+	return own(unix.IoctlRetInt(socket.Int(), siocUnixFile))
 }

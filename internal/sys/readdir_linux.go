@@ -28,13 +28,13 @@ func (e DirEntry) MayBeDir() bool { return e.Type == unix.DT_DIR || e.Type == un
 type Batch []byte
 
 // ReadBatch reads the next entries of dir into buffer. The result is a slice of buffer.
-func ReadBatch(dir int, buffer []byte) (Batch, error) {
-	n, err := RetryInt(func() (int, error) { return unix.Getdents(dir, buffer) })
+func ReadBatch(dir FD, buffer []byte) (Batch, error) {
+	n, err := RetryInt(func() (int, error) { return unix.Getdents(dir.Int(), buffer) })
 	return buffer[:max(n, 0)], err
 }
 
 // ReadDir calls visit for each entry of dir other than "." and "..", until visit returns false.
-func ReadDir(dir int, buffer []byte, visit func(DirEntry) (more bool)) error {
+func ReadDir(dir FD, buffer []byte, visit func(DirEntry) (more bool)) error {
 	for {
 		batch, err := ReadBatch(dir, buffer)
 		if len(batch) == 0 {

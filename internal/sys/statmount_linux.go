@@ -88,7 +88,7 @@ func (ns *Namespace) detectStatmount() bool {
 // StatMount describes the mount that fd is on, without reading the mount table. The bool is false on
 // any failure, and callers then read the table instead. Unlike in the table, FSType has no subtype
 // ("fuse" instead of "fuse.sshfs"), and Source is empty before Linux 6.13.
-func (ns *Namespace) StatMount(fd int) (mounttree.Mount, bool) {
+func (ns *Namespace) StatMount(fd FD) (mounttree.Mount, bool) {
 	const required = statmountSuperblock | statmountBasics | statmountPropagateFrom |
 		statmountFSRoot | statmountPath | statmountFSType
 	// Check for statmount first, because UniqueMountID below can block on a hung filesystem, and

@@ -5,12 +5,12 @@ import "golang.org/x/sys/unix"
 // A Watch detects that a mount was added, removed or moved anywhere in a mount namespace, without
 // reading the mount table or accessing any mount. It is an open descriptor of the mountinfo file, on
 // which poll(2) reports POLLPRI after each change (mounts_poll in fs/proc_namespace.c).
-type Watch int
+type Watch struct{ FD }
 
 // Changed reports whether the mount table has changed since the previous call to Changed, or since
 // the Watch was started if this is the first call. It also returns true if poll fails, even with EINTR.
 func (w Watch) Changed() bool {
-	events, err := unix.Poll([]unix.PollFd{{Fd: int32(w), Events: unix.POLLPRI}}, 0)
+	events, err := unix.Poll([]unix.PollFd{{Fd: int32(w.Int()), Events: unix.POLLPRI}}, 0)
 	return events != 0 || err != nil
 }
 
@@ -25,7 +25,7 @@ func (ns *Namespace) Watch() (Watch, error) {
 		return w, nil
 	default:
 		fd, err := ns.OpenThreadFile("mountinfo", unix.O_RDONLY)
-		return Watch(fd), err
+		return Watch{fd}, err
 	}
 }
 
@@ -34,6 +34,6 @@ func (ns *Namespace) Unwatch(w Watch) {
 	select {
 	case ns.idleWatches <- w:
 	default:
-		Close(int(w))
+		w.Close()
 	}
 }

@@ -75,7 +75,7 @@ func utabWithout(utab, target string) (rest string, found bool) {
 func isMountPoint(t *worker.Task, path string) (mounted bool, err error) {
 	dir, name, err := sys.OpenPathParent(path)
 	if err == nil {
-		defer sys.Close(dir)
+		defer dir.Close()
 		mounted, err = t.Namespace.IsMountPoint(dir, name)
 	}
 	if errors.Is(err, unix.ENOENT) {
