@@ -19,18 +19,18 @@ package kernel
 // EAGAIN. Only a mount that already has the mark is unmounted. The mark is stored in the mount and
 // not in the path, and a new mount starts without a mark. tryByName runs these steps:
 //
-//  1. Open the parent directory, following no symlink (openParent). The later steps look up only
+//  1. Open the parent directory, following no symlink (at). The later steps look up only
 //     the last path element, starting from that descriptor. So replacing /pod with a symlink cannot
 //     redirect the unmount. UMOUNT_NOFOLLOW alone would protect only the last element.
 //
 //  2. Start watching the mount table, then check that the name leads to a mount with the listed ID
 //     (checkName). This catches a mount that was replaced or overmounted since the listing.
 //
-//  3. Call umount2 with MNT_EXPIRE for the first time (markExpired). This only marks the mount that
+//  3. Call umount2 with MNT_EXPIRE for the first time (checkAndMark). This only marks the mount that
 //     is on the path. If the listed mount was replaced just after step 2, the wrong mount is marked,
 //     but it is still mounted.
 //
-//  4. Confirm that the mount table has not changed since step 2 (checkAndMark). That proves that
+//  4. Confirm that the mount table has not changed since step 2. That proves that
 //     the marked mount is the checked mount. Checking the ID again would not work: the lookup takes
 //     a reference to the mount, and dropping a reference clears the mark (mntput in
 //     fs/namespace.c). Polling an open mountinfo file touches no mount, and reports any mount,
@@ -54,7 +54,7 @@ package kernel
 //   - The kernel rejects MNT_EXPIRE together with MNT_FORCE or MNT_DETACH, and gVisor lacks the
 //     flag. A forced unmount, or any unmount by name without the flag, can therefore remove a mount
 //     that arrives after the last check. A lazy unmount goes through a descriptor of the checked
-//     mount (detachByFD), but also removes whatever has just been mounted on or inside that mount.
+//     mount (site.detach), but also removes whatever has just been mounted on or inside that mount.
 //   - If the listed mount disappears after step 2, and another process has just marked the mount
 //     underneath with MNT_EXPIRE, the next MNT_EXPIRE call here unmounts the mount underneath. So
 //     that the library does not do this to itself, the unmount loop does not let two plain unmounts
@@ -100,25 +100,19 @@ const (
 // Unmount unmounts m, lazily or by force if mode says so. If m's path leads to another mount or to
 // none, Unmount fails with EINVAL. The comment at the top of this file gives the steps and limits.
 func Unmount(t *worker.Task, m mounttree.Mount, mode mounttree.Mode) error {
-	u := unmount{target: target{t, m}}
+	var flags int
 	if mode.Force {
-		u.modeFlags = unix.MNT_FORCE
+		flags = unix.MNT_FORCE
 	}
 	if mode.Detach {
-		u.modeFlags |= unix.MNT_DETACH
-		if err := u.detachByFD(); !errors.Is(err, errUnopenableMountRoot) {
+		flags |= unix.MNT_DETACH
+		err := atRoot(t, m, func(s *site, root sys.FD) error { return s.detach(root, flags) })
+		if !errors.Is(err, errUnopenableMountRoot) {
 			return explainDenial(t, err, mode.Force)
 		}
 		// The mount's root directory cannot be opened, so detach the mount by name.
 	}
-	return explainDenial(t, u.byName(), mode.Force)
-}
-
-// An unmount holds the arguments of one call to Unmount.
-type unmount struct {
-	target target
-	// modeFlags holds MNT_FORCE, MNT_DETACH or both. It is 0 for a plain unmount.
-	modeFlags int
+	return explainDenial(t, byName(t, m, flags), mode.Force)
 }
 
 // byName unmounts the mount through its name in the parent directory. It calls tryByName again
@@ -130,12 +124,12 @@ type unmount struct {
 // the latest when the monitor is preempted. After that byName returns EBUSY, and the unmount loop
 // may call Unmount again. Falling back to umount2 without MNT_EXPIRE would succeed sooner, but could
 // unmount a mount that nobody has checked.
-func (u unmount) byName() error {
+func byName(t *worker.Task, m mounttree.Mount, flags int) error {
 	var spinUntil time.Time
 	for tries := 1; ; tries++ {
-		err := u.tryByName()
+		err := at(t, m, func(s *site) error { return s.tryByName(flags) })
 		markWasLost := err == unix.EAGAIN
-		mayBeBrieflyBusy := err == unix.EBUSY && u.modeFlags == 0
+		mayBeBrieflyBusy := err == unix.EBUSY && flags == 0
 		if !markWasLost && !mayBeBrieflyBusy {
 			return wrongMountIfPathGone(err)
 		}
@@ -148,35 +142,34 @@ func (u unmount) byName() error {
 	}
 }
 
-// tryByName makes one attempt to unmount the mount, by the five steps at the top of this file.
-// EAGAIN means that the attempt should be repeated: the mount was idle, but was used or replaced
-// between the two MNT_EXPIRE calls.
-func (u unmount) tryByName() error {
-	// Step 1: open the parent directory, following no symlink.
-	dir, name, err := u.target.openParent()
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
+// tryByName makes one attempt to unmount the mount, by steps 2 to 5 at the top of this file. flags
+// holds MNT_FORCE, MNT_DETACH, both or neither. EAGAIN means that the attempt should be repeated: the
+// mount was idle, but was used or replaced between the two MNT_EXPIRE calls.
+func (s *site) tryByName(flags int) error {
 	// umount2 takes no descriptor, so name the mount as /proc/self/fd/<dir>/<name>.
-	parent, err := u.target.task.Namespace.ProcFDPath(dir)
+	parent, err := s.Namespace.ProcFDPath(s.dir)
 	if err != nil {
 		return err
 	}
-	path := parent + "/" + name
+	path := parent + "/" + s.name
 
 	// Steps 2 to 4: check the mount's ID, mark the mount, and confirm that the table is unchanged.
-	flags, unmounted, err := u.checkAndMark(dir, name, path)
-	if unmounted || err != nil {
+	// umount2(2) rejects MNT_EXPIRE together with MNT_FORCE or MNT_DETACH.
+	switch marked, err := s.checkAndMark(path, flags == 0); {
+	case err == errUnmountedByMark:
+		return nil
+	case err != nil:
 		return err
+	case marked:
+		flags = unix.MNT_EXPIRE
 	}
 
 	// Step 5: unmount. umount2 can block for minutes after the mount has left the table, as for the
 	// last mount of a dead NFSv4 server. dir would keep the parent mount busy for all that time, so
 	// dir is released if the call blocks.
-	err = u.target.task.ReleaseIfBlocked(
-		func() error { return u.umount2(path, flags) },
-		func() { sys.CloseKeepingNumber(dir) },
+	err = s.ReleaseIfBlocked(
+		func() error { return s.umount2(path, flags|unix.UMOUNT_NOFOLLOW) },
+		func() { sys.CloseKeepingNumber(s.dir) },
 	)
 	if err == unix.ENOTDIR {
 		// This thread was delayed for so long that dir was released before umount2 had looked up
@@ -186,128 +179,97 @@ func (u unmount) tryByName() error {
 	return err
 }
 
-// checkAndMark checks that name in dir is the listed mount, sets the mount's MNT_EXPIRE mark, and
-// confirms that the mark was set on the checked mount. path is the same entry as a /proc path. The
-// results are those of markExpired.
+// errUnmountedByMark means that the mount already had an expiry mark, set by another process, so
+// that the first MNT_EXPIRE call has unmounted it.
+var errUnmountedByMark = errors.New("unmounted")
+
+// checkAndMark checks that the name leads to the listed mount, sets the mount's MNT_EXPIRE mark if
+// mayMark is set and the system has that flag, and confirms that the checked mount is still on top. path
+// is the mount point as a /proc path.
 //
 // If the listed mount is unmounted between the check and the mark, the mark is set on the mount
 // underneath or on a new mount. A second check would clear the mark, so the confirmation is that no
 // mount in the namespace changed between the check and the mark.
-func (u unmount) checkAndMark(dir sys.FD, name, path string) (flags int, unmounted bool, err error) {
-	watch, err := u.target.task.Namespace.Watch()
+func (s *site) checkAndMark(path string, mayMark bool) (marked bool, err error) {
+	watch, err := s.Namespace.Watch()
 	if err != nil {
-		return 0, false, err
+		return false, err
 	}
-	defer u.target.task.Namespace.Unwatch(watch)
+	defer s.Namespace.Unwatch(watch)
 	for tries := 1; ; tries++ {
-		u.target.task.NoteProgress()
+		s.NoteProgress()
 		// Step 2: check the mount's ID.
-		if err := cmp.Or(u.target.task.Ctx.Err(), u.target.checkName(dir, name)); err != nil {
-			return 0, false, err
+		if err := cmp.Or(s.Ctx.Err(), s.checkName()); err != nil {
+			return false, err
 		}
-		// Step 3: make the first MNT_EXPIRE call.
-		flags, unmounted, err = u.markExpired(path)
-		if unmounted || err != nil {
-			return flags, unmounted, err
+		// Step 3: make the first MNT_EXPIRE call, which reports with EAGAIN that it has set the mark.
+		// gVisor lacks the flag, and gives EINVAL or ENOSYS. If EINVAL has another cause, such as a mount
+		// that is locked in a user namespace, the call without the flag fails in the same way.
+		if mayMark {
+			err := s.umount2(path, unix.MNT_EXPIRE|unix.UMOUNT_NOFOLLOW)
+			if marked = err == unix.EAGAIN; !marked && err != unix.EINVAL && err != unix.ENOSYS {
+				return false, cmp.Or(err, errUnmountedByMark)
+			}
 		}
 		// Step 4: confirm that the mount table has not changed since before the check.
 		if !watch.Changed() {
-			return flags, false, nil
+			return marked, nil
 		}
 		// Some mount has changed, most likely an unrelated one. Repeat the check if that is cheap.
 		// Inside a network mount each lookup may wait for the server, so confirm the mount by
 		// reading the table instead, which leaves the MNT_EXPIRE mark in place.
-		if tries == maxChecksByName || !u.target.task.Work.PathIsLocal {
-			return flags, false, u.target.checkByTable(dir)
+		if tries == maxChecksByName || !s.Work.PathIsLocal() {
+			return marked, s.checkByTable()
 		}
 	}
 }
 
-// markExpired makes the first MNT_EXPIRE call on path, and returns the flags for the umount2 call
-// that will unmount the mount. Where MNT_EXPIRE cannot be used, nothing is marked and the flags
-// lack MNT_EXPIRE. unmounted is true if the mount already had an expiry mark, set by another
-// process, so that this first call has unmounted it.
-func (u unmount) markExpired(path string) (flags int, unmounted bool, err error) {
-	const (
-		withoutExpire = unix.UMOUNT_NOFOLLOW
-		withExpire    = unix.UMOUNT_NOFOLLOW | unix.MNT_EXPIRE
-	)
-	if u.modeFlags != 0 {
-		// umount2(2) rejects MNT_EXPIRE together with MNT_FORCE or MNT_DETACH.
-		return withoutExpire, false, nil
-	}
-	switch err := u.umount2(path, withExpire); err {
-	case unix.EAGAIN: // EAGAIN is how umount2 reports that it has set the mark.
-		return withExpire, false, nil
-	case unix.EINVAL, unix.ENOSYS:
-		// gVisor does not implement MNT_EXPIRE. If EINVAL has another cause, such as a mount that is
-		// locked in a user namespace, the call without the flag fails in the same way.
-		return withoutExpire, false, nil
-	default:
-		return 0, err == nil, err
-	}
-}
-
-// umount2 calls umount2(2) with flags and u.modeFlags, and retries after EINTR. Before each try it
-// records the unmount as in flight, and gives up if the task has been abandoned.
-func (u unmount) umount2(path string, flags int) error {
+// umount2 calls umount2(2), and retries after EINTR. Before each try it records the unmount as in
+// flight, and gives up if the task has been abandoned.
+func (s *site) umount2(path string, flags int) error {
 	return sys.Retry(func() error {
-		if err := u.target.task.BeginUnmount(); err != nil {
+		if err := s.BeginUnmount(); err != nil {
 			return err
 		}
-		return sys.Unmount(path, u.modeFlags|flags)
+		return sys.Unmount(path, flags)
 	})
 }
 
-// detachByFD unmounts the mount lazily, through an O_PATH descriptor of the mount's root directory.
+// detach unmounts the mount lazily, through root, an O_PATH descriptor of the mount's root directory.
 // The descriptor would make a plain unmount fail with EBUSY, but MNT_DETACH ignores that, and the
 // mount's path need not be looked up again after the check.
 //
 // MNT_DETACH also unmounts every mount below, and each of those unmounts propagates to peers. The
 // listing may lack some of these mounts. One may have just arrived. Or, after
 // `mount --rbind /data/sub /v; mv /data/sub/dir /data/dir`, a mount that was on /v/dir/m is still a
-// child of /v but has no path, so mountinfo omits it. So detachByFD always makes the mount a
-// recursive slave first.
-func (u unmount) detachByFD() error {
-	fd, err := u.target.openMountRoot()
+// child of /v but has no path, so mountinfo omits it. So detach always makes the mount a recursive
+// slave first.
+func (s *site) detach(root sys.FD, flags int) error {
+	// A sandbox may forbid mount(2) but allow umount2. Go on without make-rslave in that case, unless
+	// the mount is shared.
+	err := s.makeRslave(root)
+	if forbidden := err == unix.EPERM || err == unix.EACCES || err == unix.ENOSYS; err != nil && (!forbidden || s.PeerGroup != 0) {
+		return err
+	}
+	path, err := s.Namespace.ProcFDPath(root)
 	if err != nil {
 		return err
 	}
-	defer fd.Close()
-	if err := u.target.makeRslave(fd); err != nil {
-		// A sandbox may forbid mount(2) but allow umount2. Go on without make-rslave in that case,
-		// unless the mount is shared.
-		forbidden := err == unix.EPERM || err == unix.EACCES || err == unix.ENOSYS
-		shared := u.target.mount.PeerGroup != 0
-		if shared || !forbidden {
-			return err
-		}
-	}
-	path, err := u.target.task.Namespace.ProcFDPath(fd)
-	if err != nil {
-		return err
-	}
-	return u.umount2(path, 0)
+	return s.umount2(path, flags)
 }
 
 // MakeRslave makes m a recursive slave, like mount --make-rslave, so that unmounts below m do not
 // propagate to m's former peers; see mount_namespaces(7). If m's path leads to another mount or to
 // none, MakeRslave fails with EINVAL.
 func MakeRslave(t *worker.Task, m mounttree.Mount) error {
-	g := target{t, m}
-	fd, err := g.openMountRoot()
-	if err != nil {
-		return err
-	}
-	defer fd.Close()
-	return explainDenial(t, g.makeRslave(fd), false)
+	return explainDenial(t, atRoot(t, m, (*site).makeRslave), false)
 }
 
-// makeRslave makes the mount whose root directory is open as fd a recursive slave, unless the task
-// has been abandoned. Naming the mount by its descriptor ensures that the checked mount is changed.
-func (g target) makeRslave(fd sys.FD) error {
-	path, err := g.task.Namespace.ProcFDPath(fd)
-	if err = cmp.Or(err, g.task.Ctx.Err()); err != nil {
+// makeRslave makes the mount a recursive slave, unless the task has been abandoned. Naming the mount
+// by the descriptor of its root directory ensures that the checked mount is changed.
+func (s *site) makeRslave(root sys.FD) error {
+	path, err := s.Namespace.ProcFDPath(root)
+	if err = cmp.Or(err, s.Ctx.Err()); err != nil {
 		return err
 	}
 	return sys.MakeRslave(path)

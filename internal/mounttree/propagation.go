@@ -17,9 +17,9 @@ import "slices"
 //     shows it to be a copy. No rule applies to /dev/pts, which is older than /kubelet/dev/pts.
 //  3. unmountHarmsForeign is therefore true, and decidePropagation sets NeedsRslave on
 //     /kubelet/dev/pts.
-//  4. RslaveTarget names the mount around it, /kubelet/dev. internal/unmount/schedule.go then puts
+//  4. RslaveTarget names the mount around it, /kubelet/dev. internal/unmount/sweep.go then puts
 //     `mount --make-rslave /kubelet/dev` before the unmount, and no unmount propagates from a slave to
-//     its master. attempt.call in internal/unmount/attempts.go makes both calls.
+//     its master. Mounter.call in internal/unmount/attempts.go makes both calls.
 //
 // Making every mount a slave would be simpler, but would leave behind the copies that should be
 // unmounted, such as a volume's copies in containers. No rule can be exact, because different

@@ -45,9 +45,6 @@ type Tree struct {
 	// UnmountOrder lists the mounts to unmount. A child comes before its parent, and a mount comes
 	// before the mounts that it hides.
 	UnmountOrder []*Node
-	// OuterMounts lists the tree's mounts that have children, inner ones first. Only these mounts
-	// can need to be made recursive slaves.
-	OuterMounts []*Node
 	// Obstacles lists the mounts that will still be on entries of a root once all of UnmountOrder
 	// has been unmounted. It leaves out the mounts that Staying returns, and those below them.
 	Obstacles []Obstacle
@@ -226,13 +223,10 @@ func sortSiblings(siblings []*Node) {
 }
 
 // appendToOrder appends the siblings and their descendants, children first, to UnmountOrder unless
-// they stay, and to OuterMounts if they have children.
+// they stay.
 func (tree *Tree) appendToOrder(siblings []*Node) {
 	for _, n := range siblings {
 		tree.appendToOrder(n.Children)
-		if len(n.Children) > 0 {
-			tree.OuterMounts = append(tree.OuterMounts, n)
-		}
 		if !n.Stays {
 			tree.UnmountOrder = append(tree.UnmountOrder, n)
 			n.allowedMode = tree.selection.AllowedMode(n)
@@ -248,23 +242,20 @@ func (tree *Tree) Staying() []*Node {
 	return slices.DeleteFunc(slices.Clone(tree.topLevel), (*Node).ToUnmount)
 }
 
+// Outermost returns the mounts of the tree whose parents are not in the tree. A mount comes before
+// the mounts that it hides.
+func (tree *Tree) Outermost() []*Node { return tree.outermost }
+
 // Leaves returns the mounts in UnmountOrder that can be unmounted right now, because they have no
 // children and are not hidden. Every other mount in UnmountOrder has to wait for one of them.
 func (tree *Tree) Leaves() []*Node { return appendLeaves(nil, tree.outermost) }
 
-// AppendLeaves appends to found the mounts at or below n that can be unmounted right now, and returns the
-// extended slice. It assumes that n itself is not hidden, or no longer is.
-func (n *Node) AppendLeaves(found []*Node) []*Node {
-	if len(n.Children) == 0 && !n.Stays {
-		return append(found, n)
-	}
-	return appendLeaves(found, n.Children)
-}
-
 func appendLeaves(found, siblings []*Node) []*Node {
 	for _, n := range siblings {
-		if n.HiddenBy == nil {
-			found = n.AppendLeaves(found)
+		if n.HiddenBy == nil && len(n.Children) == 0 && !n.Stays {
+			found = append(found, n)
+		} else if n.HiddenBy == nil {
+			found = appendLeaves(found, n.Children)
 		}
 	}
 	return found

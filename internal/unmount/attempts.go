@@ -2,13 +2,8 @@ package unmount
 
 import (
 	"cmp"
-	"context"
 	"maps"
-	"math"
 	"slices"
-	"strings"
-	"sync/atomic"
-	"time"
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/kernel"
@@ -27,7 +22,7 @@ const parallelAttempts = 4
 //	Blocked threads                                    At most
 //	for one mount                                      1 for each set of flags; see conflictingTask
 //	for the mounts inside one network or FUSE mount    4
-//	to find out whether one network mount is hung      2; see networkChecker
+//	to find out whether one network mount is hung      2: a statfs and a lookup; see network.go
 //	for one root                                       40, of which ordinary unmounts on or inside
 //	                                                   network mounts may use 24
 //	for a root whose own path lookup hangs             1; with a custom mounter, 1 for each call
@@ -51,190 +46,89 @@ const (
 	maxBlockedPerRoot = 40
 )
 
-// customMounterSuffix is added to the worker.Work name of an attempt that calls a custom mounter.
-// The custom mounter may wrap mount.System, which starts a second task for the same mount. If both
-// tasks had the same name, the inner task would wait for the outer task that is calling it.
-const customMounterSuffix = " by a mounter"
-
-// An attempt is one call to the mounter: an unmount, or a make-rslave that some unmounts wait for.
+// An attempt is one call to the mounter for the record's mount: an unmount, or a make-rslave.
 type attempt struct {
-	node          *mounttree.Node
-	makeRslave    bool           // whether this is a make-rslave rather than an unmount
-	mode          mounttree.Mode // the flags of an unmount
-	bypassBlocked bool           // whether it may start while an attempt with other flags is blocked
-	record        *record
+	*record
+	mode mounttree.Mode // the flags of an unmount
+	// overtakes lets a force or detach start while an unmount with other flags is blocked.
+	overtakes bool
+	forInner  bool // whether the purpose is to get rid of a mount inside this one
+	afterPing bool // whether this is the retry after the server has answered a ping
 
-	target *Target // the target whose options apply to the mount
-	// leaveAfter is how long the attempt may make no progress before the pass goes on without it.
-	leaveAfter time.Duration
-	// leftBehind is set once the attempt has been reported as blocked. Its task keeps running.
-	leftBehind bool
-	// throttled is set by the worker while the attempt waits because too many others are blocked.
-	throttled atomic.Bool
+	waiting   []*attempt // if not nil, this is a make-rslave, and these unmounts wait for it
+	succeeded bool       // set only for a make-rslave
 }
 
-// A result says how an attempt ended, or that the attempt is blocked.
-type result struct {
-	attempt *attempt
-	err     error
-	// blockedFor is how long the attempt's system call, or the system call that the attempt was
-	// waiting for, has been blocked. It is 0 if the attempt has ended.
-	blockedFor time.Duration
-	// skipped is set if the attempt was dropped while it waited for another, blocked attempt.
-	skipped bool
-	// throttled is set if the attempt was skipped because of a limit on blocked threads.
-	throttled bool
-	// late is set on the second result of an attempt, whose first result said that it was blocked.
-	late bool
-}
-
-// start runs an attempt on a worker, and returns without waiting. nextResult collects the result.
-func (l *unmountLoop) start(a *attempt) {
-	if a.makeRslave {
-		// A make-rslave is no part of its mount's unmount history, so it gets a temporary record.
-		a.record = &record{target: l.job.targetOf(a.node)}
+// start runs an attempt on a worker, and returns without waiting for it. If a blocked task of any call
+// in this process is in the way, that task becomes the attempt's outcome instead.
+func (p *pass) start(a *attempt) {
+	work := worker.Work{
+		Name: "unmount", FakeName: p.Mounter.Fake().Name, Mount: a.node.Mount, Mode: a.mode,
+		Dentry: a.node.PropagationDentry(), Root: a.node.Root.Path, CallsMounter: p.Mounter != nil,
 	}
-	a.target = a.record.target
-	a.leaveAfter = worker.BlockedAfter + a.record.extraWait
-
-	// The worker uses these copies, because the calling goroutine replaces the tree at each listing.
-	mounter := l.job.Mounter
-	table := l.job.Tree.Table
-	work := a.describe(mounter)
-	task := a.target.Pool.Start(l.tasksCtx, func(t *worker.Task) error {
-		// Wait until no other attempt in this process conflicts with this attempt, and until the
-		// limits on blocked threads allow one more.
-		err := t.ClaimAfter(&work, func(others []*worker.Task) *worker.Task {
-			conflicting := a.conflictingTask(&work, table, others)
-			throttling := a.throttlingTask(&work, table, others)
-			a.throttled.Store(conflicting == nil && throttling != nil)
-			return cmp.Or(conflicting, throttling)
-		})
-		if err != nil {
-			return err
+	if a.waiting != nil {
+		work.Name = "make-rslave"
+	}
+	if via := a.node.NearestNetworkAncestor(); via != nil {
+		work.ViaMountID = via.ID
+	}
+	var throttled bool
+	inTheWay := func(others []*worker.Task) *worker.Task {
+		conflicting := a.conflictingTask(&work, p.Tree.Table, others)
+		if throttled = conflicting == nil; throttled {
+			return a.throttlingTask(&work, p.Tree.Table, others)
 		}
-		return a.call(t, mounter)
-	})
-	l.tasks = append(l.tasks, task)
-	l.attempts[task] = a
-	l.pending++
+		return conflicting
+	}
+	mounter := p.Mounter
+	call := func(t *worker.Task) error { return mounter.call(t, a.waiting != nil) }
+	for p.ctx.Err() == nil {
+		task, started := a.target.Pool.StartUnless(p.tasksCtx, work, inTheWay, call)
+		if started {
+			a.isRunning = true
+			p.attempts[task] = a
+			p.running = append(p.running, task)
+			return
+		}
+		if p.pool.Wait(p.ctx, p.pool.BlockedThreshold(), task) != nil && !task.HasEnded() {
+			p.finish(a, outcome{err: fault.ErrInFlight, blocker: task, throttled: throttled})
+			return
+		}
+	}
 }
 
-// call makes the unmount or the make-rslave, through package kernel if mounter is nil and through
-// the custom mounter otherwise. It runs on a worker, and is the only place where this package
+// call makes the unmount or the make-rslave that is t's work, through package kernel if m is nil and
+// through the custom mounter otherwise. It runs on a worker, and is the only place where this package
 // changes a mount.
-func (a *attempt) call(t *worker.Task, mounter *Mounter) error {
+func (m *Mounter) call(t *worker.Task, makeRslave bool) error {
+	mount, mode := t.Work.Mount, t.Work.Mode
 	switch {
-	case mounter == nil && a.makeRslave:
-		return kernel.MakeRslave(t, a.node.Mount)
-	case mounter == nil:
-		return kernel.Unmount(t, a.node.Mount, a.mode)
-	case a.makeRslave:
-		return mounter.Calls.MakeSlave(t.Ctx, a.node.Mount)
+	case t.Ctx.Err() != nil:
+		return t.Ctx.Err()
+	case m == nil && makeRslave:
+		return kernel.MakeRslave(t, mount)
+	case m == nil:
+		return kernel.Unmount(t, mount, mode)
+	case makeRslave:
+		return m.Calls.MakeSlave(t.Ctx, mount)
 	}
 	// BeginUnmount registers the unmount as in flight, or fails if the task has been canceled.
 	// kernel.Unmount calls it before each umount2, but a custom mounter cannot.
 	if err := t.BeginUnmount(); err != nil {
 		return err
 	}
-	return mounter.Calls.Unmount(t.Ctx, a.node.Mount, a.mode)
+	return m.Calls.Unmount(t.Ctx, mount, mode)
 }
 
-// describe returns the description of the attempt that other tasks in this process get to see.
-func (a *attempt) describe(mounter *Mounter) worker.Work {
-	work := worker.Work{
-		Name:        "unmount",
-		FakeName:    mounter.Fake().Name,
-		Mount:       a.node.Mount,
-		Mode:        a.mode,
-		Dentry:      a.node.PropagationDentry(),
-		Root:        a.node.Root.Path,
-		PathIsLocal: true,
+// collect takes the result of an attempt whose task has ended.
+func (l *loop) collect(task *worker.Task) {
+	a := l.attempts[task]
+	delete(l.attempts, task)
+	// If the loop has canceled the attempt, the earlier error, such as "blocked", is the more useful one.
+	if err := task.Result(); task.Ctx.Err() == nil || !isCancellation(err) {
+		l.finish(a, outcome{err: err})
 	}
-	if a.makeRslave {
-		work.Name = "make-rslave"
-	}
-	if mounter != nil {
-		work.Name += customMounterSuffix
-	}
-	if via := a.node.NearestNetworkAncestor(); via != nil {
-		work.ViaMountID = via.ID
-		work.PathIsLocal = false
-	}
-	return work
-}
-
-// nextResult waits until an attempt ends or a pending attempt turns out to be blocked, and returns
-// that attempt's result. It returns false if ctx ends first.
-func (l *unmountLoop) nextResult(ctx context.Context) (result, bool) {
-	t := l.pool.Wait(ctx, l.waitLimit, l.tasks...)
-	if t == nil {
-		return result{}, false
-	}
-	a := l.attempts[t]
-	res := result{attempt: a, late: a.leftBehind}
-	if !res.late {
-		l.pending--
-	}
-	ended := t.HasEnded()
-	if !ended {
-		res.err = t.InFlightError(nil)
-		// StalledFor is 0 if the task has made progress just now. Keep blockedFor above 0, because
-		// updateHistory takes ErrInFlight with a time of 0 to mean that a custom mounter has timed
-		// out.
-		res.blockedFor = max(t.StalledFor(), a.target.Pool.BlockedThreshold(t))
-	}
-
-	switch other := t.WaitsFor(); {
-	case ended:
-		res.err = t.Result()
-	case other == nil:
-		// The attempt is blocked in its own system call. Leave its task running so that the other
-		// mounts can go on. The attempt gives a second, late result if it ends.
-		a.leftBehind = true
-		return res, true
-	case a.throttled.Load():
-		// The attempt is waiting because a limit on blocked threads has been reached.
-		prefix := "it was not tried, since too many others are blocked; at " + fault.Quote(other.Work.Mount.Path)
-		res.err = fault.Prefix(prefix, res.err)
-		res.skipped = true
-		res.throttled = true
-	default:
-		// The attempt is waiting for a blocked attempt on the same mount point.
-		res.skipped = true
-	}
-
-	if res.late {
-		// The mount is slow but not hung, so wait about twice as long for its next attempt. Otherwise
-		// every attempt on a slow network mount would count as blocked, and that would overwrite the
-		// real result of the attempt before, such as EBUSY.
-		a.record.extraWait += a.leaveAfter
-	}
-	t.Abandon()
-	l.tasks = slices.DeleteFunc(l.tasks, func(other *worker.Task) bool { return other == t })
-	delete(l.attempts, t)
-	return res, true
-}
-
-// waitLimit returns how long t may make no progress before nextResult reports its attempt as blocked.
-func (l *unmountLoop) waitLimit(t *worker.Task) time.Duration {
-	switch a := l.attempts[t]; {
-	case a.leftBehind:
-		return math.MaxInt64 // An attempt is reported as blocked only once.
-	case t.WaitsFor() != nil:
-		return a.target.Pool.BlockedThreshold(t)
-	default:
-		return min(a.leaveAfter, a.target.Config.Policy.StallTimeout)
-	}
-}
-
-// isLiveFallback reports whether t is a forced or lazy unmount that was started because a mount is
-// blocked or unreachable, and has been neither canceled nor blocked for the stall timeout. Such a
-// task is worth waiting for, because its path lookup may only be passing through a slow network
-// mount.
-func (l *unmountLoop) isLiveFallback(t *worker.Task) bool {
-	a := l.attempts[t]
-	return a.bypassBlocked && t.Ctx.Err() == nil && t.StalledFor() < a.target.Config.Policy.StallTimeout
+	task.Abandon()
 }
 
 // cancelObsoleteAttempts cancels each blocked attempt whose mount has left the mount table, so that
@@ -243,15 +137,12 @@ func (l *unmountLoop) isLiveFallback(t *worker.Task) bool {
 // A custom mounter may still be flushing such a mount, and must be allowed to finish. So its attempt
 // is canceled only if the network mount around the mount has left the table too, which suggests that
 // the attempt is blocked in a path lookup.
-func (l *unmountLoop) cancelObsoleteAttempts() {
-	table := l.job.Tree.Table
-	for t, a := range l.attempts {
-		if table.Contains(a.node.Mount) {
-			continue
-		}
+func (l *loop) cancelObsoleteAttempts() {
+	table := l.Tree.Table
+	for task, a := range l.attempts {
 		via := a.node.NearestNetworkAncestor()
-		if l.job.Mounter == nil || via != nil && !table.Contains(via.Mount) {
-			t.Abandon()
+		if !table.Contains(task.Work.Mount) && (l.Mounter == nil || via != nil && !table.Contains(via.Mount)) {
+			task.Abandon()
 		}
 	}
 }
@@ -273,18 +164,12 @@ func (a *attempt) conflictingTask(work *worker.Work, table *mounttree.Table, oth
 		other := &t.Work
 		// A direct call to mount.System has no Dentry, so compare the mounts as well.
 		sameMountPoint := other.Dentry == work.Dentry || other.Mount.Is(&work.Mount)
-		sameKind := strings.TrimSuffix(work.Name, customMounterSuffix) == strings.TrimSuffix(other.Name, customMounterSuffix)
-		// If the other task's mount has left the table, that task is only flushing and cannot
-		// conflict.
-		if !sameKind || !sameMountPoint || !table.Contains(other.Mount) {
-			continue
-		}
-		if other.Mode == work.Mode {
+		switch {
+		case other.Name != work.Name, !sameMountPoint:
+		case !table.Contains(other.Mount): // That task is only flushing.
+		case other.Mode == work.Mode:
 			return t
-		}
-		// A force or detach that is meant to get past a blocked unmount must not wait for that
-		// unmount.
-		if !a.bypassBlocked {
+		case !a.overtakes:
 			conflicting = t
 		}
 	}
@@ -298,11 +183,10 @@ func (a *attempt) throttlingTask(work *worker.Work, table *mounttree.Table, othe
 	// A custom mounter that wraps mount.System has two tasks for one system call. Keying the tasks by
 	// mount and flags counts the two as one.
 	type call struct {
-		mount mountKey
+		mount mounttree.Mount
 		mode  mounttree.Mode
 	}
-	inNetworkMount := map[call]*worker.Task{}
-	inRoot := map[call]*worker.Task{}
+	inNetworkMount, inRoot := map[call]*worker.Task{}, map[call]*worker.Task{}
 	for _, t := range others {
 		other := &t.Work
 		// Count only blocked attempts. Other tasks, such as listings, have no Root.
@@ -310,24 +194,20 @@ func (a *attempt) throttlingTask(work *worker.Work, table *mounttree.Table, othe
 			continue
 		}
 		if work.ViaMountID != 0 && other.ViaMountID == work.ViaMountID && table.Contains(other.Mount) {
-			inNetworkMount[call{keyOf(&other.Mount), other.Mode}] = t
+			inNetworkMount[call{other.Mount, other.Mode}] = t
 		}
 		if mounttree.Within(other.Mount.Path, work.Root) {
-			inRoot[call{keyOf(&other.Mount), other.Mode}] = t
+			inRoot[call{other.Mount, other.Mode}] = t
 		}
 	}
-
-	rootLimit := maxBlockedPerRoot
-	needsServer := work.ViaMountID != 0 || work.Mount.IsNetwork()
-	if needsServer && !a.bypassBlocked && !a.makeRslave {
-		rootLimit = maxBlockedForNetworkTries
+	counted, limit := inRoot, maxBlockedPerRoot
+	if len(inNetworkMount) >= maxBlockedInNetworkMount {
+		counted, limit = inNetworkMount, maxBlockedInNetworkMount
+	} else if needsServer := work.ViaMountID != 0 || work.Mount.IsNetwork(); needsServer && !a.overtakes && a.waiting == nil {
+		limit = maxBlockedForNetworkTries
 	}
-	byTimeBlocked := func(a, b *worker.Task) int { return cmp.Compare(a.StalledFor(), b.StalledFor()) }
-	switch {
-	case len(inNetworkMount) >= maxBlockedInNetworkMount:
-		return slices.MaxFunc(slices.Collect(maps.Values(inNetworkMount)), byTimeBlocked)
-	case len(inRoot) >= rootLimit:
-		return slices.MaxFunc(slices.Collect(maps.Values(inRoot)), byTimeBlocked)
+	if len(counted) < limit {
+		return nil
 	}
-	return nil
+	return slices.MaxFunc(slices.Collect(maps.Values(counted)), func(a, b *worker.Task) int { return cmp.Compare(a.StalledFor(), b.StalledFor()) })
 }

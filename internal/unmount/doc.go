@@ -12,24 +12,23 @@
 //   - A network mount is a mount of a network or FUSE filesystem, whose server may hang.
 //   - An unmount is in flight when its system call has begun and has not returned.
 //
-// Read run.go first. The next three files complete the path from Job.Unmount to umount2:
+// Read the first four files for the path from Job.Unmount to umount2:
 //
-//	run.go        the loop: list the mounts, make a pass, wait, list again
-//	decide.go     what to try next on one mount; no system calls but situation.pingServer
-//	schedule.go   the order of a pass, and where make-rslave comes first; no system calls
-//	attempts.go   runs each attempt on a worker, and limits the number of blocked threads
-//	job.go        the roots, and what other packages can ask about them
-//	listing.go    lists the mounts and selects the tree
-//	situation.go  gathers the facts that decide.go needs
-//	network.go    finds out which network mount is hung
-//	records.go    remembers what has happened to each mount
-//	events.go     tells the caller's listeners
-//	report.go     turns the mounts that remain into errors
-//	config.go     the options
-//	mounter.go    custom mounters and fakes
+//	loop.go      list the mounts, make a pass, wait, list again
+//	sweep.go     the order of a pass, and where make-rslave comes first
+//	decide.go    what to try next on one mount
+//	attempts.go  runs each attempt on a worker, and limits the number of blocked threads
+//	records.go   remembers what has happened to each mount
+//	network.go   finds out which network mount is hung
+//	job.go       the roots, and what other packages can ask about them
+//	listing.go   lists the mounts and selects the tree
+//	events.go    tells the caller's listeners
+//	report.go    turns the mounts that remain into errors
+//	config.go    the options
+//	mounter.go   custom mounters and fakes
 //
 // This package decides on destructive system calls, but makes no system call on a mount or file
-// directly. Every unmount and make-rslave goes through attempt.call, to package kernel or to a custom
+// directly. Every unmount and make-rslave goes through Mounter.call, to package kernel or to a custom
 // mounter. The package also calls mounttree to select the tree, rootpath to resolve and check the
 // roots, worker to run whatever may block, and survey, diagnose and fault, which change nothing.
 //

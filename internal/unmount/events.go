@@ -21,14 +21,6 @@ const (
 	CopyLeft       = "copy left"
 )
 
-// A twinPair is a mount in the tree, and a mount outside the tree to which its unmount could
-// propagate. After "mount --rbind /dev /sandbox/dev", inside is /sandbox/dev/pts and outside is
-// /dev/pts.
-type twinPair struct {
-	outside, inside mounttree.Mount
-	target          *Target // the target that the inside mount belongs to
-}
-
 func (j *Job) hasListeners() bool {
 	return slices.ContainsFunc(j.Targets, func(t *Target) bool { return len(t.Config.Listeners) > 0 })
 }
@@ -40,54 +32,61 @@ func (t *Target) emit(kind string, m mounttree.Mount, err error) {
 	}
 }
 
-func (r *record) emit(kind string, err error) { r.target.emit(kind, r.mount, err) }
+func (r *record) emit(kind string, err error) { r.target.emit(kind, r.node.Mount, err) }
 
-// announceUnmount sends the events for an unmount whose result has just been stored in the mount's
-// record. It also starts the RetryBusy budget at the first EBUSY, whether or not anybody listens.
-func (l *unmountLoop) announceUnmount(res result) {
-	r := res.attempt.record
-	mode := res.attempt.mode
-	busy := errors.Is(res.err, syscall.EBUSY)
+// announce sends the events for an unmount whose outcome has just been stored in its record.
+func (l *loop) announce(a *attempt) {
 	// MNT_FORCE aborts the pending requests even if umount2 then fails with EBUSY. See the call of
 	// umount_begin in do_umount in fs/namespace.c.
-	if mode.Force && (r.history.unmounted || busy) {
-		r.emit(Forced, res.err)
+	if a.mode.Force && (a.gone || errors.Is(a.err, syscall.EBUSY)) {
+		a.emit(Forced, a.err)
 	}
 	switch {
-	case r.history.unmounted && mode.Detach:
-		// MNT_DETACH has also detached every mount inside this mount, so mark those as unmounted too.
-		res.attempt.node.Walk(func(n *mounttree.Node) {
-			if inner := l.recordOf(n); inner != nil && !inner.history.unmounted {
-				inner.history.unmounted = true
+	case a.gone && a.mode.Detach:
+		// MNT_DETACH has also detached every mount inside this mount.
+		a.node.Walk(func(n *mounttree.Node) {
+			if inner := l.records[n.ID]; inner != nil && inner.node == n && !inner.gone {
+				inner.gone = true
 				inner.emit(Detached, nil)
 			}
 		})
-		r.emit(Detached, nil)
-	case r.history.unmounted && !mode.Force:
-		r.emit(Unmounted, nil)
-	case busy && l.withinRetryBudget(r, r.history.ended):
-		r.emit(Retrying, res.err)
+		a.emit(Detached, nil)
+	case a.gone && !a.mode.Force:
+		a.emit(Unmounted, nil)
+	case a.retriesBusy:
+		a.emit(Retrying, a.err)
 	}
 }
 
-// rememberTwins notes each mount outside the tree to which an unmount in the tree could propagate,
-// for the CopyLeft events at the end. earlier has the mounts of the previous listing, which may have
-// been too partial to show their twins.
-func (l *unmountLoop) rememberTwins(earlier []*mounttree.Node) {
-	if !l.job.hasListeners() {
-		return
-	}
-	l.job.Tree.EachOutsideTwin(earlier, func(outside mounttree.Mount, inside *mounttree.Node) {
-		key := keyOf(&outside)
-		l.twins[key] = cmp.Or(l.twins[key], twinPair{outside, inside.Mount, l.job.targetOf(inside)})
-	})
+// A twinPair is a mount in the tree, and a mount outside the tree to which its unmount could
+// propagate. After "mount --rbind /dev /sandbox/dev", inside is /sandbox/dev/pts and outside is
+// /dev/pts.
+type twinPair struct {
+	outside, inside mounttree.Mount
+	target          *Target // the target that the inside mount belongs to
 }
 
-// announceRemainingTwins sends a CopyLeft event for each remembered mount outside the tree that is
-// still in table, although its twin inside the tree has been unmounted.
-func (l *unmountLoop) announceRemainingTwins(table *mounttree.Table) {
+// twinPairs holds the pairs that may get a CopyLeft event, by the ID of the outside mount. It stays
+// empty unless the caller listens for events.
+type twinPairs map[uint64]twinPair
+
+// remember adds the pairs of the job's tree. earlier has the mounts of the previous listing, which may
+// have been too partial to show their twins.
+func (pairs twinPairs) remember(j *Job, earlier []*mounttree.Node) {
+	if j.hasListeners() {
+		j.Tree.EachOutsideTwin(earlier, func(outside mounttree.Mount, inside *mounttree.Node) {
+			if pairs[outside.ID].outside.Path != outside.Path {
+				pairs[outside.ID] = twinPair{outside, inside.Mount, j.targetOf(inside)}
+			}
+		})
+	}
+}
+
+// announceRemaining sends a CopyLeft event for each outside mount that is still in table, although
+// its twin inside the tree has been unmounted.
+func (pairs twinPairs) announceRemaining(table *mounttree.Table) {
 	byOutside := func(a, b twinPair) int { return compareMounts(a.outside, b.outside) }
-	for _, pair := range slices.SortedFunc(maps.Values(l.twins), byOutside) {
+	for _, pair := range slices.SortedFunc(maps.Values(pairs), byOutside) {
 		if table.Contains(pair.outside) && !table.Contains(pair.inside) {
 			pair.target.emit(CopyLeft, pair.outside, nil)
 		}
@@ -111,9 +110,9 @@ func (j *Job) AnnounceDetached() {
 			j.targetOf(n).emit(Detached, n.Mount, nil)
 		}
 	}
-	l := &unmountLoop{job: j, twins: map[mountKey]twinPair{}}
-	l.rememberTwins(nil)
-	l.announceRemainingTwins(table)
+	pairs := twinPairs{}
+	pairs.remember(j, nil)
+	pairs.announceRemaining(table)
 }
 
 // compareMounts orders mounts by path and then by ID, so that events come in a repeatable order.

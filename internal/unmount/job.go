@@ -72,11 +72,6 @@ func (t *Target) Resolve(ctx context.Context, pool *worker.Pool, given string, r
 	return err
 }
 
-// allowedModes returns the umount2 flags that the target's options allow under some circumstances.
-func (t *Target) allowedModes() mounttree.Mode {
-	return mounttree.Mode{Detach: t.Config.Policy.Detach != Never, Force: t.Config.Policy.Force != Never}
-}
-
 // A Job lists and unmounts the mounts of one or more targets that use the same mounter.
 type Job struct {
 	Mounter *Mounter  // the custom mounter, or nil to call the kernel directly

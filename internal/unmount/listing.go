@@ -95,7 +95,7 @@ func (j *Job) selection() mounttree.Selection {
 		Keep: func(m mounttree.Mount) bool {
 			return slices.ContainsFunc(j.first.Config.Keep, func(keep func(mounttree.Mount) bool) bool { return keep(m) })
 		},
-		AllowedMode: func(n *mounttree.Node) mounttree.Mode { return j.targetOf(n).allowedModes() },
+		AllowedMode: func(n *mounttree.Node) mounttree.Mode { return j.targetOf(n).Config.Policy.fallbacks(true) },
 	}
 	// Removing a mount point on disk does not detach the mounts of an in-memory fake, so none of a
 	// fake's mounts can be left to that removal.
@@ -130,8 +130,8 @@ func (j *Job) list(depth kernel.Depth, after func(*worker.Task) error) (*mounttr
 		// Keep functions and listeners get to see the mounts, so the Source fields must be filled in.
 		scope.NeedSources = scope.NeedSources || len(t.Config.Keep)+len(t.Config.Listeners) > 0
 		scope.NeedTable = scope.NeedTable || t.NeedTable
-		modes.Detach = modes.Detach || t.allowedModes().Detach
-		modes.Force = modes.Force || t.allowedModes().Force
+		modes.Detach = modes.Detach || t.Config.Policy.Detach != Never
+		modes.Force = modes.Force || t.Config.Policy.Force != Never
 		commonDir = mounttree.CommonDir(commonDir, t.Root.Path)
 	}
 

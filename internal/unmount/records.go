@@ -2,6 +2,7 @@ package unmount
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/worker"
 )
 
 // Every listing builds a new tree with new nodes. This file remembers what has happened to each mount
@@ -24,207 +26,199 @@ const freeArrivals = 3
 var errKeepsArriving = fault.New(nil, "mounts keep arriving, or come back after they are unmounted",
 	"stop whatever mounts them, such as the kubelet or a CSI driver")
 
-// A mountKey identifies a mount across listings. It includes the path, because the kernel gives the
-// ID of an unmounted mount to the next new mount.
-type mountKey struct {
-	id   uint64
-	path string
-}
-
-func keyOf(m *mounttree.Mount) mountKey { return mountKey{m.ID, m.Path} }
-
-// A record is what the loop remembers about one mount of the tree.
+// A record is what the loop knows about one mount of the tree.
 type record struct {
-	history     history
-	mount       mounttree.Mount
-	target      *Target // the target whose options apply to the mount
-	lastListing int     // the number of the last listing that showed the mount
-	// refused is set if the mount was not tried, because the last listing showed that its unmount may
-	// propagate to a foreign mount. history.err then explains the refusal.
+	node   *mounttree.Node // the mount in the last listing that showed it
+	target *Target         // the target whose options apply to the mount
+	policy *Policy         // that target's policy
+
+	tried     bool // whether the current pass has dealt with the mount
+	isRunning bool // whether the pass is waiting for an attempt on the mount
+	gone      bool // whether the mounter has reported success; only the next listing proves it
+
+	last    *attempt // the last attempt that has had an outcome
+	outcome          // that outcome; err is nil if no failure is on record
+
+	timedOut      bool // whether a system call on the mount has been blocked for the whole stall timeout
+	busyCount     int  // how many attempts failed with EBUSY
+	raceCount     int  // how many attempts failed with EINVAL or ENOENT
+	forceCount    int  // how many attempts used MNT_FORCE
+	detachTried   bool // whether an attempt has used MNT_DETACH
+	triedForInner bool // whether the mount has been forced or detached to get rid of a mount inside it
+
+	lookup *worker.Task // see findCulprit
+}
+
+// An outcome says how an attempt ended, or what it is waiting for.
+type outcome struct {
+	err error
+	// blocker, if set, is the attempt's own blocked task, or another that keeps it from starting. err
+	// is then ErrInFlight.
+	blocker    *worker.Task
+	blockedFor time.Duration // how long blocker had been blocked when it was last looked at
+	// throttled is set if the attempt was not started because too many attempts on other mounts are
+	// blocked. Its own mount may be perfectly healthy.
+	throttled bool
+	// refused is set if the attempt was not started because it may propagate to a foreign mount.
 	refused bool
-	// extraWait is added to the time after which an attempt on this mount counts as blocked. It grows
-	// each time that a blocked attempt ends after all.
-	extraWait time.Duration
+	// failedRslave, if set, is the path of the mount whose make-rslave had this outcome.
+	failedRslave string
+	retriesBusy  bool // whether err is EBUSY, and came within the RetryBusy budget
 }
 
-func (l *unmountLoop) recordOf(n *mounttree.Node) *record { return l.records[keyOf(&n.Mount)] }
-
-// updateRecords makes the records match a new listing: it adds a record for each new mount, and
-// drops the records of the mounts that are no longer in the tree. expectsMore says that new mounts
-// are no sign of another process mounting, because the previous listing was partial or there was
-// none.
-func (l *unmountLoop) updateRecords(expectsMore bool) {
-	mounts := l.job.Tree.UnmountOrder
-	if l.listings == 0 {
-		l.records = make(map[mountKey]*record, len(mounts))
+// failure returns the outcome's error as the caller is to see it.
+func (o *outcome) failure() error {
+	err := o.err
+	if o.blocker != nil {
+		err = worker.InFlightError(o.blockedFor, nil)
 	}
-	l.listings++
-	var added []*record
-	for _, n := range mounts {
-		r := l.recordOf(n)
-		// A new mount can have the ID and path of an earlier mount. It gets a fresh record, so that
-		// it is not forced or detached because of the earlier mount's failures.
-		if r == nil || r.history.unmounted || !r.mount.Is(&n.Mount) {
-			r = &record{mount: n.Mount, target: l.job.targetOf(n)}
-			l.records[keyOf(&n.Mount)] = r
-			added = append(added, r)
-		}
-		r.lastListing = l.listings
-		// Forget a refusal, because each listing is judged afresh. Also forget an EBUSY if the mount
-		// has children, because a mount with children is always busy.
-		if r.refused || len(n.Children) > 0 && errors.Is(r.history.err, syscall.EBUSY) {
-			r.history.err = nil
-			r.refused = false
-		}
+	if o.throttled {
+		err = fault.Prefix("it was not tried, since too many others are blocked; at "+fault.Quote(o.blocker.Work.Mount.Path), err)
 	}
-	if len(added) > 0 && !expectsMore {
-		l.noteArrivals(added)
+	if o.failedRslave != "" {
+		err = fault.Wrap(fault.Prefix(fmt.Sprintf("cannot run make-rslave on %q", o.failedRslave), err), fault.ErrPropagation)
 	}
-	l.forgetVanished()
+	return err
 }
 
-// noteArrivals counts a listing that showed unexpected new mounts. If that has happened too often and
-// the RetryBusy budget has ended, it gives the new mounts an error, so that they are not tried.
-func (l *unmountLoop) noteArrivals(added []*record) {
-	l.arrivals++
-	if l.arrivals <= freeArrivals {
-		return
-	}
-	for _, r := range added {
-		if !l.withinRetryBudget(r, time.Now()) {
-			r.history.err = errKeepsArriving
-		}
-	}
+func (l *loop) newRecord(n *mounttree.Node) *record {
+	target := l.targetOf(n)
+	return &record{node: n, target: target, policy: &target.Config.Policy}
 }
 
-// pauseForArrivals returns how long to wait before the next listing. The pause is 0 unless new
-// mounts keep appearing. It then grows, so that a race with a process that keeps mounting does not
-// use a whole CPU.
-func (l *unmountLoop) pauseForArrivals() time.Duration {
-	if l.arrivals <= freeArrivals {
-		return 0
+// updateRecords makes the records match a new listing. expectsMore says that new mounts are no sign
+// of another process mounting, because the previous listing was partial or there was none.
+func (l *loop) updateRecords(expectsMore bool) {
+	vanished := l.records
+	l.records = make(map[uint64]*record, len(l.Tree.UnmountOrder))
+	var arrived []*record
+	for _, n := range l.Tree.UnmountOrder {
+		r := vanished[n.ID]
+		if r != nil && r.node.Path == n.Path {
+			delete(vanished, n.ID)
+		}
+		// The kernel gives the ID of an unmounted mount to the next new mount. That gets a fresh record,
+		// so that it is not forced or detached because of the earlier mount's failures.
+		if r == nil || r.gone || !r.node.Is(&n.Mount) {
+			r = l.newRecord(n)
+			arrived = append(arrived, r)
+		}
+		r.node, r.tried = n, false
+		if l.isOutdated(r) {
+			r.outcome = outcome{}
+		}
+		l.records[n.ID] = r
 	}
-	budgetEnd := l.retryStart.Add(l.job.first.Config.Policy.RetryBusy)
-	return min(Backoff(l.arrivals-freeArrivals), time.Until(budgetEnd))
-}
-
-// withinRetryBudget reports whether now is within the RetryBusy budget of r's target. The first call
-// starts the budget. The budgets of all targets start at that same moment, so their waits do not add
-// up.
-func (l *unmountLoop) withinRetryBudget(r *record, now time.Time) bool {
-	l.retryStart = cmp.Or(l.retryStart, now)
-	return now.Before(l.retryStart.Add(r.target.Config.Policy.RetryBusy))
-}
-
-// forgetVanished drops the records of the mounts that the last listing no longer shows. It sends an
-// Unmounted event for each such mount that was unmounted by propagation or by another process.
-func (l *unmountLoop) forgetVanished() {
-	var unannounced []*record
-	maps.DeleteFunc(l.records, func(_ mountKey, r *record) bool {
-		if r.lastListing == l.listings {
-			return false
+	if len(arrived) > 0 && !expectsMore {
+		l.arrivals++
+		for _, r := range arrived {
+			if l.arrivals > freeArrivals && l.budgetLeft(r.policy) <= 0 {
+				r.err = errKeepsArriving
+			}
 		}
-		// If the mount's own unmount is still in flight, the event is sent when that unmount
-		// succeeds.
-		h := &r.history
-		if !h.unmounted && (h.throttled || !errors.Is(h.err, fault.ErrInFlight)) {
-			unannounced = append(unannounced, r)
-		}
-		return true
-	})
+	}
 	// Reverse path order puts children before their parents.
-	slices.SortFunc(unannounced, func(a, b *record) int { return compareMounts(b.mount, a.mount) })
-	for _, r := range unannounced {
-		r.emit(Unmounted, nil)
+	for _, r := range slices.SortedFunc(maps.Values(vanished), func(a, b *record) int { return compareMounts(b.node.Mount, a.node.Mount) }) {
+		// The mount was unmounted by propagation or by another process. If its own unmount is still in
+		// flight, the event is sent when that unmount succeeds.
+		if !r.gone && (r.throttled || !errors.Is(r.err, fault.ErrInFlight)) {
+			r.emit(Unmounted, nil)
+		}
 	}
 }
 
-// recordUnmount stores the result of an unmount in the mount's record, and sends the events for it.
-// mayHaveChildren says that the listing left out child mounts. An EBUSY is then ignored, because an
-// unlisted child may have caused it.
-func (l *unmountLoop) recordUnmount(res result, mayHaveChildren bool) {
-	r := res.attempt.record
-	h := &r.history
-	l.anyFailed = l.anyFailed || res.err != nil
-	if h.unmounted || mayHaveChildren && errors.Is(res.err, syscall.EBUSY) {
-		return
+// isOutdated reports whether the new listing calls for a fresh start on r's mount.
+func (l *loop) isOutdated(r *record) bool {
+	if task := r.blocker; task != nil {
+		// The task that was in the way has ended without a result for this mount, or only flushes now.
+		return task.HasEnded() && l.attempts[task] == nil || !l.Tree.Table.Contains(task.Work.Mount)
 	}
-	wasBlocked := h.blockedFor > 0 && !h.throttled
-	l.updateHistory(r, res.attempt.mode, res)
-	isBlocked := h.blockedFor > 0 && !h.throttled
-	// Send one InFlight event for a blocked system call, not one for each retry that is skipped for
-	// it.
-	alreadyAnnounced := res.skipped && wasBlocked
-	if isBlocked && !alreadyAnnounced {
-		r.emit(InFlight, nil)
-	}
-	l.announceUnmount(res)
+	// Each listing judges propagation afresh. And a mount with children is always busy.
+	return r.refused || len(r.node.Children) > 0 && errors.Is(r.err, syscall.EBUSY)
 }
 
-// recordRslave sends the events for the result of a make-rslave. If the make-rslave failed or
-// blocked, its error becomes the error of each unmount in stopped, which are the unmounts that
-// waited for it.
-func (l *unmountLoop) recordRslave(res result, stopped []*attempt) {
-	target := res.attempt.target
-	node := res.attempt.node
-	if res.err == nil {
-		target.emit(PropagationCut, node.Mount, nil)
-		return
-	}
-	if res.blockedFor > 0 && !res.skipped {
-		target.emit(InFlight, node.Mount, nil)
-	}
-	prefix := fmt.Sprintf("cannot run make-rslave on %q", node.Path)
-	res.err = fault.Wrap(fault.Prefix(prefix, res.err), fault.ErrPropagation)
-	l.anyFailed = true
-	for _, a := range stopped {
-		l.updateHistory(a.record, a.mode, res)
-	}
+// budgetLeft returns how much of the policy's RetryBusy budget is left. The first call starts the
+// budget. The budgets of all targets start at that same moment, so their waits do not add up.
+func (l *loop) budgetLeft(policy *Policy) time.Duration {
+	now := time.Now()
+	l.retryStart = cmp.Or(l.retryStart, now)
+	return policy.RetryBusy - now.Sub(l.retryStart)
 }
 
-// recordLate records the result of an attempt that has ended after it was reported as blocked. It
-// schedules no further unmounts: the next pass does that, from a fresh listing.
-func (l *unmountLoop) recordLate(res result) {
+// finish records the outcome of an attempt, and sends the events for it. An attempt that blocks has
+// a second outcome if it ends.
+func (l *loop) finish(a *attempt, o outcome) {
+	l.anyFailed = l.anyFailed || o.err != nil
+	if o.blocker != nil {
+		o.blockedFor = o.blocker.StalledFor()
+		// One event for a blocked system call, and not one for each unmount that waits for its make-rslave.
+		if !o.throttled && (a.waiting == nil || l.attempts[o.blocker] == a) && !a.gone {
+			a.emit(InFlight, nil)
+		}
+	}
 	switch {
-	case isCancellation(res.err):
-		// Keep the earlier error, which says that the attempt was blocked and is the more useful one.
-	case res.attempt.makeRslave:
-		l.recordRslave(res, nil)
+	case a.waiting != nil && o.err == nil:
+		a.succeeded = true
+		a.emit(PropagationCut, nil)
+	case a.waiting != nil:
+		o.failedRslave = a.node.Path
+		for _, unmount := range a.waiting {
+			if !unmount.gone {
+				l.note(unmount, o)
+			}
+		}
+	case a.gone:
+	case l.Listing.VisibleOnly && errors.Is(o.err, syscall.EBUSY):
+		// A child that the listing has left out may be the cause. The next listing includes children.
 	default:
-		l.recordUnmount(res, false)
+		l.note(a, o)
+		l.announce(a)
 	}
 }
 
-// updateHistory stores res in r's history, as the result of an unmount with the flags in mode.
-func (l *unmountLoop) updateHistory(r *record, mode mounttree.Mode, res result) {
-	h := &r.history
-	policy := r.target.Config.Policy
-	h.mode = mode
-	h.err = res.err
-	h.ended = time.Now()
-	h.unmounted = res.err == nil
-	h.blockedFor = res.blockedFor
-	h.throttled = res.throttled
-
+// note stores the outcome of an unmount in its record, and says when the next pass is due.
+func (l *loop) note(a *attempt, o outcome) {
+	if a.mode.Force && a != a.last { // An attempt that blocks and then ends counts once.
+		a.forceCount++
+	}
+	if a.mode.Force && o.blocker == nil && a.policy.Force == IfBlocked {
+		l.lastForce = time.Now()
+	}
+	a.last, a.outcome, a.gone = a, o, o.err == nil
+	a.detachTried = a.detachTried || a.mode.Detach
+	a.triedForInner = a.triedForInner || a.forInner
 	// If the attempt has ended with ErrInFlight, a custom mounter has stopped waiting for a blocked
 	// system call. That counts as a timeout too.
-	mounterTimedOut := res.blockedFor == 0 && errors.Is(res.err, fault.ErrInFlight)
-	if (res.blockedFor >= policy.StallTimeout || mounterTimedOut) && !res.throttled {
-		h.timedOut = true
+	a.timedOut = a.timedOut || o.blocker == nil && errors.Is(o.err, fault.ErrInFlight)
+	if mayBeRace(o.err) {
+		a.raceCount++
 	}
-	if mode.Detach {
-		h.detachTried = true
+	l.wakeAfter(a)
+}
+
+// wakeAfter asks for the pass that follows the outcome of a. Even an attempt that will not be repeated
+// is followed by one: the mount may have been busy because of a child that arrived after the listing.
+func (l *loop) wakeAfter(a *attempt) {
+	var pause time.Duration
+	switch {
+	case a.throttled:
+		l.wakeWhileBelow(a.blockedFor, a.policy.StallTimeout)
+		return
+	case errors.Is(a.err, syscall.EBUSY):
+		a.busyCount++
+		left := l.budgetLeft(a.policy)
+		if a.retriesBusy = left > 0; a.retriesBusy {
+			pause = min(Backoff(a.busyCount), left) // The last retry comes just as the budget ends.
+		} else if a.mode.Force {
+			pause = Backoff(a.busyCount) // The processes whose requests were aborted need time to let go.
+		}
+	case l.arrivals > freeArrivals:
+		// Do not let a race with a process that keeps mounting use a whole processor.
+		pause = min(Backoff(l.arrivals-freeArrivals), l.budgetLeft(&l.first.Config.Policy))
 	}
-	// A late result belongs to an attempt that was counted when it blocked.
-	if mode.Force && !res.late {
-		h.forceCount++
-	}
-	if mode.Force && res.blockedFor == 0 && policy.Force == IfBlocked {
-		l.lastForce = h.ended
-	}
-	if errors.Is(res.err, syscall.EBUSY) {
-		h.busyCount++
-	} else if mayBeRace(res.err) {
-		h.raceCount++
-	}
+	l.wakeIn(pause)
+}
+
+func isCancellation(err error) bool {
+	return fault.IsAny(err, context.Canceled, context.DeadlineExceeded)
 }

@@ -9,16 +9,16 @@ import (
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/survey"
+	"github.com/teardown/teardown/internal/worker"
 )
 
 // report adds the failures of a loop that has ended without success, one for each underlying cause.
 // It adds none only if every remaining mount will be detached when the caller removes a mount point.
 // interruption is the error that stopped the loop, or nil if the loop ran out of things to try.
-func (l *unmountLoop) report(interruption error) {
-	tree := l.job.Tree
-	failures := l.job.failures
+func (l *loop) report(interruption error) {
+	tree, failures := l.Tree, l.failures
 	failed, untried := l.failedMounts()
-	inFlight := l.job.inFlight()
+	inFlight := l.inFlight()
 	holders := l.findHolders(failed)
 
 	// A mount that the caller will detach by removing its mount point is not a failure.
@@ -43,7 +43,7 @@ func (l *unmountLoop) report(interruption error) {
 		// The loop gave up waiting for an unmount, which has ended since. No listing has followed it.
 		cause = fault.New(fault.ErrInFlight, "an unmount was still in flight when the mounts were last listed", "try again")
 	}
-	failures.Check("unmount", l.job.first.Root.Path, cause)
+	failures.Check("unmount", l.first.Root.Path, cause)
 
 	reported := map[string]bool{}
 	for _, n := range failed {
@@ -54,25 +54,24 @@ func (l *unmountLoop) report(interruption error) {
 	// call.
 	for _, task := range inFlight {
 		if path := task.Work.Mount.Path; !reported[path] {
-			failures.Add("unmount", path, task.InFlightError(nil))
+			failures.Add("unmount", path, worker.InFlightError(task.StalledFor(), nil))
 		}
 	}
 }
 
 // reportMount adds the failure of one mount, with the holders that keep it busy and a hint. Mounts
 // that fail for one common reason, such as a missing capability, are grouped into one failure.
-func (l *unmountLoop) reportMount(n *mounttree.Node, found survey.Finding) {
-	r := l.recordOf(n)
-	policy := r.target.Config.Policy
+func (l *loop) reportMount(n *mounttree.Node, found survey.Finding) {
+	r := l.records[n.ID]
 	// MNT_FORCE is withheld if it would also fail the I/O on a mount of the filesystem outside the
 	// tree.
-	forceWithheld := policy.Force != Never && n.IsNetwork() && !l.job.Tree.MayForce(n)
-	explained := diagnose.ExplainUnmount(n, r.history.err, found, policy.detachHintFor(r.history), forceWithheld)
+	forceWithheld := r.policy.Force != Never && n.IsNetwork() && !l.Tree.MayForce(n)
+	explained := diagnose.ExplainUnmount(n, r.failure(), found, r.policy.detachHintFor(r.timedOut, r.err), forceWithheld)
 	cause := fault.Wrap(explained, fault.ErrMountsRemain)
-	if place, common := diagnose.CommonCause(n, r.history.err); common {
-		l.job.failures.AddGrouped("unmount", place, n.Path, cause)
+	if place, common := diagnose.CommonCause(n, r.err); common {
+		l.failures.AddGrouped("unmount", place, n.Path, cause)
 	} else {
-		l.job.failures.Add("unmount", n.Path, cause)
+		l.failures.Add("unmount", n.Path, cause)
 	}
 }
 
@@ -80,17 +79,17 @@ func (l *unmountLoop) reportMount(n *mounttree.Node, found survey.Finding) {
 // that still has a child or is still hidden, because the child or the hiding mount is the real
 // problem. untried reports whether some remaining mount was never tried, or had its attempt
 // canceled.
-func (l *unmountLoop) failedMounts() (failed []*mounttree.Node, untried bool) {
+func (l *loop) failedMounts() (failed []*mounttree.Node, untried bool) {
 	// UnmountOrder has children before parents, so a mount's entry is set before the loop reaches it.
 	hasChild := map[*mounttree.Node]bool{}
-	for _, n := range l.job.Tree.UnmountOrder {
-		h := &l.recordOf(n).history
-		if h.unmounted {
+	for _, n := range l.Tree.UnmountOrder {
+		r := l.records[n.ID]
+		if r.gone {
 			continue
 		}
-		waitsForAnother := hasChild[n] || n.HiddenBy != nil && !l.recordOf(n.HiddenBy).history.unmounted
+		waitsForAnother := hasChild[n] || n.HiddenBy != nil && !l.records[n.HiddenBy.ID].gone
 		hasChild[n.Parent] = true
-		if h.err == nil || isCancellation(h.err) && !errors.Is(h.err, fault.ErrInFlight) {
+		if r.err == nil || isCancellation(r.err) && !errors.Is(r.err, fault.ErrInFlight) {
 			untried = true
 		} else if !waitsForAnother {
 			failed = append(failed, n)
@@ -101,16 +100,16 @@ func (l *unmountLoop) failedMounts() (failed []*mounttree.Node, untried bool) {
 
 // findHolders searches for what keeps each of the failed mounts busy, and returns the findings by
 // mount ID. It considers only as many mounts as an error can list.
-func (l *unmountLoop) findHolders(failed []*mounttree.Node) map[uint64]survey.Finding {
+func (l *loop) findHolders(failed []*mounttree.Node) map[uint64]survey.Finding {
 	var busy []mounttree.Mount
 	for _, n := range failed[:min(len(failed), fault.MaxListed)] {
 		// Skip the mounts of an in-memory fake. A fake that was built from this machine's mount table
 		// has real mount IDs, and the search would blame real processes for a simulated EBUSY.
-		if errors.Is(l.recordOf(n).history.err, syscall.EBUSY) && !l.job.Mounter.IsMounttestFake() {
+		if errors.Is(l.records[n.ID].err, syscall.EBUSY) && !l.Mounter.IsMounttestFake() {
 			busy = append(busy, n.Mount)
 		}
 	}
-	return survey.FindHolders(l.job.ctx, l.pool, busy)
+	return survey.FindHolders(l.ctx, l.pool, busy)
 }
 
 // deferToRemoval reports whether the caller will detach the failed mount n by removing its mount
@@ -122,17 +121,17 @@ func (l *unmountLoop) findHolders(failed []*mounttree.Node) map[uint64]survey.Fi
 //     only the twin, such as another pod's copy of the volume, because umount2 also fails if a twin is in
 //     use (propagate_mount_busy in fs/pnode.c). Package cleanup checks for holders of this mount point
 //     before it removes the mount point.
-func (l *unmountLoop) deferToRemoval(n *mounttree.Node, found survey.Finding) bool {
+func (l *loop) deferToRemoval(n *mounttree.Node, found survey.Finding) bool {
 	twinMayBeBusy := len(found.Holders) > 0 && n.ForeignTwin() != ""
-	return (l.recordOf(n).refused || twinMayBeBusy) && l.job.Tree.DeferToRemoval(n)
+	return (l.records[n.ID].refused || twinMayBeBusy) && l.Tree.DeferToRemoval(n)
 }
 
-// detachHintFor returns the advice on how to allow a lazy unmount of a mount with history h. It
+// detachHintFor returns the advice on how to allow a lazy unmount of a mount that failed with err. It
 // returns "" if the policy already allows a lazy unmount of the mount, or if the mounter cannot make
 // one.
-func (p Policy) detachHintFor(h history) string {
+func (p *Policy) detachHintFor(timedOut bool, err error) string {
 	switch {
-	case p.Detach.effective(h) != Never, errors.Is(h.err, fault.ErrPlainOnly):
+	case p.fallbacks(timedOut).Detach, errors.Is(err, fault.ErrPlainOnly):
 		return ""
 	case p.Detach == IfBlocked:
 		return "pass Detach with AsFallback"
@@ -142,10 +141,10 @@ func (p Policy) detachHintFor(h history) string {
 
 // DetachHint returns the advice on how to allow a lazy unmount of a mount that is busy but not hung.
 // It returns "" if the policy already allows that.
-func (p Policy) DetachHint() string { return p.detachHintFor(history{}) }
+func (p *Policy) DetachHint() string { return p.detachHintFor(false, nil) }
 
 // DetachesBusy reports whether the policy allows a lazy unmount of a mount that is busy but not hung.
-func (p Policy) DetachesBusy() bool { return p.Detach.effective(history{}) != Never }
+func (p *Policy) DetachesBusy() bool { return p.fallbacks(false).Detach }
 
 // propagationError returns the error for a mount that is not unmounted because its unmount may
 // propagate to a foreign mount.

@@ -26,6 +26,7 @@ type Pool struct {
 	workers     *workerSet
 	wake        chan struct{} // wakes Wait when a task ends or starts to wait for another task
 	callerFuncs chan func()   // carries functions from Task.RunOnCaller to Wait, which calls them
+	onPoll      func()        // if set, Wait calls it each time that it goes on waiting
 }
 
 // A workerSet holds the worker goroutines of one call. Several Pool values can use the same set;
@@ -110,10 +111,20 @@ func (p *Pool) runWorker(f func(error), enterErr error) {
 // Start calls run on a worker, and returns the new task without waiting for it. To release the
 // task's context, the caller must eventually call the task's Abandon or cancel ctx.
 func (p *Pool) Start(ctx context.Context, run func(*Task) error) *Task {
+	t, _ := p.StartUnless(ctx, Work{}, nil, run)
+	return t
+}
+
+// StartUnless is Start for a task that claims the work w. If pick returns one of the other tasks,
+// StartUnless starts nothing and returns that task. Task.ClaimAfter has the rules for pick.
+func (p *Pool) StartUnless(ctx context.Context, w Work, pick func(others []*Task) *Task, run func(*Task) error) (t *Task, started bool) {
 	// t.err keeps the value errGoexit only if run never returns to the assignment below.
-	t := &Task{Namespace: p.Namespace, pool: p, ended: make(chan struct{}), err: errGoexit, seenAt: time.Now()}
+	t = &Task{Namespace: p.Namespace, pool: p, ended: make(chan struct{}), err: errGoexit, seenAt: time.Now()}
 	t.Ctx, t.Abandon = context.WithCancel(ctx)
-	t.NoteProgress()
+	if other := t.register(&w, pick); other != nil {
+		t.Abandon()
+		return other, false
+	}
 	p.Go(func(err error) {
 		defer t.end()
 		if err == nil {
@@ -121,22 +132,27 @@ func (p *Pool) Start(ctx context.Context, run func(*Task) error) *Task {
 		}
 		t.err = err
 	})
-	return t
+	return t, true
 }
 
-// Wait is the watchdog. It waits until one of tasks has ended, or has made no progress for the time
-// that limit returns for that task, and then returns that task. It returns nil if ctx ends first.
-// The tasks must belong to this pool. While it waits, Wait also calls the functions that tasks pass
-// to RunOnCaller.
-func (p *Pool) Wait(ctx context.Context, limit func(*Task) time.Duration, tasks ...*Task) *Task {
+// Wait is the watchdog. It waits until one of tasks has ended, or has made no progress for as long as
+// limit, and then returns that task. It returns nil if ctx ends first. The tasks may belong to other
+// calls. While it waits, Wait also calls the functions that the pool's tasks pass to RunOnCaller.
+func (p *Pool) Wait(ctx context.Context, limit time.Duration, tasks ...*Task) *Task {
 	for {
+		var lastEnded chan struct{} // A task of another pool does not send on p.wake.
 		for _, t := range tasks {
-			if t.HasEnded() || t.StalledFor() >= limit(t) {
+			if t.HasEnded() || t.StalledFor() >= limit {
 				return t
 			}
+			lastEnded = t.ended
+		}
+		if p.onPoll != nil {
+			p.onPoll()
 		}
 		select {
 		case <-p.wake:
+		case <-lastEnded:
 		case <-time.After(min(pollInterval, p.StallTimeout)):
 		case f := <-p.callerFuncs:
 			f()
@@ -148,7 +164,7 @@ func (p *Pool) Wait(ctx context.Context, limit func(*Task) time.Duration, tasks 
 
 // BlockedThreshold returns BlockedAfter, or the pool's StallTimeout if that is shorter. Pass it to
 // Wait as the limit in order to move on to other work as soon as a task counts as blocked.
-func (p *Pool) BlockedThreshold(*Task) time.Duration { return min(BlockedAfter, p.StallTimeout) }
+func (p *Pool) BlockedThreshold() time.Duration { return min(BlockedAfter, p.StallTimeout) }
 
 // WaitBriefly waits until each of the abandoned tasks has ended or counts as blocked, for at most
 // twice BlockedAfter in all. A task that is not blocked thereby gets time to end, so that it does
@@ -157,7 +173,7 @@ func (p *Pool) WaitBriefly(tasks ...*Task) {
 	ctx, cancel := context.WithTimeout(context.Background(), 2*BlockedAfter)
 	defer cancel()
 	for _, t := range tasks {
-		p.Wait(ctx, p.BlockedThreshold, t)
+		p.Wait(ctx, p.BlockedThreshold(), t)
 	}
 }
 
@@ -170,16 +186,22 @@ func (p *Pool) WaitBriefly(tasks ...*Task) {
 func (p *Pool) Run(ctx context.Context, run func(*Task) error) error {
 	t := p.Start(ctx, run)
 	defer t.Abandon()
-	if p.Wait(ctx, func(*Task) time.Duration { return p.StallTimeout }, t) == nil {
+	if err := p.Await(ctx, t); err != nil {
+		return err
+	}
+	return t.Result()
+}
+
+// Await waits until t, which may belong to another call, has ended. It then returns nil, whatever
+// t's result was. It gives up as Run does.
+func (p *Pool) Await(ctx context.Context, t *Task) error {
+	if p.Wait(ctx, p.StallTimeout, t) == nil {
 		p.WaitBriefly(t)
 	}
-	switch {
-	case t.HasEnded():
-		return t.Result()
-	case ctx.Err() != nil && t.StalledFor() < BlockedAfter:
-		return ctx.Err()
+	if t.HasEnded() {
+		return nil
 	}
-	return t.InFlightError(ctx.Err())
+	return t.giveUpError(ctx.Err())
 }
 
 // RunExclusive is like Run, but does not call run while another task in the process is doing the

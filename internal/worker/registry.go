@@ -41,10 +41,14 @@ type Work struct {
 	Dentry mounttree.Dentry
 	// Root is the directory whose mounts the unmount loop is unmounting.
 	Root string
-	// PathIsLocal is set if Mount's path passes through no network or FUSE mount, so that looking the
-	// path up does not wait for a server.
-	PathIsLocal bool
+	// CallsMounter is set if the task hands the work to a custom mounter. That may wrap mount.System,
+	// which then starts a second task for the same work.
+	CallsMounter bool
 }
+
+// PathIsLocal reports whether Mount's path is known to pass through no network or FUSE mount, so that
+// looking the path up does not wait for a server.
+func (w *Work) PathIsLocal() bool { return w.Root != "" && w.ViaMountID == 0 }
 
 // registry records what the tasks of all calls in the process are doing. It is global because a
 // blocked thread outlives the call that started it.
@@ -73,7 +77,8 @@ func (t *Task) Claim(w Work) error {
 	return t.ClaimAfter(&w, func(others []*Task) *Task {
 		for _, other := range others {
 			theirs := &other.Work
-			sameOperation := theirs.Name == w.Name && theirs.Mode == w.Mode && theirs.Mount.Is(&w.Mount)
+			// A task that calls a custom mounter may be waiting for t itself.
+			sameOperation := !theirs.CallsMounter && theirs.Name == w.Name && theirs.Mode == w.Mode && theirs.Mount.Is(&w.Mount)
 			// A custom mounter may be a fake, which is not known until its first List. Parallel tests
 			// use the same paths on different fakes, and must not wait for each other. So a call with
 			// a custom mounter waits for another task's lookup only if that task has been abandoned.
@@ -96,7 +101,7 @@ func (t *Task) ClaimAfter(w *Work, pick func(others []*Task) *Task) error {
 		if conflicting == nil {
 			return nil
 		}
-		if err := t.WaitFor(conflicting); err != nil {
+		if err := t.waitUntil(conflicting.ended, conflicting); err != nil {
 			return err
 		}
 	}
@@ -173,13 +178,6 @@ func (p *Pool) UnmountsInFlight(fakeName string, roots ...string) (unmounts []*T
 	return slices.CompactFunc(unmounts, func(a, b *Task) bool { return a.Work.Mount.Path == b.Work.Mount.Path })
 }
 
-// Await waits until other, a task that may belong to another call, has ended. It then returns nil,
-// whatever other's result was. Like Run, Await gives up with an error if ctx ends or if other makes
-// no progress for p.StallTimeout.
-func (p *Pool) Await(ctx context.Context, other *Task) error {
-	return p.Run(ctx, func(t *Task) error { return t.WaitFor(other) })
-}
-
 // RunWithoutPool is Pool.RunExclusive for code that has no pool, such as the methods of
 // mount.System(). If the unmount loop is calling that code through a custom mounter, RunWithoutPool
 // borrows the loop's workers where it can. Otherwise it opens a pool for this one task.
@@ -215,15 +213,11 @@ func borrowPool(w *Work) (pool *Pool, stallTimeout time.Duration) {
 	defer registry.mu.Unlock()
 	stallTimeout = DefaultStallTimeout
 	for _, t := range registry.tasks {
-		callsCustomMounter := t.pool.HasCustomMounter && t.Work.Root != ""
-		if !callsCustomMounter || t.Ctx.Err() != nil || !t.Work.Mount.Is(&w.Mount) {
+		if !t.Work.CallsMounter || t.Ctx.Err() != nil || !t.Work.Mount.Is(&w.Mount) {
 			continue
 		}
 		stallTimeout = math.MaxInt64
-		w.ViaMountID = t.Work.ViaMountID
-		w.Dentry = t.Work.Dentry
-		w.Root = t.Work.Root
-		w.PathIsLocal = t.Work.PathIsLocal
+		w.ViaMountID, w.Dentry, w.Root = t.Work.ViaMountID, t.Work.Dentry, t.Work.Root
 		if rootDirKnown && t.Namespace.ID.Root == rootDir {
 			// t.Namespace is still open, because t's worker is running and counts as a user of it.
 			return newPool(t.Namespace, stallTimeout, t.pool.workers), stallTimeout

@@ -39,15 +39,14 @@ func (t *Task) RunSteps(steps []Step, patience time.Duration) (stuck []int, err 
 	}
 
 	var workers []*Task
+	pool.onPoll = func() {
+		t.NoteProgress() // t is not blocked: it will stop waiting by itself.
+		for _, each := range workers {
+			each.StalledFor() // The time that a task is blocked counts only while it is sampled.
+		}
+	}
 	wait := func(w *Task, limit time.Duration) error {
-		ended := pool.Wait(t.Ctx, func(*Task) time.Duration {
-			t.NoteProgress() // t is not blocked: it will stop waiting by itself.
-			for _, each := range workers {
-				each.StalledFor() // The time that a task is blocked counts only while it is sampled.
-			}
-			return limit
-		}, w)
-		if ended != nil && w.HasEnded() {
+		if pool.Wait(t.Ctx, limit, w) != nil && w.HasEnded() {
 			return w.Result()
 		}
 		return t.Ctx.Err()

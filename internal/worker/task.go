@@ -43,7 +43,7 @@ type Task struct {
 	ended    chan struct{}        // closed when the task's function has finished
 	err      error                // the function's result, valid once ended is closed
 	repanic  func()               // if the function panicked, panics again with the same value
-	waitsFor atomic.Pointer[Task] // the other task, while this task is in WaitFor
+	waitsFor atomic.Pointer[Task] // the other task, while this task is in waitUntil
 	progress atomic.Uint64        // the number of calls to NoteProgress
 
 	// mu guards the fields below, which StalledFor uses to detect that the task is blocked.
@@ -108,7 +108,7 @@ func (t *Task) NoteProgress() { t.progress.Add(1) }
 // The time is measured by calling StalledFor repeatedly, as Pool.Wait does. Once the time reaches
 // BlockedAfter, StalledFor also starts the release function given to ReleaseIfBlocked, if any.
 func (t *Task) StalledFor() time.Duration {
-	if other := t.WaitsFor(); other != nil {
+	if other := t.waitsFor.Load(); other != nil {
 		return other.StalledFor()
 	}
 	t.mu.Lock()
@@ -142,15 +142,9 @@ func (t *Task) StalledFor() time.Duration {
 	return t.stalled
 }
 
-// WaitsFor returns the task that t is waiting for in WaitFor, or nil if t is not waiting.
-func (t *Task) WaitsFor() *Task { return t.waitsFor.Load() }
-
-// WaitFor makes t wait until other has ended, and then returns nil whatever other's result was. other
-// may belong to another call into the library. If t is abandoned first, WaitFor returns the error of
+// waitUntil makes t wait for other, or for a part of other's work, until done is closed. other may
+// belong to another call into the library. If t is abandoned first, waitUntil returns the error of
 // t's context, which also matches fault.ErrInFlight if other is blocked.
-func (t *Task) WaitFor(other *Task) error { return t.waitUntil(other.ended, other) }
-
-// waitUntil is WaitFor for a part of other's work, at the end of which done is closed.
 func (t *Task) waitUntil(done <-chan struct{}, other *Task) error {
 	t.waitsFor.Store(other)
 	defer t.waitsFor.Store(nil)
@@ -160,11 +154,8 @@ func (t *Task) waitUntil(done <-chan struct{}, other *Task) error {
 	case <-done:
 		return nil
 	case <-t.Ctx.Done():
+		return other.giveUpError(t.Ctx.Err())
 	}
-	if other.StalledFor() < BlockedAfter {
-		return t.Ctx.Err()
-	}
-	return other.InFlightError(t.Ctx.Err())
 }
 
 // ReleaseIfBlocked runs call and returns its error. If the task comes to count as blocked during
@@ -208,10 +199,20 @@ func (t *Task) RunOnCaller(f func()) {
 	}
 }
 
-// InFlightError returns an error that says how long the task's system call has been running. The
-// error matches fault.ErrInFlight, and also ctxErr if ctxErr is not nil.
-func (t *Task) InFlightError(ctxErr error) error {
-	text := fmt.Sprintf("a system call is still running after %v", t.StalledFor().Round(time.Millisecond))
+// giveUpError returns the error of a caller that stops waiting for t. ctxErr is the error of that
+// caller's context, which is all that there is to say unless t is blocked.
+func (t *Task) giveUpError(ctxErr error) error {
+	stalled := t.StalledFor()
+	if ctxErr != nil && stalled < BlockedAfter {
+		return ctxErr
+	}
+	return InFlightError(stalled, ctxErr)
+}
+
+// InFlightError returns an error that says how long a system call has been running. The error matches
+// fault.ErrInFlight, and also ctxErr if ctxErr is not nil.
+func InFlightError(blockedFor time.Duration, ctxErr error) error {
+	text := fmt.Sprintf("a system call is still running after %v", blockedFor.Round(time.Millisecond))
 	if ctxErr != nil {
 		text += ": " + ctxErr.Error()
 	}
