@@ -20,8 +20,12 @@ func serve(args []string) error {
 	root.NewNode = func(root *fs.LoopbackRoot, _ *fs.Inode, _ string, _ *syscall.Stat_t) fs.InodeEmbedder {
 		return &node{fs.LoopbackNode{RootData: root}, quirks}
 	}
+	top := root.NewNode(root, nil, "", nil)
+	if quirks.has(CaseBlind) {
+		top = &caseBlindNode{backing: root.Path}
+	}
 	options := fuse.MountOptions{DirectMountStrict: true, Name: "test", DisableReadDirPlus: true}
-	if _, err := fs.Mount(args[1], root.NewNode(root, nil, "", nil), &fs.Options{MountOptions: options}); err != nil {
+	if _, err := fs.Mount(args[1], top, &fs.Options{MountOptions: options}); err != nil {
 		return err
 	}
 	fmt.Println("ready")

@@ -25,6 +25,10 @@ const (
 	Interrupting Quirk = "interrupting"
 	// Distant takes as long over each lookup as a server on another continent.
 	Distant Quirk = "distant"
+	// CaseBlind finds a name in any letter case, and gives each spelling of a path its own inode
+	// number, as servers that work by path do. The backing names must be in lower case. Such a
+	// server can only list and delete, and has no other quirk.
+	CaseBlind Quirk = "case-blind"
 )
 
 // A Server shows a backing directory at a mount point, with no caching.
