@@ -130,7 +130,9 @@ func TestSickMountsAreReportedWithoutBeingEnteredAsRoot(t *testing.T) {
 					t.Errorf("previewed %v, %v", plan, err)
 				}
 				h.Must(t, cleanup.RemoveMountPoint(t.Context(), "/r/dead"))
+				h.WantEntries(t, "/r", "hung")
 				h.Must(t, cleanup.Teardown(t.Context(), "/r"))
+				h.WantGone(t, "/r")
 			})
 		})
 	}

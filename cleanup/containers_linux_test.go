@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"sync"
 	"testing"
 
@@ -70,6 +71,7 @@ func TestRunningContainerKeepsItsImageAndItsHostsOverlay(t *testing.T) {
 				h.WantMounts(t, "/store", "/store/c/merged")
 
 				h.Must(t, mount.UnmountTree(t.Context(), "/store"))
+				h.WantMounts(t, "/store")
 				wantStoredIn(t, reset(), container, "/store/image", "/store/c/upper", "/store/c/work")
 				h.WantFiles(t, "/store/image/program")
 				h.Must(t, reset(ignoring))
@@ -149,6 +151,7 @@ func TestMountInAnotherNamespaceCountsByItsKind(t *testing.T) {
 					stop()
 				}
 				h.Must(t, cleanup.Teardown(t.Context(), "/r"))
+				h.WantGone(t, "/r")
 			})
 		})
 	}
@@ -237,6 +240,9 @@ func TestContainersThatLoseNothingStopNothing(t *testing.T) {
 		h.Must(t, unix.Unmount("/run/merged", 0))
 		plan, err := cleanup.Preview(t.Context(), "/k/pod")
 		h.Must(t, errors.Join(append(plan.Refused, err)...))
+		if !slices.Equal(plan.Delete, []string{"/k/pod"}) {
+			t.Errorf("the plan deletes %q", plan.Delete)
+		}
 		h.Must(t, cleanup.Teardown(t.Context(), "/k/pod"))
 		h.WantGone(t, "/k/pod")
 	})

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"slices"
 	"testing"
 	"time"
 
@@ -184,6 +185,9 @@ func TestMountsThatLoseNothingStopNothing(t *testing.T) {
 				h.Build(t, append([]string{"file /k/r/d/junk"}, lines...)...)
 				plan, err := cleanup.Preview(t.Context(), "/k/r")
 				h.Must(t, errors.Join(append(plan.Refused, err)...))
+				if !slices.Equal(plan.Delete, []string{"/k/r"}) {
+					t.Errorf("the plan deletes %q", plan.Delete)
+				}
 				h.Must(t, cleanup.Teardown(t.Context(), "/k/r"))
 				h.WantGone(t, "/k/r")
 			})
@@ -197,6 +201,7 @@ func TestBindWhoseSourceWasDeletedDependsOnNothing(t *testing.T) {
 		h.Must(t, os.Remove("/r/src"))
 		h.Build(t, "file /r/src/deleted/junk")
 		h.Must(t, cleanup.Teardown(t.Context(), "/r"))
+		h.WantGone(t, "/r")
 	})
 }
 
@@ -289,6 +294,7 @@ func TestLayerOnAHungShareHoldsUpNoOtherRootAsRoot(t *testing.T) {
 		server.Stall()
 		defer server.Resume()
 		h.Must(t, cleanup.Teardown(h.Deadline(t, time.Minute), "/r"))
+		h.WantGone(t, "/r")
 	})
 }
 
@@ -338,6 +344,7 @@ func TestLayerThatAMountHides(t *testing.T) {
 					time.Sleep(20 * time.Millisecond) // so that a walk of the root would do for the last look
 					h.WantFailures(t, cleanup.Teardown(t.Context(), "/r"), "/r/store/layer")
 					h.Must(t, mount.UnmountTree(t.Context(), "/r"))
+					h.WantMounts(t, "/r")
 					h.WantFiles(t, "/r/store/layer/data")
 				})
 			})

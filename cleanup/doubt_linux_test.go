@@ -147,6 +147,7 @@ func TestErrorForAStrayFileUnderAStackSaysThatItIsMounted(t *testing.T) {
 		h.WantFiles(t, "/k/v/data")
 
 		h.Must(t, cleanup.Teardown(t.Context(), "/k/v")) // as the hint says
+		h.WantGone(t, "/k/v")
 		h.WantFiles(t, "/staging/data")
 	})
 }
@@ -183,6 +184,7 @@ func TestUnrelatedStuckProcessesAreNotWaitedForAsRoot(t *testing.T) {
 		stickProcesses(t, max(scaled(10), 1), func(cmd *exec.Cmd) { h.Start(t, cmd) })
 		descriptors := len(h.Descriptors())
 		h.Must(t, cleanup.Teardown(t.Context(), "/k"))
+		h.WantGone(t, "/k")
 		h.Eventually(t, "no read to be left blocked", func() bool { return len(h.Descriptors()) <= descriptors })
 	})
 }

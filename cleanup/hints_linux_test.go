@@ -161,6 +161,7 @@ func TestSymlinkedMountPointNamesBothWaysOut(t *testing.T) {
 		h.WantError(t, err, fs.ErrInvalid)
 		h.WantText(t, err, "FollowRoot to unmount", "the link alone with SafeRemoveAll")
 		h.Must(t, cleanup.SafeRemoveAll(t.Context(), "/target"))
+		h.WantGone(t, "/target")
 		h.WantFiles(t, "/shared/precious")
 	})
 }

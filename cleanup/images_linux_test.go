@@ -150,6 +150,7 @@ func TestCopyOfAnImageIsNoImageAsRoot(t *testing.T) {
 		attachInAContainer(t, "/volumes:/data", "/data/pvc.img")
 		h.Write(t, image)
 		h.Must(t, errors.Join(os.Truncate(image, 128<<20), cleanup.Teardown(t.Context(), "/r")))
+		h.WantGone(t, "/r")
 	})
 }
 

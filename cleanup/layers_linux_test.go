@@ -68,6 +68,7 @@ func TestLayerIsKnownByIdentityAsRoot(t *testing.T) {
 					h.Build(t, "file /store/1/fs/data", "file /store/2/fs/junk", "file /lower/data")
 					build(t)
 					h.Must(t, cleanup.Teardown(t.Context(), "/store/2"))
+					h.WantGone(t, "/store/2")
 					for range 2 {
 						err := cleanup.SafeRemoveAll(t.Context(), root)
 						h.WantFailures(t, err, "/store/1/fs")
@@ -76,6 +77,7 @@ func TestLayerIsKnownByIdentityAsRoot(t *testing.T) {
 					h.WantFiles(t, "/store/1/fs/data")
 					h.Must(t, mount.UnmountTree(t.Context(), "/live", mount.RetryBusy(0))) // the survey has left it idle
 					h.Must(t, cleanup.SafeRemoveAll(t.Context(), root))
+					h.WantGone(t, root)
 				})
 			})
 		}
@@ -162,6 +164,7 @@ func TestKernelsAnswerReplacesAWrongGuessAsRoot(t *testing.T) {
 		h.Build(t, "file /theirs/1/data", "file /theirs/2/data", "file /ours/2/junk")
 		overlayFrom(t, "/theirs", "/live", "lowerdir=1:2")
 		h.Must(t, cleanup.Teardown(t.Context(), "/ours"))
+		h.WantGone(t, "/ours")
 	})
 }
 
@@ -211,5 +214,6 @@ func TestOwnOverlayWhoseLayerTheUnmountUncoversStopsNothing(t *testing.T) {
 		h.Build(t, "tmpfs /r/store", "file /r/store/layer/other")
 		time.Sleep(20 * time.Millisecond) // so that a walk of the root would do for the last look
 		h.Must(t, cleanup.Teardown(t.Context(), "/r"))
+		h.WantGone(t, "/r")
 	})
 }

@@ -164,6 +164,7 @@ func TestDetachTakesSuchALayerThoughItIsInUse(t *testing.T) {
 		h.Build(t, restaged...)
 		h.Hold(t, "/r/v/precious")
 		h.Must(t, cleanup.Teardown(t.Context(), "/r", cleanup.WithUnmount(mount.Detach(mount.AsFallback))))
+		h.WantGone(t, "/r")
 		wantStageWhole(t)
 	})
 }
@@ -227,11 +228,13 @@ func TestRedundantLayersAreUnmountedWithTheirCopies(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "tmpfs /stage", "file /stage/precious", "bind /stage /r/v", "bind /stage /other", "bind /stage /other")
 		h.Must(t, mount.UnmountTree(t.Context(), "/r"))
+		h.WantMounts(t, "/r")
 		h.WantFiles(t, "/stage/precious", "/other/precious")
 
 		// This one is not redundant: it hides a mount.
 		h.Build(t, "bind /stage /r/v", "tmpfs /stage/inner", "bind /stage /other")
 		h.Must(t, cleanup.Teardown(t.Context(), "/r"))
+		h.WantGone(t, "/r")
 		if h.MountID("/other/inner") != h.MountID("/other") {
 			t.Error("the other path shows a mount that was hidden")
 		}

@@ -34,16 +34,18 @@ func TestSlowRemovalsDelayNoOtherCall(t *testing.T) {
 					case <-time.After(slowEvent()):
 					}
 				}))
-				if begin(); err == nil && ctx.Err() == nil {
-					t.Errorf("removal %d has ended while others waited for it", i)
+				if begin(); ctx.Err() == nil {
+					t.Errorf("removal %d has ended while others waited for it: %v", i, err)
 				}
 			}()
 		}
 		begun.Wait()
-		_, err := mount.IsMountPoint(t.Context(), "/proc")
+		mounted, err := mount.IsMountPoint(t.Context(), "/proc")
 		answered()
 		ended.Wait()
-		h.Must(t, err)
+		if !mounted || err != nil {
+			t.Errorf("IsMountPoint: %v, %v", mounted, err)
+		}
 	})
 }
 
@@ -61,6 +63,7 @@ func TestSlowHandlerIsNoStall(t *testing.T) {
 		const limit = 500 * time.Millisecond
 		sleep := sync.OnceFunc(func() { time.Sleep(2 * limit) })
 		h.Must(t, cleanup.Teardown(t.Context(), "/r", cleanup.WithUnmount(mount.StallTimeout(limit)), cleanup.OnEvent(func(cleanup.Event) { sleep() })))
+		h.WantGone(t, "/r")
 	})
 }
 
@@ -83,6 +86,7 @@ func TestRootThatAnotherCallUnmountsMeanwhileIsGone(t *testing.T) {
 					outerErr := outer(t.Context())
 					h.Must(t, <-done)
 					h.Must(t, outerErr)
+					h.WantMounts(t, "/k")
 				}
 			})
 		})

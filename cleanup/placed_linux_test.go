@@ -6,6 +6,8 @@ import (
 	"slices"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/teardown/teardown/cleanup"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
@@ -51,7 +53,8 @@ func TestVolumeThatArrivesOnAPlainRootIsNotTakenForItsDisk(t *testing.T) {
 				if asking == "first" {
 					guard = cleanup.Guard(func(context.Context) error { arrive(); return nil })
 				}
-				h.WantError(t, cleanup.Teardown(t.Context(), "/r", cleanup.EmptyIfMountedOrLinked(), guard))
+				h.WantError(t, cleanup.Teardown(t.Context(), "/r", cleanup.EmptyIfMountedOrLinked(), guard), unix.ESTALE)
+				h.WantMounts(t, "/r", "/r")
 				h.WantFiles(t, "/volume/precious")
 			})
 		})

@@ -3,6 +3,7 @@ package cleanup_test
 import (
 	"errors"
 	"math"
+	"os"
 	"path"
 	"slices"
 	"strings"
@@ -157,6 +158,9 @@ func tearDownRandom(t *testing.T, seed uint64, steps []layouts.Step, mounter mou
 		try := func() cleanup.Plan {
 			plan, planErr := cleanup.Preview(t.Context(), layouts.Root, opts...)
 			h.Must(t, planErr)
+			if _, statErr := os.Lstat(layouts.Root); statErr == nil && len(plan.Refused)+len(plan.Delete) == 0 {
+				t.Errorf("the preview neither deletes nor refuses anything: %+v", plan)
+			}
 			err = cleanup.Teardown(t.Context(), layouts.Root, append(opts, cleanup.OnEvent(func(cleanup.Event) { removed++ }))...)
 			return plan
 		}

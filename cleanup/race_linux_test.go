@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -15,56 +16,87 @@ import (
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
 
-// race repeats attack for as long as a removal of /r takes.
-func race(t *testing.T, attack func(i int)) {
+// race removes /r while attack is repeated, and then again in peace. It returns how many attacks
+// succeeded after the walk had removed its first entry.
+func race(t *testing.T, attack func(i int) error) (hits int64) {
 	t.Helper()
-	var over atomic.Bool
+	var over, walking atomic.Bool
+	var tries atomic.Int64
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
 		for i := 0; !over.Load(); i++ {
-			attack(i)
+			if midWalk := walking.Load(); attack(i) == nil && midWalk {
+				hits++
+			}
+			tries.Add(1)
 		}
 	}()
-	_ = cleanup.SafeRemoveAll(t.Context(), "/r")
+	err := cleanup.SafeRemoveAll(t.Context(), "/r", atFirstRemoval("/r", func() {
+		// On a busy machine the walk could end before the attacker has had a turn.
+		walking.Store(true)
+		for start := tries.Load(); tries.Load() <= start+victimCount; {
+			runtime.Gosched()
+		}
+	}))
 	over.Store(true)
 	<-done
+	if !walking.Load() {
+		t.Fatalf("nothing was removed: %v", err)
+	}
+	if err != nil {
+		h.WantError(t, err)
+		h.Must(t, cleanup.SafeRemoveAll(t.Context(), "/r"))
+	}
+	h.WantGone(t, "/r")
+	return hits
 }
+
+const victimCount = 8
 
 func victims(t *testing.T) {
 	t.Helper()
-	for i := range 8 {
+	for i := range victimCount {
 		h.Build(t, fmt.Sprint("file /r/", i, "/sub/junk"))
 	}
 }
 
 func TestRaceWithMounts(t *testing.T) {
 	onEachKernel(t, layout("file /data/precious", "file /data/sub/precious"), func(t *testing.T) {
+		var hits int64
 		for range scaled(200) {
 			victims(t)
-			race(t, func(i int) {
-				target := fmt.Sprint("/r/", i%8)
-				if unix.Mount("/data", target, "", unix.MS_BIND, "") == nil {
+			hits += race(t, func(i int) error {
+				target := fmt.Sprint("/r/", i%victimCount)
+				err := unix.Mount("/data", target, "", unix.MS_BIND, "")
+				if err == nil {
 					_ = unix.Unmount(target, unix.MNT_DETACH)
 				}
+				return err
 			})
 			h.WantFiles(t, "/data/precious", "/data/sub/precious")
+		}
+		if hits == 0 {
+			t.Error("no mount arrived during a walk")
 		}
 	})
 }
 
 func TestRaceWithSymlinks(t *testing.T) {
 	onEachKernel(t, layout("file /data/precious", "file /data/sub/precious"), func(t *testing.T) {
+		var hits int64
 		for range scaled(200) {
 			victims(t)
-			for i := range 8 {
+			for i := range victimCount {
 				h.Must(t, os.Symlink("/data", fmt.Sprint("/r/link", i)))
 			}
-			race(t, func(i int) {
-				_ = unix.Renameat2(unix.AT_FDCWD, fmt.Sprint("/r/", i%8), unix.AT_FDCWD, fmt.Sprint("/r/link", i%8), unix.RENAME_EXCHANGE)
+			hits += race(t, func(i int) error {
+				return unix.Renameat2(unix.AT_FDCWD, fmt.Sprint("/r/", i%victimCount), unix.AT_FDCWD, fmt.Sprint("/r/link", i%victimCount), unix.RENAME_EXCHANGE)
 			})
 			h.WantFiles(t, "/data/precious", "/data/sub/precious")
-			h.Must(t, os.RemoveAll("/r"))
+		}
+		if hits == 0 {
+			t.Error("no directory was swapped for a symlink during a walk")
 		}
 	})
 }
@@ -141,7 +173,7 @@ func TestParentReplacedAfterTheRootWasResolved(t *testing.T) {
 				h.WantError(t, cleanup.SafeRemoveAll(t.Context(), "/p/r", cleanup.Guard(func(context.Context) error {
 					swap(t)
 					return nil
-				})))
+				})), unix.ESTALE)
 				h.WantFiles(t, "/data/r/precious")
 			})
 		})

@@ -23,11 +23,19 @@ func TestFilterThatKillsForStatmountIsNeverProvoked(t *testing.T) {
 		h.Must(t, h.Kernels["filtered"]())
 		for name, call := range entryPoints {
 			h.Build(t, "tmpfs /"+name, "rbind /dev /"+name+"/dev")
-			if err := call(t.Context(), "/"+name); err != nil && name != "SafeRemoveAll" {
+			if err := call(t.Context(), "/"+name); name == "SafeRemoveAll" {
+				h.WantError(t, err, cleanup.ErrMountBoundary)
+			} else if err != nil {
 				t.Errorf("%s: %v", name, err)
 			}
 		}
 		h.WantGone(t, "/Teardown", "/RemoveMountPoint")
+		h.WantMounts(t, "/UnmountTree")
+		listed, listErr := mount.List(t.Context(), "/List")
+		plan, planErr := cleanup.Preview(t.Context(), "/List")
+		if want := len(h.Mounts(t, "/List")); len(listed) != want || len(plan.Unmount) != want {
+			t.Errorf("listed %v, %v and previewed %v, %v, want %d mounts", listed, listErr, plan.Unmount, planErr, want)
+		}
 	})
 }
 

@@ -63,7 +63,7 @@ func TestOnlyTheMountThatWasOnTheRootIsEmptied(t *testing.T) {
 	}
 	t.Run("without an unmount", func(t *testing.T) {
 		onEachKernel(t, layout("tmpfs /r", "file /volume/precious"), func(t *testing.T) {
-			h.WantError(t, cleanup.SafeRemoveAll(t.Context(), "/r", cleanup.EmptyMountedRoot(), duringGuard(1, func() { h.Build(t, "bind /volume /r") })))
+			h.WantError(t, cleanup.SafeRemoveAll(t.Context(), "/r", cleanup.EmptyMountedRoot(), duringGuard(1, func() { h.Build(t, "bind /volume /r") })), unix.ESTALE)
 			h.WantFiles(t, "/volume/precious")
 		})
 	})
@@ -131,6 +131,7 @@ func TestRootThatWentWithItsFilesystemIsGone(t *testing.T) {
 	duringEachGuard(t, func(t *testing.T, nth int) {
 		h.Build(t, "tmpfs /k/v", "file /k/v/sub/f")
 		h.Must(t, cleanup.Teardown(t.Context(), "/k/v/sub", duringGuard(nth, func() { h.Must(t, unix.Unmount("/k/v", 0)) })))
+		h.WantMounts(t, "/k") // so the guard has run
 	})
 }
 

@@ -147,6 +147,9 @@ func TestRemovalWorkersFollowTheCaller(t *testing.T) {
 			h.WantMounts(t, "/r", points...)
 			return cleanup.Teardown(ctx, "/r")
 		}))
+		if len(points) == 0 {
+			t.Fatal("the function did not run")
+		}
 		h.WantGone(t, "/r")
 		h.WantFiles(t, "/data/f")
 	})

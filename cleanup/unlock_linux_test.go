@@ -70,6 +70,7 @@ func TestUnlockLeavesTheRootsParentAlone(t *testing.T) {
 		h.Build(t, "file /p/r/f")
 		h.Must(t, os.Chmod("/p", 0o555))
 		removeUnprivileged(t, 1, "/p/r", "unlock")
+		h.WantEntries(t, "/p/r")
 		wantMode(t, "/p", 0o555)
 	})
 }

@@ -92,10 +92,14 @@ func TestMountsThatKeepArrivingEndTheCall(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "tmpfs /r/v")
 		remounter := intercepted{mount.System(), func(ctx context.Context, m mount.Mount, mode mount.Mode) error {
-			return errors.Join(mount.System().Unmount(ctx, m, mode), unix.Mount("tmpfs", m.Path, "tmpfs", 0, ""))
+			if err := mount.System().Unmount(ctx, m, mode); err != nil {
+				return err
+			}
+			return unix.Mount("tmpfs", m.Path, "tmpfs", 0, "")
 		}}
 		err := mount.UnmountTree(context.Background(), "/r", mount.WithMounter(remounter), mount.RetryBusy(50*time.Millisecond))
 		h.WantError(t, err, mount.ErrMountsRemain)
+		h.WantMounts(t, "/r", "/r/v")
 		if !strings.Contains(err.Error(), "keep arriving") {
 			t.Errorf("got %v", err)
 		}

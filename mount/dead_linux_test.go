@@ -2,6 +2,7 @@ package mount_test
 
 import (
 	"context"
+	"slices"
 	"testing"
 	"time"
 
@@ -22,14 +23,17 @@ func TestSickFUSEIsUnmountedWithoutBeingAskedAsRoot(t *testing.T) {
 		for where, root := range map[string]string{"at the root": "/r/fuse", "below it": "/r"} {
 			t.Run(name+" "+where, func(t *testing.T) {
 				eachWay(t, func(t *testing.T, way mount.Option) {
-					sicken(fusetest.Mount(t, "/backing", "/r/fuse"))
+					server := fusetest.Mount(t, "/backing", "/r/fuse")
+					h.Build(t, "bind /r/fuse /ref")
+					sicken(server)
 					h.Build(t, "tmpfs /r/fuse-sibling")
 					if mounted, err := mount.IsMountPoint(t.Context(), "/r/fuse", way); !mounted || err != nil {
 						t.Errorf("IsMountPoint: %v, %v", mounted, err)
 					}
-					if refs, err := mount.Refs(t.Context(), "/r/fuse", way); len(refs) > 0 || err != nil {
+					if refs, err := mount.Refs(t.Context(), "/r/fuse", way); !slices.Equal(paths(refs), []string{"/ref"}) || err != nil {
 						t.Errorf("Refs: %v, %v", refs, err)
 					}
+					h.Must(t, unix.Unmount("/ref", 0)) // so that the library unmounts the last one
 					h.Must(t, mount.UnmountTree(t.Context(), root, way))
 					h.WantMounts(t, root)
 				})
@@ -244,6 +248,7 @@ func TestUnmountIsInFlightWhicheverWrapperAsks(t *testing.T) {
 			anew := mount.WithMounter(&flushing{mount.System(), done})
 			h.WantError(t, mount.UnmountTree(t.Context(), "/r", anew, mount.StallTimeout(short)), mount.ErrInFlight)
 		}
+		h.WantMounts(t, "/r")
 		close(done)
 		h.Must(t, mount.UnmountTree(t.Context(), "/r"))
 	})

@@ -64,6 +64,9 @@ func TestErrorFromAMountThatWentIsNoFailure(t *testing.T) {
 		return errors.Join(fake.Unmount(ctx, m, mode), syscall.EINVAL)
 	}}
 	h.Must(t, mount.UnmountTree(t.Context(), r, mount.WithMounter(grumbler)))
+	if left := fake.Paths(); len(left) > 0 {
+		t.Errorf("left %q", left)
+	}
 }
 
 func TestBusyMountsShareOneBudget(t *testing.T) {
@@ -99,6 +102,9 @@ func TestBusyTriesDoNotUseUpThoseForALostRace(t *testing.T) {
 		return err
 	}}
 	h.Must(t, mount.UnmountTree(t.Context(), r, mount.WithMounter(unlucky), mount.RetryBusy(time.Minute)))
+	if left := fake.Paths(); len(left) > 0 {
+		t.Errorf("left %q", left)
+	}
 }
 
 func TestForceComesBeforeDetachAndOnlyOnNetworkMounts(t *testing.T) {
@@ -253,6 +259,9 @@ func TestClusterFilesystemsCountAsShares(t *testing.T) {
 // Devices of 0:0 do not make every mount a view of the root's own directory.
 func TestListingWithoutDevicesHasNoOtherViews(t *testing.T) {
 	bare := fixedList{mounts: []mount.Mount{{ID: 1, Path: r}, {ID: 2, Path: "/other"}, {ID: 3, ParentID: 2, Path: "/other/v"}}}
+	if listed, err := mount.List(t.Context(), r, mount.WithMounter(bare)); !slices.Equal(paths(listed), []string{r}) || err != nil {
+		t.Errorf("with the root: got %v, %v", listed, err)
+	}
 	if listed, err := mount.List(t.Context(), r, mount.WithMounter(bare), mount.KeepRoot()); len(listed) > 0 || err != nil {
 		t.Errorf("got %v, %v", listed, err)
 	}

@@ -92,6 +92,7 @@ func TestWaitForAnAnswerAddsUpOverCallsAsRoot(t *testing.T) {
 			_, err := forceIfBlocked(h.Deadline(t, short), mount.WithMounter(mount.System()))
 			return err == nil
 		})
+		h.WantMounts(t, "/r")
 	})
 }
 

@@ -58,7 +58,9 @@ func TestUniqueIDsAreTheKernelsWhileMountsChange(t *testing.T) {
 			h.Must(t, h.Kernels[kernel]())
 			check := func() {
 				listed, err := mount.List(t.Context(), "/r")
-				h.Must(t, err)
+				if len(listed) != 3 || err != nil {
+					t.Fatalf("got %v, %v", listed, err)
+				}
 				for _, m := range listed {
 					if want, _ := sys.UniqueMountID(unix.AT_FDCWD, m.Path); m.UniqueID != want || (want != 0) != hasUniqueIDs(kernel) {
 						t.Fatalf("got %+v, want %d", m, want)
@@ -133,6 +135,7 @@ func TestRootThatAHandlerReplacesIsNotTakenForTheResolvedOne(t *testing.T) {
 		swap := sync.OnceFunc(func() { h.Must(t, errors.Join(os.Rename("/a", "/old"), os.Rename("/b", "/a"))) })
 		h.Expect("/a")
 		h.WantError(t, mount.UnmountTree(t.Context(), "/a/k", way, mount.OnEvent(func(mount.Event) { swap() })), unix.ESTALE)
+		h.WantMounts(t, "/old")
 		h.WantMounts(t, "/a", "/a/k/volume")
 	})
 }
@@ -141,5 +144,6 @@ func TestRootWhoseFilesystemSomebodyUnmountsIsDone(t *testing.T) {
 	eachWay(t, func(t *testing.T, way mount.Option) {
 		h.Build(t, "dir /k/r", "tmpfs /k", "tmpfs /k/r/v")
 		h.Must(t, mount.UnmountTree(t.Context(), "/k/r", way, mount.OnEvent(func(mount.Event) { h.Must(t, unix.Unmount("/k", 0)) })))
+		h.WantMounts(t, "/k")
 	})
 }

@@ -196,7 +196,9 @@ func TestSystemUnmountsOnlyTheMountItWasGiven(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "tmpfs /out/m", "tmpfs /r/v/d/m", "tmpfs /r/stack")
 		listed, err := mount.List(t.Context(), "/r")
-		h.Must(t, err)
+		if len(listed) != 2 || err != nil {
+			t.Fatalf("got %v, %v", listed, err)
+		}
 		h.Build(t, "tmpfs /r/v", "link /r/v/d /out", "tmpfs /r/stack")
 		before := h.Table(t)
 		for _, m := range listed {

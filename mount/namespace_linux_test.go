@@ -47,6 +47,7 @@ func TestInNamespaceWithoutAUsableProc(t *testing.T) {
 					}
 					return nil
 				}))
+				h.In(t, other, func() { h.WantEntries(t, "/r/a") })
 				h.WantMounts(t, "/r", "/r/a", "/r/a/b")
 			})
 		})
@@ -55,7 +56,8 @@ func TestInNamespaceWithoutAUsableProc(t *testing.T) {
 
 func TestInNamespaceLeavesNoThreadBehind(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
-		other, _ := h.Namespace(t, "")
+		h.Build(t, "tmpfs /r/v")
+		other, _ := h.Namespace(t, "mount --make-rprivate /")
 		home, err := os.Readlink("/proc/self/ns/mnt")
 		h.Must(t, err)
 		for range 200 {
@@ -66,6 +68,8 @@ func TestInNamespaceLeavesNoThreadBehind(t *testing.T) {
 				return mount.UnmountTree(ctx, "/r")
 			}))
 		}
+		h.In(t, other, func() { h.WantMounts(t, "/r") })
+		h.WantMounts(t, "/r", "/r/v")
 		h.Eventually(t, "every thread to be at home", func() bool {
 			tasks, _ := os.ReadDir("/proc/self/task")
 			for _, task := range tasks {

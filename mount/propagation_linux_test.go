@@ -129,6 +129,7 @@ func TestHostKeepsItsMountsWhenTheOrderIsLost(t *testing.T) {
 		layouts.InClone(t, func() {
 			h.Build(t, "tmpfs /out/pts")
 			h.Must(t, mount.UnmountTree(t.Context(), "/r"))
+			h.WantMounts(t, "/r")
 		})
 		h.WantMounts(t, "/out", "/out", "/out/pts", "/out/pts", "/out/pts")
 	})
@@ -258,6 +259,7 @@ func TestSourceThatIsSeenOnlyPrivatelyCountsAsOutOfSight(t *testing.T) {
 		host, _ := h.Namespace(t, "")
 		h.Must(t, unix.Mount("", "/data", "", unix.MS_REC|unix.MS_PRIVATE, ""))
 		h.Must(t, mount.UnmountTree(t.Context(), "/r", way))
+		h.WantMounts(t, "/r")
 		h.In(t, host, func() { h.WantMounts(t, "/data", "/data", "/data/sub/disk") })
 	})
 }
@@ -265,7 +267,10 @@ func TestSourceThatIsSeenOnlyPrivatelyCountsAsOutOfSight(t *testing.T) {
 func TestWholeMountBoundOnTheRootKeepsItsOwnWhenTheOrderIsLost(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "tmpfs /k", "tmpfs /out", "tmpfs /out/m", "rbind /out /k/r")
-		layouts.InClone(t, func() { h.Must(t, mount.UnmountTree(t.Context(), "/k/r")) })
+		layouts.InClone(t, func() {
+			h.Must(t, mount.UnmountTree(t.Context(), "/k/r"))
+			h.WantMounts(t, "/k/r")
+		})
 		h.WantMounts(t, "/out", "/out", "/out/m")
 	})
 }

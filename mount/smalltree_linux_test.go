@@ -40,9 +40,12 @@ func TestEventsShowTheMountsThatListDoes(t *testing.T) {
 	eachWay(t, func(t *testing.T, way mount.Option) {
 		h.Build(t, "tmpfs /r/a", "bind /r/a /r/b", "slave /r/b", "bind /src /r/c")
 		listed, err := mount.List(t.Context(), "/r", way)
-		h.Must(t, err)
+		if !slices.Equal(slices.Sorted(slices.Values(paths(listed))), []string{"/r/a", "/r/b", "/r/c"}) || err != nil {
+			t.Fatalf("got %v, %v", listed, err)
+		}
 		var events h.Events
 		h.Must(t, mount.UnmountTree(t.Context(), "/r", way, events.Option()))
+		events.Want(t, mount.Unmounted, paths(listed)...)
 		for _, m := range listed {
 			if !slices.Contains(events, mount.Event{Kind: mount.Unmounted, Mount: m}) {
 				t.Errorf("no event for %#v in %#v", m, events)

@@ -67,6 +67,7 @@ func TestRealMounterInAnotherNamespace(t *testing.T) {
 			defer h.WantMounts(t, "/r")
 			return mount.UnmountTree(ctx, "/r", mount.WithMounter(m))
 		}))
+		h.In(t, other, func() { h.WantMounts(t, "/r") })
 		h.WantMounts(t, "/r", "/r/both", "/r/ours")
 	})
 }
@@ -95,6 +96,9 @@ func TestFakeLeavesTheMachinesMountsAlone(t *testing.T) {
 		fake, with := fakeWith("/r/v")
 		fake.UnmountFunc = func(string) error { return nil }
 		h.Must(t, mount.UnmountTree(t.Context(), "/r", with))
+		if len(fake.MountPoints) > 0 {
+			t.Errorf("the fake still has %v", fake.MountPoints)
+		}
 		for i, m := range h.Table(t) {
 			if *m != *before[i] {
 				t.Errorf("%v became %v", before[i], m)
@@ -146,7 +150,10 @@ func TestMounterThatWorksInAnotherNamespace(t *testing.T) {
 					h.WantGone(t, "/r")
 					return
 				}
-				h.WantError(t, err, unix.EBUSY)
+				h.WantError(t, err, unix.EBUSY, mount.ErrMountsRemain)
+				if failure := h.WantFailures(t, err, "/r/v")[0]; failure.Op != "unmount" {
+					t.Errorf("got %v, want a failure to unmount", failure)
+				}
 				h.WantFiles(t, "/r/vol_data.json")
 				h.In(t, other, func() { h.WantMounts(t, "/r", "/r/v") })
 			})

@@ -158,7 +158,8 @@ func TestContract(t *testing.T) {
 
 func TestRandomLayoutsAgreeWithTheKernel(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
-		for seed := range uint64(layouts.Count(300)) {
+		total, cleared := layouts.Count(300), 0
+		for seed := range uint64(total) {
 			p := newPair(t)
 			for _, s := range layouts.Tangled(seed) {
 				p.apply(s)
@@ -171,13 +172,20 @@ func TestRandomLayoutsAgreeWithTheKernel(t *testing.T) {
 			// The order among the copies of one mount differs from kernel to kernel, and
 			// UnmountTree reads ages from it, so go on from this kernel's.
 			p.fake = capture(t)
+			before := len(h.Table(t))
 			kernelErr := mount.UnmountTree(t.Context(), layouts.Root, mount.WithMounter(h.Wrapped{Mounter: mount.System()}))
 			if fakeErr := mount.UnmountTree(t.Context(), layouts.Root, mount.WithMounter(p.fake)); (kernelErr == nil) != (fakeErr == nil) {
 				t.Fatalf("after %q the kernel gives %v and the fake %v", p.steps, kernelErr, fakeErr)
 			}
 			p.steps = append(p.steps, "UnmountTree")
 			p.mustAgree()
+			if kernelErr == nil && len(h.Table(t)) < before {
+				cleared++
+			}
 			p.arena.Close()
+		}
+		if cleared < total/2 {
+			t.Errorf("UnmountTree cleared only %d of %d layouts", cleared, total)
 		}
 	})
 }

@@ -2,6 +2,7 @@ package mounttest_test
 
 import (
 	"errors"
+	"io/fs"
 	"regexp"
 	"slices"
 	"strings"
@@ -70,8 +71,9 @@ func exercise(t *testing.T, text string) {
 		if err == nil && (len(left) > 0 || listErr != nil) || err != nil && !errors.Is(err, mount.ErrMountsRemain) {
 			t.Fatalf("%s: got %v, and then %v, %v", root, err, left, listErr)
 		}
-		if mounted, _ := mount.IsMountPoint(t.Context(), root, with); err == nil && mounted {
-			t.Fatalf("%s is still mounted", root)
+		mounted, askErr := mount.IsMountPoint(t.Context(), root, with)
+		if err == nil && (mounted || askErr != nil && !errors.Is(askErr, fs.ErrNotExist)) {
+			t.Fatalf("%s: IsMountPoint gives %v, %v after the unmount", root, mounted, askErr)
 		}
 	}
 	_, err = mount.Refs(t.Context(), "/", mount.WithMounter(fake))

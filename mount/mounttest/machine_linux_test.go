@@ -110,6 +110,22 @@ func (c calls) results(ctx context.Context) (lines []string) {
 	return lines
 }
 
+// wantFakesMatter keeps a comparison of results from passing because a call does the same whatever
+// the fake holds.
+func (c calls) wantFakesMatter(t *testing.T) {
+	t.Helper()
+	for name, call := range c {
+		outcomes := map[string]bool{}
+		for _, newFake := range fakes {
+			fake := newFake()
+			outcomes[fmt.Sprint(call(t.Context(), mount.WithMounter(fake)), len(fake.Calls()))] = true
+		}
+		if len(outcomes) < 2 {
+			t.Errorf("%s gives %v on every fake", name, outcomes)
+		}
+	}
+}
+
 func TestResultIsTheSameOnEveryMachine(t *testing.T) {
 	for name, c := range map[string]struct {
 		layout []string
@@ -135,6 +151,8 @@ func TestResultIsTheSameOnEveryMachine(t *testing.T) {
 					}
 					return append(ofMount.results(t.Context()), ofCleanup.results(t.Context())...)
 				}
+				ofMount.wantFakesMatter(t)
+				ofCleanup.wantFakesMatter(t)
 				want := results()
 				h.Build(t, c.layout...)
 				for i, got := range results() {
@@ -163,6 +181,7 @@ var resultsProgram = h.Program{Name: "results", Main: func([]string) error {
 
 func TestResultIsTheSameWithNoRightToLook(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
+		ofMount.wantFakesMatter(t)
 		want := fmt.Sprint(ofMount.results(t.Context()))
 		h.Mkdir(t, spelled)
 		h.Must(t, os.Chmod("/m/var", 0))
@@ -197,6 +216,9 @@ func TestTemporaryDirectoryBehindASymlinkHasBothSpellings(t *testing.T) {
 			with := mount.WithMounter(fake)
 			if refs, err := mount.Refs(t.Context(), given+"/sub", with); len(refs) != 1 || err != nil {
 				t.Errorf("%q: got %v, %v", c, refs, err)
+			}
+			if mounted, err := mount.IsMountPoint(t.Context(), given, with); !mounted || err != nil {
+				t.Errorf("%q: got %v, %v", c, mounted, err)
 			}
 			h.WantError(t, mount.UnmountTree(t.Context(), c[1]+"/tmp/link", with), fs.ErrInvalid)
 			h.Must(t, mount.UnmountTree(t.Context(), given, with))

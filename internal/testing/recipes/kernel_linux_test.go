@@ -127,6 +127,7 @@ func TestTwoVolumesThatStageOneShare(t *testing.T) {
 		h.Must(t, unpublishNetworkVolume(t.Context(), target))
 		wantPublished(b, false)
 		h.Must(t, cleanup.Teardown(t.Context(), kubelet+"/plugins"))
+		h.WantGone(t, kubelet+"/plugins")
 	})
 }
 
