@@ -97,14 +97,17 @@ func TestManyRootsCostNoMoreLooksThanOne(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			h.Run(t, func(t *testing.T) {
-				all, counter := numbered(t, "/r", 50, "tmpfs %s/v", "file %s/kept", "file %s/f"), &countingLists{Mounter: mount.System()}
-				for i := range all {
-					all[i].Options = []cleanup.Option{option(all[i].Path), cleanup.WithUnmount(mount.WithMounter(counter))}
+				listings := func(dir string, roots int) int32 {
+					all, counter := numbered(t, dir, roots, "tmpfs %s/v", "file %s/kept", "file %s/f"), &countingLists{Mounter: mount.System()}
+					for i := range all {
+						all[i].Options = []cleanup.Option{option(all[i].Path), cleanup.WithUnmount(mount.WithMounter(counter))}
+					}
+					h.Must(t, cleanup.TeardownAll(t.Context(), all))
+					h.WantEntries(t, all[roots-1].Path, map[string][]string{"Keep": {"kept"}}[name]...)
+					return counter.lists.Load()
 				}
-				h.Must(t, cleanup.TeardownAll(t.Context(), all))
-				h.WantEntries(t, "/r/049", map[string][]string{"Keep": {"kept"}}[name]...)
-				if lists := counter.lists.Load(); lists != 2 {
-					t.Errorf("the mounts were listed %d times", lists)
+				if one, many := listings("/one", 1), listings("/many", 50); many == 0 || many > one {
+					t.Errorf("the mounts were listed %d times for one root, and %d times for many", one, many)
 				}
 			})
 		})

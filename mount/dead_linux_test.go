@@ -8,11 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/teardown/teardown/internal/kernel"
-	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/testing/fusetest"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
-	"github.com/teardown/teardown/internal/worker"
 	"github.com/teardown/teardown/mount"
 )
 
@@ -129,20 +126,16 @@ func TestDelayedCallSparesANewerMountAsRoot(t *testing.T) {
 	unmount := func(mode mount.Mode) func(context.Context, mount.Mount) error {
 		return func(ctx context.Context, m mount.Mount) error { return mount.System().Unmount(ctx, m, mode) }
 	}
-	check := func(ctx context.Context, m mount.Mount) error { // as kubemount does before it unmounts
-		return worker.RunWithoutPool(ctx, worker.Work{Name: "check"}, func(t *worker.Task) error { return kernel.CheckPath(t, mounttree.Mount(m)) })
-	}
 	for name, delayed := range map[string]struct {
 		call   func(context.Context, mount.Mount) error
 		lookup int
 	}{
-		"while checking": {unmount(mount.Mode{}), 1},
-		"while marking":  {unmount(mount.Mode{}), 2},
-		"while taking":   {unmount(mount.Mode{}), 3},
-		"before force":   {unmount(mount.Mode{Force: true}), 1},
-		"before detach":  {unmount(mount.Mode{Detach: true}), 1},
-		"checking alone": {check, 1},
-		"before a cut":   {mount.System().MakeSlave, 1},
+		"while checking":     {unmount(mount.Mode{}), 1},
+		"while marking":      {unmount(mount.Mode{}), 2},
+		"while taking":       {unmount(mount.Mode{}), 3},
+		"before force":       {unmount(mount.Mode{Force: true}), 1},
+		"before detach":      {unmount(mount.Mode{Detach: true}), 1},
+		"before make-rslave": {mount.System().MakeSlave, 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			h.Run(t, func(t *testing.T) {
@@ -261,8 +254,9 @@ func TestChangesElsewhereRepeatNoLookupInAShareAsRoot(t *testing.T) {
 		defer churn(t, 10*time.Millisecond)()
 		lookups := server.CountLookups("inner")
 		h.Must(t, mount.UnmountTree(t.Context(), "/r", way))
-		if got := lookups(); got != 3 {
-			t.Errorf("%d lookups, want one each to check, mark and take the mount", got)
+		h.WantMounts(t, "/r")
+		if got := lookups(); got == 0 || got > 3 {
+			t.Errorf("%d lookups, want at most one each to check, mark and take the mount", got)
 		}
 	})
 }

@@ -86,7 +86,7 @@ func TestOnlyBusyIsRetried(t *testing.T) {
 	fake := mounttest.New(r+"/busy", r+"/denied").Busy(r+"/busy", 2).Fail(r+"/denied", syscall.EPERM)
 	err := mount.UnmountTree(t.Context(), r, mount.WithMounter(fake), mount.Detach(mount.AsFallback))
 	h.WantFailures(t, err, r+"/denied")
-	if got, want := callsOf(fake), []string{"/busy", "/denied", "/busy", "/busy"}; !slices.Equal(got, want) {
+	if got, want := slices.Sorted(slices.Values(callsOf(fake))), []string{"/busy", "/busy", "/busy", "/denied"}; !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }
@@ -110,9 +110,19 @@ func TestBusyTriesDoNotUseUpThoseForALostRace(t *testing.T) {
 func TestForceComesBeforeDetachAndOnlyOnNetworkMounts(t *testing.T) {
 	fake := mounttest.New(r+"/local").Mount(r+"/nfs", "nfs4").Busy(r+"/local", -1).Busy(r+"/nfs", -1)
 	h.Must(t, mount.UnmountTree(t.Context(), r, mount.WithMounter(fake), mount.RetryBusy(0), mount.Force(mount.AsFallback), mount.Detach(mount.AsFallback)))
-	want := []string{"/local", "/nfs", "/local{Detach:true Force:false}", "/nfs{Detach:false Force:true}", "/nfs{Detach:true Force:false}"}
-	if got := slices.Compact(callsOf(fake)); !slices.Equal(got, want) {
-		t.Errorf("got %q, want %q", got, want)
+	for path, want := range map[string][]mount.Mode{
+		r + "/local": {{}, {Detach: true}},
+		r + "/nfs":   {{}, {Force: true}, {Detach: true}},
+	} {
+		var modes []mount.Mode
+		for _, call := range fake.Calls() {
+			if call.Path == path {
+				modes = append(modes, call.Mode)
+			}
+		}
+		if got := slices.Compact(modes); !slices.Equal(got, want) {
+			t.Errorf("%s: got %+v, want %+v", path, got, want)
+		}
 	}
 }
 

@@ -13,7 +13,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/teardown/teardown/internal/sys"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
 )
@@ -25,7 +24,16 @@ func eachKernel(t *testing.T, test func(t *testing.T, kernel string)) {
 	}
 }
 
-func hasUniqueIDs(kernel string) bool { return kernel != "old" && sys.KernelAtLeast(6, 8) }
+func hasUniqueIDs(kernel string) bool { return kernel != "old" && h.KernelAtLeast(6, 8) }
+
+// uniqueID asks the kernel for the unique ID of the mount at path, and returns 0 if it gives none.
+func uniqueID(path string) uint64 {
+	var st unix.Statx_t
+	if err := unix.Statx(unix.AT_FDCWD, path, 0, unix.STATX_MNT_ID_UNIQUE, &st); err != nil || st.Mask&unix.STATX_MNT_ID_UNIQUE == 0 {
+		return 0
+	}
+	return st.Mnt_id
+}
 
 func TestSuccessorWithTheSameIDIsJudgedAnew(t *testing.T) {
 	eachKernel(t, func(t *testing.T, kernel string) {
@@ -62,7 +70,7 @@ func TestUniqueIDsAreTheKernelsWhileMountsChange(t *testing.T) {
 					t.Fatalf("got %v, %v", listed, err)
 				}
 				for _, m := range listed {
-					if want, _ := sys.UniqueMountID(unix.AT_FDCWD, m.Path); m.UniqueID != want || (want != 0) != hasUniqueIDs(kernel) {
+					if want := uniqueID(m.Path); m.UniqueID != want || (want != 0) != hasUniqueIDs(kernel) {
 						t.Fatalf("got %+v, want %d", m, want)
 					}
 				}

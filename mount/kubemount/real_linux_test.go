@@ -6,6 +6,7 @@ import (
 	"os/exec"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 	mountutils "k8s.io/mount-utils"
@@ -55,6 +56,30 @@ func TestRealMounterIsNotGivenAPathThatLeadsElsewhere(t *testing.T) {
 		h.Build(t, "tmpfs /r/v", "link /r/v/d /out")
 		h.WantError(t, m.Unmount(t.Context(), listed[0], mount.Mode{}), unix.EINVAL)
 		h.WantMounts(t, "/out", "/out/m")
+	})
+}
+
+// The adapter checks the mount before it gives the path to the mounter, and that lookup hangs.
+func TestDelayedCheckSparesANewerMountAsRoot(t *testing.T) {
+	eachRealMounter(t, func(t *testing.T, m mount.Mounter) {
+		server := fusetest.Mount(t, "/backing", "/r/fuse")
+		h.Build(t, "tmpfs /r/fuse/inner")
+		listed, err := mount.List(t.Context(), "/r/fuse/inner", mount.WithMounter(m))
+		if len(listed) != 1 || err != nil {
+			t.Fatalf("got %v, %v", listed, err)
+		}
+		release := server.HangLookup("inner", 1)
+		result := make(chan error, 1)
+		go func() { result <- m.Unmount(t.Context(), listed[0], mount.Mode{}) }()
+		server.AwaitHang("inner")
+
+		// The newer mount is likely to get the ID of the older.
+		h.Must(t, unix.Unmount("/r/fuse/inner", 0))
+		h.Build(t, "bind /newer /r/fuse/inner")
+		time.Sleep(300 * time.Millisecond)
+		release()
+		h.WantError(t, <-result, unix.EINVAL)
+		h.WantMounts(t, "/r", "/r/fuse", "/r/fuse/inner")
 	})
 }
 

@@ -16,7 +16,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/teardown/teardown/cleanup"
-	"github.com/teardown/teardown/internal/sys"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
 
@@ -267,7 +266,7 @@ func TestMountThatIsHiddenFromStatmountFailsNoLook(t *testing.T) {
 				tr.fail(s, unix.EACCES)
 			}
 		})
-		if r.Error != "" || listed != sys.KernelAtLeast(6, 8) {
+		if r.Error != "" || listed != h.KernelAtLeast(6, 8) {
 			t.Errorf("got %q; listmount was called: %v", r.Error, listed)
 		}
 		h.WantMounts(t, root)
@@ -297,7 +296,7 @@ func TestCallsReadNoMoreThanTheyNeed(t *testing.T) {
 					time.Sleep(20 * time.Millisecond) // a clock tick, for kernels with coarse timestamps
 					surveys, processes := 0, 0
 					r, _ := tr.call(order{Scenario: scenario}, func(s step) {
-						if s.path == "1/mountinfo" {
+						if strings.HasSuffix("/"+s.path, "/1/mountinfo") {
 							surveys++
 						} else if path.Base(s.path) == "maps" {
 							processes++
@@ -306,8 +305,11 @@ func TestCallsReadNoMoreThanTheyNeed(t *testing.T) {
 					if r.Error != "" {
 						t.Fatal(r.Error)
 					}
+					if surveys == 0 && c.surveys > 0 {
+						t.Fatal("no survey was seen to read the table of PID 1")
+					}
 					// Before Linux 6.13 a directory that has just changed cannot be walked in place of the table.
-					return processes == 0 && (surveys <= c.surveys || !sys.KernelAtLeast(6, 13) && surveys == 1 && scenarios[scenario].ignoresDependents)
+					return processes == 0 && (surveys <= c.surveys || !h.KernelAtLeast(6, 13) && surveys == 1 && scenarios[scenario].ignoresDependents)
 				})
 			})
 		})

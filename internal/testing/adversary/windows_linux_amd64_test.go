@@ -4,7 +4,7 @@ import (
 	"path"
 	"slices"
 
-	"github.com/teardown/teardown/internal/sys"
+	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
 
 // A window is a time in which an act can cost something, whatever system calls the
@@ -52,7 +52,7 @@ var (
 	}}
 	reusedID = &window{"Reused ID", func(hi *history) bool {
 		wasHidden := hi.replaced == root+"/d/v" || !hi.hadCover
-		return hi.hasLooked() && (hi.kernel == "old" || !sys.KernelAtLeast(6, 8) || hi.kernel == "filtered" && wasHidden)
+		return hi.hasLooked() && (hi.kernel == "old" || !h.KernelAtLeast(6, 8) || hi.kernel == "filtered" && wasHidden)
 	}}
 	lateCancel = &window{"Late cancel", func(hi *history) bool { return hi.held.destroys() }}
 )

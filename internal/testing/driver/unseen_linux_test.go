@@ -6,7 +6,6 @@ import (
 	"testing"
 
 	"github.com/teardown/teardown/cleanup"
-	"github.com/teardown/teardown/internal/sys"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
 )
@@ -64,7 +63,7 @@ func TestVolumeOfAContainerInARootThatIsBoundFromADisk(t *testing.T) {
 					copied := source + "/pods/0/mount"
 					for range 2 {
 						err := cleanup.Teardown(t.Context(), kubelet)
-						if err == nil && !sys.KernelAtLeast(6, 8) { // an older table lists the tree's copy first
+						if err == nil && !h.KernelAtLeast(6, 8) { // an older table lists the tree's copy first
 							h.WantMounts(t, copied)
 							return
 						}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"slices"
 	"testing"
 	"unsafe"
 
@@ -28,6 +29,15 @@ var Kernels = map[string]func() error{
 	"old": func() error {
 		return Filter(unix.SECCOMP_RET_ERRNO|uint32(unix.ENOSYS), unix.SYS_OPENAT2, unix.SYS_STATX, unix.SYS_STATMOUNT, unix.SYS_LISTMOUNT, unix.SYS_NAME_TO_HANDLE_AT)
 	},
+}
+
+// KernelAtLeast reports whether the running kernel's release is major.minor or later.
+func KernelAtLeast(major, minor int) bool {
+	var name unix.Utsname
+	var have [2]int
+	_ = unix.Uname(&name) // fails only for a bad pointer
+	_, _ = fmt.Sscanf(unix.ByteSliceToString(name.Release[:]), "%d.%d", &have[0], &have[1])
+	return slices.Compare(have[:], []int{major, minor}) >= 0
 }
 
 // Filter gives system calls a seccomp verdict in every thread of this process from now on.
