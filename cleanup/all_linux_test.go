@@ -174,7 +174,7 @@ func TestKeptLinkThatTurnsToAnotherRoot(t *testing.T) {
 	}
 }
 
-func TestRootThatAnOutsideUnmountUncoversIsNotTakenForDone(t *testing.T) {
+func TestRootThatAnOutsideUnmountRevealsIsNotTakenForDone(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "file /a/f", "file /disk/d/beneath", "tmpfs /disk", "dir /disk/d")
 		err := cleanup.TeardownAll(t.Context(), targets("/a", "/disk/d"), onSecondAsking(func() { h.Must(t, unix.Unmount("/disk", 0)) }))

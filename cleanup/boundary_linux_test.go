@@ -86,7 +86,7 @@ func TestBtrfsSubvolumeIsNoMountAsRoot(t *testing.T) {
 	})
 }
 
-func TestRootOnAShareIsRefusedAsRoot(t *testing.T) {
+func TestRootOnANetworkMountIsRefusedAsRoot(t *testing.T) {
 	onEachKernel(t, func(t *testing.T) {
 		fusetest.Mount(t, "/backing", "/share")
 		h.Build(t, "file /share/r/precious", "bind /share/r /bound")
@@ -100,7 +100,7 @@ func TestRootOnAShareIsRefusedAsRoot(t *testing.T) {
 	})
 }
 
-func TestShareAtSlashIsAllowedAsRoot(t *testing.T) {
+func TestNetworkMountAtSlashIsAllowedAsRoot(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		fusetest.Mount(t, "/backing", "/diskless")
 		h.Write(t, "/backing/r/junk")
@@ -155,7 +155,7 @@ func TestEveryEntryPointReturnsFromInsideHungFUSEAsRoot(t *testing.T) {
 	})
 }
 
-func TestShareThatHangsMidWalkAsRoot(t *testing.T) {
+func TestNetworkMountThatHangsMidWalkAsRoot(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		server := fusetest.Mount(t, "/backing", "/share")
 		for i := range 50 {

@@ -286,7 +286,7 @@ func TestBindIsFoundInAChroot(t *testing.T) {
 	})
 }
 
-func TestLayerOnAHungShareHoldsUpNoOtherRootAsRoot(t *testing.T) {
+func TestLayerOnAHungNetworkMountHoldsUpNoOtherRootAsRoot(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		server := fusetest.Mount(t, "/backing", "/share")
 		h.Build(t, "dir /backing/layer", "dir /lower", "link /via /share", "file /r/junk")

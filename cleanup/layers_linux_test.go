@@ -207,7 +207,7 @@ func TestOverlayOnAHungServerHoldsUpNoDeletionAsRoot(t *testing.T) {
 	})
 }
 
-func TestOwnOverlayWhoseLayerTheUnmountUncoversStopsNothing(t *testing.T) {
+func TestOwnOverlayWhoseLayerTheUnmountRevealsStopsNothing(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "file /r/store/layer/junk", "file /lower/data")
 		overlay(t, "/r/rootfs", "lowerdir=/lower:/r/store/layer")

@@ -215,7 +215,7 @@ func TestErrorSaysWhetherAStackedMountPointWasDeleted(t *testing.T) {
 	})
 }
 
-func TestSuchALayerOnAShareIsNotDeletedAsRoot(t *testing.T) {
+func TestSuchALayerOnANetworkMountIsNotDeletedAsRoot(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		fusetest.Mount(t, "/backing", "/share")
 		h.Build(t, "file /share/r/v/precious", "tmpfs /stage", "bind /stage /share/r/v", "tmpfs /stage")

@@ -68,7 +68,7 @@ func TestRemovalTakesAStallTimeoutAsRoot(t *testing.T) {
 	})
 }
 
-func TestMountPointOnAShareIsRemovedButNeverEmptiedAsRoot(t *testing.T) {
+func TestMountPointOnANetworkMountIsRemovedButNeverEmptiedAsRoot(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "dir /backing/target", "file /backing/full/precious")
 		fusetest.Mount(t, "/backing", "/share")

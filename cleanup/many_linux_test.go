@@ -53,7 +53,7 @@ func TestHungMountInOneRootHoldsUpNoOtherAsRoot(t *testing.T) {
 	})
 }
 
-func TestAllRootsShareOneCapOnErrors(t *testing.T) {
+func TestCapOnErrorsAppliesToAllRootsTogether(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		all := numbered(t, "/r", 150, "tmpfs %s/v")
 		var releases []func()
@@ -90,7 +90,7 @@ func (c *countingLists) List(ctx context.Context, q mount.Query) ([]mount.Mount,
 	return c.Mounter.List(ctx, q)
 }
 
-func TestManyRootsCostNoMoreLooksThanOne(t *testing.T) {
+func TestManyRootsCostNoMoreListingsThanOne(t *testing.T) {
 	for name, option := range map[string]func(root string) cleanup.Option{
 		"KeepDir": func(string) cleanup.Option { return cleanup.KeepDir() },
 		"Keep":    func(root string) cleanup.Option { return cleanup.Keep(root + "/kept") },
@@ -206,7 +206,7 @@ func TestTargetsOwnKeepIsAsGoodAsTheCalls(t *testing.T) {
 	}
 }
 
-func TestRootOnAShareIsRefusedBeforeTheUnmountAsRoot(t *testing.T) {
+func TestRootOnANetworkMountIsRefusedBeforeTheUnmountAsRoot(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		fusetest.Mount(t, "/backing", "/share")
 		h.Build(t, "tmpfs /share/r/v")
@@ -229,7 +229,7 @@ func TestRootsSideBySideAreDeletedInTheOrderGiven(t *testing.T) {
 	})
 }
 
-func TestLookThatFindsOneRootReplacedChecksTheOthersAgain(t *testing.T) {
+func TestListingThatFindsOneRootReplacedChecksTheOthersAgain(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "file /p/r/d/f", "tmpfs /volume/r/v")
 		mounter := &countingLists{Mounter: mount.System(), before: map[int32]func(){

@@ -81,7 +81,7 @@ func TestSpellingsOfOnePath(t *testing.T) {
 	})
 }
 
-func TestWorkingDirectoryUnderACoverIsRefused(t *testing.T) {
+func TestWorkingDirectoryHiddenByAMountIsRefused(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "file /a/r/junk", "file /data/r/precious")
 		h.Must(t, os.Chdir("/a"))

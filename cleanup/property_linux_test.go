@@ -323,7 +323,7 @@ func TestHintForAMountUnderAnotherNameOfTheRoot(t *testing.T) {
 
 // A copy outside the root shows a directory in it. In one it goes though the first look takes it for
 // foreign, and in the other it stays though the first look takes it for the tree's.
-func TestDependentCopyThatTheFirstLookMisjudges(t *testing.T) {
+func TestDependentCopyThatTheFirstListingMisjudges(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		tearDownRandom(t, 2473, layouts.Random(2473), mount.System())
 		tearDownRandom(t, 6196, layouts.Tangled(6196), mount.System())

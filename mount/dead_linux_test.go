@@ -247,7 +247,7 @@ func TestUnmountIsInFlightWhicheverWrapperAsks(t *testing.T) {
 	})
 }
 
-func TestChangesElsewhereRepeatNoLookupInAShareAsRoot(t *testing.T) {
+func TestChangesElsewhereRepeatNoLookupInANetworkMountAsRoot(t *testing.T) {
 	eachWay(t, func(t *testing.T, way mount.Option) {
 		server := fusetest.Mount(t, "/backing", "/r/fuse", fusetest.Distant)
 		h.Build(t, "tmpfs /r/fuse/inner", "dir /churn")

@@ -217,13 +217,13 @@ func TestMountThatArrivesMidRunGoesToo(t *testing.T) {
 	}
 }
 
-type uncuttable struct{ mount.Mounter }
+type failingMakeSlave struct{ mount.Mounter }
 
-func (uncuttable) MakeSlave(context.Context, mount.Mount) error { return syscall.EPERM }
+func (failingMakeSlave) MakeSlave(context.Context, mount.Mount) error { return syscall.EPERM }
 
-func TestFailedCutStopsTheUnmount(t *testing.T) {
+func TestFailedMakeSlaveStopsTheUnmount(t *testing.T) {
 	fake := mounttest.New("/host", "/host/pts").BindRecursive("/host", r+"/dev")
-	err := mount.UnmountTree(t.Context(), r, mount.WithMounter(uncuttable{fake}), mount.Detach(mount.AsFallback))
+	err := mount.UnmountTree(t.Context(), r, mount.WithMounter(failingMakeSlave{fake}), mount.Detach(mount.AsFallback))
 	h.WantError(t, err, mount.ErrPropagation, syscall.EPERM)
 	if calls := fake.Calls(); len(calls) > 0 {
 		t.Errorf("called %v", calls)
@@ -258,7 +258,7 @@ func TestBadOptionsAndListingsTouchNothing(t *testing.T) {
 	}
 }
 
-func TestClusterFilesystemsCountAsShares(t *testing.T) {
+func TestClusterFilesystemsCountAsNetworkFilesystems(t *testing.T) {
 	for fstype, want := range map[string]bool{"acfs": true, "vxfs": true, "ibrix": true, "fhgfs": true, "fakeowner": true, "xfs": false} {
 		if got := (mount.Mount{FSType: fstype}).IsNetwork(); got != want {
 			t.Errorf("%s: got %v", fstype, got)
@@ -277,7 +277,7 @@ func TestListingWithoutDevicesHasNoOtherViews(t *testing.T) {
 	}
 }
 
-func TestMountsInsideAStaleShareAreOneError(t *testing.T) {
+func TestMountsInsideAStaleNetworkMountAreOneError(t *testing.T) {
 	fake := mounttest.New().Mount(r+"/share", "nfs")
 	for _, path := range []string{r + "/share/a", r + "/share/b", r + "/share/c", r + "/local"} {
 		fake.Mount(path, "tmpfs").Fail(path, syscall.ESTALE)

@@ -31,7 +31,7 @@ func wantForced(t *testing.T, way mount.Option, want ...string) {
 	h.WantMounts(t, "/r")
 }
 
-func TestHungShareWithACallStuckInItIsForcedAsRoot(t *testing.T) {
+func TestHungNetworkMountWithACallStuckInItIsForcedAsRoot(t *testing.T) {
 	for name, stick := range map[string]func(t *testing.T){
 		"somebody's stat": func(t *testing.T) { h.BlockIn(t, "/r/v") },
 		"our own lookup": func(t *testing.T) {
@@ -49,7 +49,7 @@ func TestHungShareWithACallStuckInItIsForcedAsRoot(t *testing.T) {
 	}
 }
 
-func TestBusyShareThatAnswersIsNeverForcedAsRoot(t *testing.T) {
+func TestBusyNetworkMountThatAnswersIsNeverForcedAsRoot(t *testing.T) {
 	eachWay(t, func(t *testing.T, way mount.Option) {
 		h.Build(t, "file /backing/f")
 		server := fusetest.Mount(t, "/backing", "/r/v")
@@ -67,7 +67,7 @@ func TestBusyShareThatAnswersIsNeverForcedAsRoot(t *testing.T) {
 }
 
 // A question would keep it busy for good, since nothing may end that by force.
-func TestHungShareThatIsMountedOutsideIsNeitherForcedNorAskedAsRoot(t *testing.T) {
+func TestHungFilesystemThatIsMountedOutsideIsNeitherForcedNorAskedAsRoot(t *testing.T) {
 	eachWay(t, func(t *testing.T, way mount.Option) {
 		server := fusetest.Mount(t, "/backing", "/stage")
 		h.Build(t, "file /stage/precious", "bind /stage /r/v")
@@ -96,7 +96,7 @@ func TestWaitForAnAnswerAddsUpOverCallsAsRoot(t *testing.T) {
 	})
 }
 
-func TestHungSharesWithMountsInsideAreAllForcedAsRoot(t *testing.T) {
+func TestHungNetworkMountsWithMountsInsideAreAllForcedAsRoot(t *testing.T) {
 	for name, layout := range map[string][]string{"plain": nil, "bound from a disk": {"tmpfs /disk", "bind /disk/k /r"}} {
 		t.Run(name, func(t *testing.T) {
 			eachWay(t, func(t *testing.T, way mount.Option) {
@@ -117,7 +117,7 @@ func TestHungSharesWithMountsInsideAreAllForcedAsRoot(t *testing.T) {
 	}
 }
 
-func TestOnlyTheHungOneOfNestedSharesIsForcedAsRoot(t *testing.T) {
+func TestOnlyTheHungOneOfNestedNetworkMountsIsForcedAsRoot(t *testing.T) {
 	const outer, inner = "/r/outer", "/r/outer/dir/inner"
 	for name, c := range map[string]struct {
 		hung  string
@@ -144,7 +144,7 @@ func TestOnlyTheHungOneOfNestedSharesIsForcedAsRoot(t *testing.T) {
 }
 
 // Each lookup there takes long enough to count as blocked, and then ends.
-func TestBusyMountInASlowShareIsGivenUpOnAsRoot(t *testing.T) {
+func TestBusyMountInASlowNetworkMountIsGivenUpOnAsRoot(t *testing.T) {
 	eachWay(t, func(t *testing.T, way mount.Option) {
 		fusetest.Mount(t, "/backing", "/share", fusetest.Distant)
 		h.Build(t, "tmpfs /share/r/dir/busy")

@@ -60,7 +60,7 @@ func TestDenialDespiteTheCapability(t *testing.T) {
 			h.WantText(t, h.Printed(t, cmd), despite, needs, "user namespace")
 		})
 	})
-	t.Run("cut under seccomp", func(t *testing.T) {
+	t.Run("make-rslave under seccomp", func(t *testing.T) {
 		h.Run(t, func(t *testing.T) {
 			h.Build(t, "tmpfs /host", "tmpfs /host/pts", "rbind /host /r/dev")
 			h.Block(t, unix.EPERM, unix.SYS_MOUNT)

@@ -94,7 +94,7 @@ var racerProgram = h.Program{Name: "racer", Main: func(args []string) error {
 	return err
 }}
 
-func TestTwoProcessesLeaveTheLayerBeneathToItsCut(t *testing.T) {
+func TestTwoProcessesUnmountNoLowerLayerBeforeItsMakeSlave(t *testing.T) {
 	eachKernel(t, func(t *testing.T, kernel string) {
 		h.Run(t, func(t *testing.T) {
 			var orders []io.Writer

@@ -135,7 +135,7 @@ func TestHostKeepsItsMountsWhenTheOrderIsLost(t *testing.T) {
 	})
 }
 
-func TestUncuttableCoverIsRefused(t *testing.T) {
+func TestOvermountWhoseUnmountWouldPropagateIsRefused(t *testing.T) {
 	eachWay(t, func(t *testing.T, way mount.Option) {
 		h.Build(t, "tmpfs /out", "bind /out /r/v", "tmpfs /out", "tmpfs /r/other")
 		_, listErr := mount.List(t.Context(), "/r", way)
@@ -148,7 +148,7 @@ func TestUncuttableCoverIsRefused(t *testing.T) {
 	})
 }
 
-func TestCoverMadeThroughAnotherViewOfTheSourceIsForeign(t *testing.T) {
+func TestOvermountMadeThroughAnotherBindOfTheSourceIsForeign(t *testing.T) {
 	eachWay(t, func(t *testing.T, way mount.Option) {
 		h.Build(t, "bind /out/src /r/v", "bind /out /view", "tmpfs /view/src", "private /view")
 		h.WantError(t, mount.UnmountTree(t.Context(), "/r", way), mount.ErrPropagation)
@@ -194,7 +194,7 @@ func TestStrictIsolationSparesAnOriginalOutOfSight(t *testing.T) {
 	})
 }
 
-func TestStrictIsolationRefusesWhatItCannotCut(t *testing.T) {
+func TestStrictIsolationRefusesWhereNoMountCanBeMadeASlave(t *testing.T) {
 	eachWay(t, func(t *testing.T, way mount.Option) {
 		h.Build(t, "tmpfs /out", "bind /out /r/v", "tmpfs /r/v")
 		h.WantError(t, mount.UnmountTree(t.Context(), "/r", way, mount.StrictIsolation()), mount.ErrPropagation)

@@ -21,7 +21,7 @@ func link(lines ...string) *mounttree.Table {
 	return mounttree.NewTable(mounts)
 }
 
-// order gives the IDs to take, each followed by the mount to cut first, if any.
+// order gives the IDs to take, each followed by the mount to make a slave first, if any.
 func order(tree *mounttree.Tree) string {
 	var steps []string
 	for _, n := range tree.UnmountOrder {
@@ -29,7 +29,7 @@ func order(tree *mounttree.Tree) string {
 		case !ok:
 			steps = append(steps, fmt.Sprint(n.ID, ":refused"))
 		case target != nil:
-			steps = append(steps, fmt.Sprint(n.ID, ":cut", target.ID))
+			steps = append(steps, fmt.Sprint(n.ID, ":slave", target.ID))
 		default:
 			steps = append(steps, fmt.Sprint(n.ID))
 		}
@@ -42,24 +42,24 @@ func TestOrder(t *testing.T) {
 		table []string
 		want  string
 	}{
-		"cover first":                 {[]string{"1 0 /", "2 1 /r/v/inner", "3 1 /r/v", "4 3 /r/v/top"}, "4 3 2"},
-		"a dash sorts before a slash": {[]string{"1 0 /", "2 1 /r/a/b", "3 1 /r/a-b", "4 1 /r/a"}, "4 3 2"},
-		"shadows of old kernels":      {[]string{"1 0 /", "2 1 /r/v", "3 1 /r/v"}, "3 2"},
-		"hidden from above":           {[]string{"1 0 /", "2 1 /r/x", "3 1 /r-backup", "4 1 /r/y/z"}, "2 4"},
-		"mount over / is not entered": {[]string{"1 0 /", "2 1 /", "3 2 /r/unseen", "4 1 /r/v"}, "4"},
-		"chroot":                      {[]string{"5 9 /proc", "6 9 /r/v", "7 6 /r/v/n"}, "7 6"},
-		"chroot with a mount over it": {[]string{"5 9 /proc", "6 9 /r/v", "7 9 /"}, "6"},
-		"root that is its own parent": {[]string{"1 1 /", "2 1 /r/v"}, "2"},
-		"parent lost in a torn read":  {[]string{"1 0 /", "3 2 /r/v/n"}, "3"},
-		"parents in a loop":           {[]string{"1 0 /", "2 3 /r/v", "3 2 /r/v"}, "2 3"},
-		"foreign twin":                {[]string{"1 0 / 1 1", "2 1 /dev 2 2", "3 2 /dev/pts 3 3", "4 1 /r/dev 2 2", "5 4 /r/dev/pts 3 3"}, "5:cut4 4"},
-		"foreign twin of a cover":     {[]string{"1 0 / 1 1", "2 1 /src 2 2", "3 1 /r/v 2 2", "4 2 /src 3 3", "5 3 /r/v 3 3"}, "5:refused 3"},
-		"cover copied back":           {[]string{"1 0 / 1 1", "2 1 /src 2 2", "3 1 /r/v 2 2", "5 3 /r/v 3 3", "4 2 /src 3 3"}, "5 3"},
-		"the same in a clone's order": {[]string{"1 0 / 1 1", "3 1 /r/v 2 2", "5 3 /r/v 3 3", "2 1 /src 2 2", "4 2 /src 3 3"}, "5:refused 3"},
-		"twin of another filesystem":  {[]string{"1 0 / 1 1", "2 1 /src 2 2", "3 1 /r/v 2 2", "5 3 /r/v 3 3", "4 2 /src 4 4"}, "5:refused 3"},
-		"twins once both covers drop": {[]string{
+		"hiding mount first":           {[]string{"1 0 /", "2 1 /r/v/inner", "3 1 /r/v", "4 3 /r/v/top"}, "4 3 2"},
+		"a dash sorts before a slash":  {[]string{"1 0 /", "2 1 /r/a/b", "3 1 /r/a-b", "4 1 /r/a"}, "4 3 2"},
+		"shadows of old kernels":       {[]string{"1 0 /", "2 1 /r/v", "3 1 /r/v"}, "3 2"},
+		"hidden from above":            {[]string{"1 0 /", "2 1 /r/x", "3 1 /r-backup", "4 1 /r/y/z"}, "2 4"},
+		"mount over / is not entered":  {[]string{"1 0 /", "2 1 /", "3 2 /r/unseen", "4 1 /r/v"}, "4"},
+		"chroot":                       {[]string{"5 9 /proc", "6 9 /r/v", "7 6 /r/v/n"}, "7 6"},
+		"chroot with a mount over it":  {[]string{"5 9 /proc", "6 9 /r/v", "7 9 /"}, "6"},
+		"root that is its own parent":  {[]string{"1 1 /", "2 1 /r/v"}, "2"},
+		"parent lost in a torn read":   {[]string{"1 0 /", "3 2 /r/v/n"}, "3"},
+		"parents in a loop":            {[]string{"1 0 /", "2 3 /r/v", "3 2 /r/v"}, "2 3"},
+		"foreign twin":                 {[]string{"1 0 / 1 1", "2 1 /dev 2 2", "3 2 /dev/pts 3 3", "4 1 /r/dev 2 2", "5 4 /r/dev/pts 3 3"}, "5:slave4 4"},
+		"foreign twin of an overmount": {[]string{"1 0 / 1 1", "2 1 /src 2 2", "3 1 /r/v 2 2", "4 2 /src 3 3", "5 3 /r/v 3 3"}, "5:refused 3"},
+		"overmount copied back":        {[]string{"1 0 / 1 1", "2 1 /src 2 2", "3 1 /r/v 2 2", "5 3 /r/v 3 3", "4 2 /src 3 3"}, "5 3"},
+		"the same in a clone's order":  {[]string{"1 0 / 1 1", "3 1 /r/v 2 2", "5 3 /r/v 3 3", "2 1 /src 2 2", "4 2 /src 3 3"}, "5:refused 3"},
+		"twin of another filesystem":   {[]string{"1 0 / 1 1", "2 1 /src 2 2", "3 1 /r/v 2 2", "5 3 /r/v 3 3", "4 2 /src 4 4"}, "5:refused 3"},
+		"twins once both overmounts drop": {[]string{
 			"1 0 / 1 1", "2 1 /out 2 2", "9 8 /out/m 0 9", "3 1 /r/a 2 2", "4 1 /r/b 2 2", "5 3 /r/a/m 0 5", "6 4 /r/b/m 0 5", "8 2 /out/m 0 5", "7 6 /r/b/m 0 7",
-		}, "5:cut3 3 7 6:cut4 4"},
+		}, "5:slave3 3 7 6:slave4 4"},
 	} {
 		if got := order(link(c.table...).Select(mounttree.Selection{AllowedMode: plainly, Roots: []*mounttree.Root{{Path: "/r"}}}, nil)); got != c.want {
 			t.Errorf("%s: got %q, want %q", name, got, c.want)

@@ -120,7 +120,7 @@ func TestCleanupLeavesNoLineInUtabAsRoot(t *testing.T) {
 	})
 }
 
-func TestCleanupOfALinkIntoAHungShareReturnsAsRoot(t *testing.T) {
+func TestCleanupOfALinkIntoAHungNetworkMountReturnsAsRoot(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		m, server := realMounter(), fusetest.Mount(t, "/backing", "/share")
 		h.Build(t, "dir /share/dir", "link /k/deep /share/dir", "link /k/top /share")

@@ -110,7 +110,7 @@ func (p *pair) call(verb, name string) syscall.Errno {
 	p.t.Helper()
 	p.steps = append(p.steps, verb+" "+name)
 	return p.both(name, func(mounter mount.Mounter, m mount.Mount) error {
-		if verb == "cut" {
+		if verb == "make-rslave" {
 			return mounter.MakeSlave(p.t.Context(), m)
 		}
 		return mounter.Unmount(p.t.Context(), m, mount.Mode{Detach: verb == "detach"})
@@ -133,7 +133,7 @@ func TestContract(t *testing.T) {
 		"parent":             {steps: dev, verb: "unmount", name: "/w > /w/c", want: syscall.EBUSY},
 		"propagated unmount": {steps: dev, verb: "unmount", name: "/w > /w/c > /w/c/b"},
 		"propagated detach":  {steps: dev, verb: "detach", name: "/w > /w/c"},
-		"cut":                {steps: dev, verb: "cut", name: "/w > /w/c"},
+		"make-rslave":        {steps: dev, verb: "make-rslave", name: "/w > /w/c"},
 		"held":               {steps: dev, held: "/w/c/b", verb: "unmount", name: "/w > /w/c > /w/c/b", want: syscall.EBUSY},
 		"held twin":          {steps: dev, held: "/w/a/b", verb: "unmount", name: "/w > /w/c > /w/c/b", want: syscall.EBUSY},
 		"held and detached":  {steps: dev, held: "/w/c/b", verb: "detach", name: "/w > /w/c > /w/c/b"},
@@ -167,7 +167,7 @@ func TestRandomLayoutsAgreeWithTheKernel(t *testing.T) {
 			p.mustAgree()
 			lines, _ := p.describe(p.fake)
 			if name, _, _ := strings.Cut(lines[int(seed)%len(lines)], ":"); name != layouts.Arena {
-				_ = p.call([]string{"unmount", "detach", "cut"}[seed%3], name)
+				_ = p.call([]string{"unmount", "detach", "make-rslave"}[seed%3], name)
 			}
 			// The order among the copies of one mount differs from kernel to kernel, and
 			// UnmountTree reads ages from it, so go on from this kernel's.

@@ -179,7 +179,7 @@ var resultsProgram = h.Program{Name: "results", Main: func([]string) error {
 	return nil
 }}
 
-func TestResultIsTheSameWithNoRightToLook(t *testing.T) {
+func TestResultIsTheSameWithoutSearchPermission(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		ofMount.wantFakesMatter(t)
 		want := fmt.Sprint(ofMount.results(t.Context()))

@@ -148,7 +148,7 @@ func (c *contest) record(name string, i interleaving, hi *history) {
 	}
 }
 
-func TestNoFailureToLookHidesAnUnmountInFlight(t *testing.T) {
+func TestNoFailedSystemCallHidesAnUnmountInFlight(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Mkdir(t, root)
 		tr := startVictim(t, "old")
@@ -252,7 +252,7 @@ func TestFdinfoWithoutAMountIDIsPassedOver(t *testing.T) {
 }
 
 // SELinux refuses statmount for a filesystem that the caller may not statfs.
-func TestMountThatIsHiddenFromStatmountFailsNoLook(t *testing.T) {
+func TestMountThatIsHiddenFromStatmountFailsNoListing(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "tmpfs "+root+"/v", "tmpfs "+root+"/v/inner")
 		tr := startVictim(t, "native")

@@ -182,7 +182,7 @@ func wantHeld(t *testing.T, driver *container, call, file string) {
 
 func TestRemovalNeverDetachesTheHostsCopyWhileItIsInUse(t *testing.T) {
 	for _, file := range []string{"data", "inner/data"} {
-		t.Run("behind a cut/"+file, func(t *testing.T) {
+		t.Run("behind a make-rslave/"+file, func(t *testing.T) {
 			onEachNode(t, hostPIDPod, []string{removeMountPoint}, func(t *testing.T, driver *container, call string) {
 				driver.must("tmpfs", staging, "first")
 				publish(driver, staging, 0)

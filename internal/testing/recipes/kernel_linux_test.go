@@ -107,7 +107,7 @@ func TestLifeOfAVolume(t *testing.T) {
 }
 
 // Two mounts of one NFS export share a superblock, as these two do, and are no peers.
-func TestTwoVolumesThatStageOneShare(t *testing.T) {
+func TestTwoVolumesThatStageOneExport(t *testing.T) {
 	onEachNode(t, func(t *testing.T) {
 		const a, b, target = kubelet + "/plugins/a", kubelet + "/plugins/b", kubelet + "/pods/target"
 		h.Build(t, "tmpfs "+a, "bind "+a+" "+b, "private "+b, "shared "+b)
