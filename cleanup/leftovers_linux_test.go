@@ -164,6 +164,7 @@ func TestDetachTakesSuchALayerThoughItIsInUse(t *testing.T) {
 		h.Build(t, restaged...)
 		h.Hold(t, "/r/v/precious")
 		h.Must(t, cleanup.Teardown(t.Context(), "/r", cleanup.WithUnmount(mount.Detach(mount.AsFallback))))
+		h.WantGone(t, "/r")
 		wantStageWhole(t)
 	})
 }
@@ -214,7 +215,7 @@ func TestErrorSaysWhetherAStackedMountPointWasDeleted(t *testing.T) {
 	})
 }
 
-func TestSuchALayerOnAShareIsNotDeletedAsRoot(t *testing.T) {
+func TestSuchALayerOnANetworkMountIsNotDeletedAsRoot(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		fusetest.Mount(t, "/backing", "/share")
 		h.Build(t, "file /share/r/v/precious", "tmpfs /stage", "bind /stage /share/r/v", "tmpfs /stage")
@@ -227,11 +228,13 @@ func TestRedundantLayersAreUnmountedWithTheirCopies(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "tmpfs /stage", "file /stage/precious", "bind /stage /r/v", "bind /stage /other", "bind /stage /other")
 		h.Must(t, mount.UnmountTree(t.Context(), "/r"))
+		h.WantMounts(t, "/r")
 		h.WantFiles(t, "/stage/precious", "/other/precious")
 
 		// This one is not redundant: it hides a mount.
 		h.Build(t, "bind /stage /r/v", "tmpfs /stage/inner", "bind /stage /other")
 		h.Must(t, cleanup.Teardown(t.Context(), "/r"))
+		h.WantGone(t, "/r")
 		if h.MountID("/other/inner") != h.MountID("/other") {
 			t.Error("the other path shows a mount that was hidden")
 		}

@@ -53,7 +53,7 @@ func TestHungMountInOneRootHoldsUpNoOtherAsRoot(t *testing.T) {
 	})
 }
 
-func TestAllRootsShareOneCapOnErrors(t *testing.T) {
+func TestCapOnErrorsAppliesToAllRootsTogether(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		all := numbered(t, "/r", 150, "tmpfs %s/v")
 		var releases []func()
@@ -90,21 +90,24 @@ func (c *countingLists) List(ctx context.Context, q mount.Query) ([]mount.Mount,
 	return c.Mounter.List(ctx, q)
 }
 
-func TestManyRootsCostNoMoreLooksThanOne(t *testing.T) {
+func TestManyRootsCostNoMoreListingsThanOne(t *testing.T) {
 	for name, option := range map[string]func(root string) cleanup.Option{
 		"KeepDir": func(string) cleanup.Option { return cleanup.KeepDir() },
 		"Keep":    func(root string) cleanup.Option { return cleanup.Keep(root + "/kept") },
 	} {
 		t.Run(name, func(t *testing.T) {
 			h.Run(t, func(t *testing.T) {
-				all, counter := numbered(t, "/r", 50, "tmpfs %s/v", "file %s/kept", "file %s/f"), &countingLists{Mounter: mount.System()}
-				for i := range all {
-					all[i].Options = []cleanup.Option{option(all[i].Path), cleanup.WithUnmount(mount.WithMounter(counter))}
+				listings := func(dir string, roots int) int32 {
+					all, counter := numbered(t, dir, roots, "tmpfs %s/v", "file %s/kept", "file %s/f"), &countingLists{Mounter: mount.System()}
+					for i := range all {
+						all[i].Options = []cleanup.Option{option(all[i].Path), cleanup.WithUnmount(mount.WithMounter(counter))}
+					}
+					h.Must(t, cleanup.TeardownAll(t.Context(), all))
+					h.WantEntries(t, all[roots-1].Path, map[string][]string{"Keep": {"kept"}}[name]...)
+					return counter.lists.Load()
 				}
-				h.Must(t, cleanup.TeardownAll(t.Context(), all))
-				h.WantEntries(t, "/r/049", map[string][]string{"Keep": {"kept"}}[name]...)
-				if lists := counter.lists.Load(); lists != 2 {
-					t.Errorf("the mounts were listed %d times", lists)
+				if one, many := listings("/one", 1), listings("/many", 50); many == 0 || many > one {
+					t.Errorf("the mounts were listed %d times for one root, and %d times for many", one, many)
 				}
 			})
 		})
@@ -203,7 +206,7 @@ func TestTargetsOwnKeepIsAsGoodAsTheCalls(t *testing.T) {
 	}
 }
 
-func TestRootOnAShareIsRefusedBeforeTheUnmountAsRoot(t *testing.T) {
+func TestRootOnANetworkMountIsRefusedBeforeTheUnmountAsRoot(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		fusetest.Mount(t, "/backing", "/share")
 		h.Build(t, "tmpfs /share/r/v")
@@ -226,7 +229,7 @@ func TestRootsSideBySideAreDeletedInTheOrderGiven(t *testing.T) {
 	})
 }
 
-func TestLookThatFindsOneRootReplacedChecksTheOthersAgain(t *testing.T) {
+func TestListingThatFindsOneRootReplacedChecksTheOthersAgain(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "file /p/r/d/f", "tmpfs /volume/r/v")
 		mounter := &countingLists{Mounter: mount.System(), before: map[int32]func(){

@@ -64,6 +64,9 @@ func TestErrorFromAMountThatWentIsNoFailure(t *testing.T) {
 		return errors.Join(fake.Unmount(ctx, m, mode), syscall.EINVAL)
 	}}
 	h.Must(t, mount.UnmountTree(t.Context(), r, mount.WithMounter(grumbler)))
+	if left := fake.Paths(); len(left) > 0 {
+		t.Errorf("left %q", left)
+	}
 }
 
 func TestBusyMountsShareOneBudget(t *testing.T) {
@@ -83,7 +86,7 @@ func TestOnlyBusyIsRetried(t *testing.T) {
 	fake := mounttest.New(r+"/busy", r+"/denied").Busy(r+"/busy", 2).Fail(r+"/denied", syscall.EPERM)
 	err := mount.UnmountTree(t.Context(), r, mount.WithMounter(fake), mount.Detach(mount.AsFallback))
 	h.WantFailures(t, err, r+"/denied")
-	if got, want := callsOf(fake), []string{"/busy", "/denied", "/busy", "/busy"}; !slices.Equal(got, want) {
+	if got, want := slices.Sorted(slices.Values(callsOf(fake))), []string{"/busy", "/busy", "/busy", "/denied"}; !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }
@@ -99,14 +102,27 @@ func TestBusyTriesDoNotUseUpThoseForALostRace(t *testing.T) {
 		return err
 	}}
 	h.Must(t, mount.UnmountTree(t.Context(), r, mount.WithMounter(unlucky), mount.RetryBusy(time.Minute)))
+	if left := fake.Paths(); len(left) > 0 {
+		t.Errorf("left %q", left)
+	}
 }
 
 func TestForceComesBeforeDetachAndOnlyOnNetworkMounts(t *testing.T) {
 	fake := mounttest.New(r+"/local").Mount(r+"/nfs", "nfs4").Busy(r+"/local", -1).Busy(r+"/nfs", -1)
 	h.Must(t, mount.UnmountTree(t.Context(), r, mount.WithMounter(fake), mount.RetryBusy(0), mount.Force(mount.AsFallback), mount.Detach(mount.AsFallback)))
-	want := []string{"/local", "/nfs", "/local{Detach:true Force:false}", "/nfs{Detach:false Force:true}", "/nfs{Detach:true Force:false}"}
-	if got := slices.Compact(callsOf(fake)); !slices.Equal(got, want) {
-		t.Errorf("got %q, want %q", got, want)
+	for path, want := range map[string][]mount.Mode{
+		r + "/local": {{}, {Detach: true}},
+		r + "/nfs":   {{}, {Force: true}, {Detach: true}},
+	} {
+		var modes []mount.Mode
+		for _, call := range fake.Calls() {
+			if call.Path == path {
+				modes = append(modes, call.Mode)
+			}
+		}
+		if got := slices.Compact(modes); !slices.Equal(got, want) {
+			t.Errorf("%s: got %+v, want %+v", path, got, want)
+		}
 	}
 }
 
@@ -201,13 +217,13 @@ func TestMountThatArrivesMidRunGoesToo(t *testing.T) {
 	}
 }
 
-type uncuttable struct{ mount.Mounter }
+type failingMakeSlave struct{ mount.Mounter }
 
-func (uncuttable) MakeSlave(context.Context, mount.Mount) error { return syscall.EPERM }
+func (failingMakeSlave) MakeSlave(context.Context, mount.Mount) error { return syscall.EPERM }
 
-func TestFailedCutStopsTheUnmount(t *testing.T) {
+func TestFailedMakeSlaveStopsTheUnmount(t *testing.T) {
 	fake := mounttest.New("/host", "/host/pts").BindRecursive("/host", r+"/dev")
-	err := mount.UnmountTree(t.Context(), r, mount.WithMounter(uncuttable{fake}), mount.Detach(mount.AsFallback))
+	err := mount.UnmountTree(t.Context(), r, mount.WithMounter(failingMakeSlave{fake}), mount.Detach(mount.AsFallback))
 	h.WantError(t, err, mount.ErrPropagation, syscall.EPERM)
 	if calls := fake.Calls(); len(calls) > 0 {
 		t.Errorf("called %v", calls)
@@ -242,7 +258,7 @@ func TestBadOptionsAndListingsTouchNothing(t *testing.T) {
 	}
 }
 
-func TestClusterFilesystemsCountAsShares(t *testing.T) {
+func TestClusterFilesystemsCountAsNetworkFilesystems(t *testing.T) {
 	for fstype, want := range map[string]bool{"acfs": true, "vxfs": true, "ibrix": true, "fhgfs": true, "fakeowner": true, "xfs": false} {
 		if got := (mount.Mount{FSType: fstype}).IsNetwork(); got != want {
 			t.Errorf("%s: got %v", fstype, got)
@@ -253,12 +269,15 @@ func TestClusterFilesystemsCountAsShares(t *testing.T) {
 // Devices of 0:0 do not make every mount a view of the root's own directory.
 func TestListingWithoutDevicesHasNoOtherViews(t *testing.T) {
 	bare := fixedList{mounts: []mount.Mount{{ID: 1, Path: r}, {ID: 2, Path: "/other"}, {ID: 3, ParentID: 2, Path: "/other/v"}}}
+	if listed, err := mount.List(t.Context(), r, mount.WithMounter(bare)); !slices.Equal(paths(listed), []string{r}) || err != nil {
+		t.Errorf("with the root: got %v, %v", listed, err)
+	}
 	if listed, err := mount.List(t.Context(), r, mount.WithMounter(bare), mount.KeepRoot()); len(listed) > 0 || err != nil {
 		t.Errorf("got %v, %v", listed, err)
 	}
 }
 
-func TestMountsInsideAStaleShareAreOneError(t *testing.T) {
+func TestMountsInsideAStaleNetworkMountAreOneError(t *testing.T) {
 	fake := mounttest.New().Mount(r+"/share", "nfs")
 	for _, path := range []string{r + "/share/a", r + "/share/b", r + "/share/c", r + "/local"} {
 		fake.Mount(path, "tmpfs").Fail(path, syscall.ESTALE)

@@ -13,7 +13,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/teardown/teardown/internal/sys"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
 )
@@ -25,7 +24,16 @@ func eachKernel(t *testing.T, test func(t *testing.T, kernel string)) {
 	}
 }
 
-func hasUniqueIDs(kernel string) bool { return kernel != "old" && sys.KernelAtLeast(6, 8) }
+func hasUniqueIDs(kernel string) bool { return kernel != "old" && h.KernelAtLeast(6, 8) }
+
+// uniqueID asks the kernel for the unique ID of the mount at path, and returns 0 if it gives none.
+func uniqueID(path string) uint64 {
+	var st unix.Statx_t
+	if err := unix.Statx(unix.AT_FDCWD, path, 0, unix.STATX_MNT_ID_UNIQUE, &st); err != nil || st.Mask&unix.STATX_MNT_ID_UNIQUE == 0 {
+		return 0
+	}
+	return st.Mnt_id
+}
 
 func TestSuccessorWithTheSameIDIsJudgedAnew(t *testing.T) {
 	eachKernel(t, func(t *testing.T, kernel string) {
@@ -58,9 +66,11 @@ func TestUniqueIDsAreTheKernelsWhileMountsChange(t *testing.T) {
 			h.Must(t, h.Kernels[kernel]())
 			check := func() {
 				listed, err := mount.List(t.Context(), "/r")
-				h.Must(t, err)
+				if len(listed) != 3 || err != nil {
+					t.Fatalf("got %v, %v", listed, err)
+				}
 				for _, m := range listed {
-					if want, _ := sys.UniqueMountID(sys.Cwd, m.Path); m.UniqueID != want || (want != 0) != hasUniqueIDs(kernel) {
+					if want := uniqueID(m.Path); m.UniqueID != want || (want != 0) != hasUniqueIDs(kernel) {
 						t.Fatalf("got %+v, want %d", m, want)
 					}
 				}
@@ -84,7 +94,7 @@ var racerProgram = h.Program{Name: "racer", Main: func(args []string) error {
 	return err
 }}
 
-func TestTwoProcessesLeaveTheLayerBeneathToItsCut(t *testing.T) {
+func TestTwoProcessesUnmountNoLowerLayerBeforeItsMakeSlave(t *testing.T) {
 	eachKernel(t, func(t *testing.T, kernel string) {
 		h.Run(t, func(t *testing.T) {
 			var orders []io.Writer
@@ -133,6 +143,7 @@ func TestRootThatAHandlerReplacesIsNotTakenForTheResolvedOne(t *testing.T) {
 		swap := sync.OnceFunc(func() { h.Must(t, errors.Join(os.Rename("/a", "/old"), os.Rename("/b", "/a"))) })
 		h.Expect("/a")
 		h.WantError(t, mount.UnmountTree(t.Context(), "/a/k", way, mount.OnEvent(func(mount.Event) { swap() })), unix.ESTALE)
+		h.WantMounts(t, "/old")
 		h.WantMounts(t, "/a", "/a/k/volume")
 	})
 }
@@ -141,5 +152,6 @@ func TestRootWhoseFilesystemSomebodyUnmountsIsDone(t *testing.T) {
 	eachWay(t, func(t *testing.T, way mount.Option) {
 		h.Build(t, "dir /k/r", "tmpfs /k", "tmpfs /k/r/v")
 		h.Must(t, mount.UnmountTree(t.Context(), "/k/r", way, mount.OnEvent(func(mount.Event) { h.Must(t, unix.Unmount("/k", 0)) })))
+		h.WantMounts(t, "/k")
 	})
 }
