@@ -112,6 +112,7 @@ func (l *loop) run() (done bool, interruption error) {
 			l.wakeIn(0) // An unmount has ended since the listing was made.
 		}
 		l.wait(l.pause)
+		l.awaitAfterForce()
 		interruption = l.refresh()
 	}
 	return false, interruption
@@ -135,11 +136,16 @@ func (l *loop) wakeForBlocked() {
 		if l.Tree.Table.Contains(task.Work.Mount) {
 			l.wakeWhileBelow(task.StalledFor(), a.policy.StallTimeout)
 		}
-		// MNT_FORCE aborts the requests that attempts are blocked in, but the attempts need a moment to
-		// return. Under IfBlocked they have used up the stall timeout, and would count as in flight.
-		if grace := time.Until(l.lastForce.Add(longestBlockedPause)); grace > 0 {
-			l.wakeIn(grace)
-		}
+	}
+}
+
+// awaitAfterForce gives the blocked attempts up to longestBlockedPause to return after a forced unmount.
+// MNT_FORCE aborts the requests that they are blocked in, but they need a moment. Under IfBlocked they
+// have used up the stall timeout, so they would be reported as in flight, or keep an outer mount busy.
+func (l *loop) awaitAfterForce() {
+	until := l.lastForce.Add(longestBlockedPause)
+	for len(l.attempts) > 0 && time.Now().Before(until) && l.ctx.Err() == nil {
+		l.wait(time.Until(until))
 	}
 }
 
