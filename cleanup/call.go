@@ -125,7 +125,7 @@ type call struct {
 	keptPaths []*rootpath.KeptPath
 	// keepSet has every entry that must not be deleted. Entries are only added, so whatever a kept
 	// path has led through at any time during the call stays.
-	keepSet *rootpath.KeepSet
+	keepSet *rootpath.Marks
 
 	// jobs has one unmount job for each mounter. Each job holds its latest listing of the mounts.
 	jobs []*unmount.Job
@@ -151,7 +151,7 @@ type call struct {
 // succeeded. It returns the failures of the whole call. Each root is resolved only once, so that
 // every step works on the same directory even if a symlink in the path changes meanwhile.
 func (e entryPoint) run(ctx context.Context, targets []Target, opts []Option, work func(*call)) error {
-	c := &call{entry: e, ctx: ctx, byPath: map[string]*target{}, keepSet: rootpath.NewKeepSet()}
+	c := &call{entry: e, ctx: ctx, byPath: map[string]*target{}, keepSet: new(rootpath.Marks)}
 	if len(targets) > 0 {
 		c.errorPath = targets[0].Path
 	}

@@ -21,12 +21,12 @@ import (
 func (c *call) resolveKeptPaths() {
 	// owners has the target that each path was given to, or nil for an option of the whole call.
 	owners := map[*rootpath.KeptPath]*target{}
-	add := func(given string, reason rootpath.KeepReason, owner *target) {
+	add := func(given string, reason rootpath.Mark, owner *target) {
 		absolute, err := rootpath.Absolute(given, rootpath.Rules{})
 		if err != nil {
 			c.failures.Add(c.entry.op, c.errorPath, fault.Prefix(fmt.Sprintf("the path to keep %q", given), err))
 		}
-		kept := &rootpath.KeptPath{Absolute: absolute, Reason: reason}
+		kept := &rootpath.KeptPath{Absolute: absolute, Mark: reason}
 		c.keptPaths = append(c.keptPaths, kept)
 		owners[kept] = owner
 	}
@@ -47,7 +47,7 @@ func (c *call) resolveKeptPaths() {
 		// must not delete its source directory either, which has the same device and inode number.
 		if t.removal.EmptyMountedRoot && len(c.targets) > 1 {
 			c.keepSet.Add(rootpath.OnKeptPath, t.path())
-			c.keepSet.Files[t.removal.Root.File] |= rootpath.NotEntered
+			c.keepSet.AddFile(rootpath.NotEntered, t.removal.Root.File)
 		}
 	}
 	if len(c.keptPaths) == 0 {
@@ -86,12 +86,12 @@ func (c *call) identifyRootDirs() {
 		parents = append(parents, &rootpath.KeptPath{Absolute: parent})
 	}
 	// The parents are only looked up and not kept, so they are resolved into a throwaway keep set.
-	err := rootpath.NewKeepSet().Resolve(c.ctx, c.pool, nil, parents)
+	err := new(rootpath.Marks).Trace(c.ctx, c.pool, nil, parents)
 	if !c.failures.Check(c.entry.op, c.errorPath, err) {
 		return
 	}
 	for i, t := range c.targets {
-		t.dirIDs = slices.Concat(parents[i].FileIDs, []sys.FileID{t.removal.Root.File})
+		t.dirIDs = append(parents[i].Dirs, parents[i].File, t.removal.Root.File)
 	}
 }
 
@@ -102,12 +102,12 @@ func (c *call) followKeptPaths() {
 	for _, t := range c.targets {
 		roots = append(roots, t.removal.Root)
 	}
-	if err := c.keepSet.Resolve(c.ctx, c.pool, roots, c.keptPaths); err != nil {
+	if err := c.keepSet.Trace(c.ctx, c.pool, roots, c.keptPaths); err != nil {
 		c.failures.Add("verify", c.errorPath, fault.Prefix("following the paths to keep", err))
 		return
 	}
 	for _, kept := range c.keptPaths {
-		if kept.Reason != rootpath.KeptWhole {
+		if kept.Mark != rootpath.KeptWhole {
 			continue // This is the path of a root that is to be emptied, so its contents do not stay.
 		}
 		names := c.namesOf(kept)
@@ -115,14 +115,12 @@ func (c *call) followKeptPaths() {
 		// If a kept symlink points at the root that contains it or at a directory above, as in
 		// /r/link -> /r, keep only the link. Keeping its target would keep the whole root.
 		if around := c.outermostRootAbove(names); around != nil && around.isInKeptPath(kept) {
-			kept.TargetPaths = slices.DeleteFunc(kept.TargetPaths, around.isWithin)
-			kept.FileIDs = nil
+			kept.Targets = slices.DeleteFunc(kept.Targets, around.isWithin)
+			kept.File = sys.FileID{}
 		}
-		c.keepSet.Add(rootpath.KeptWhole, kept.TargetPaths...)
-		c.keepSet.Files[kept.TargetFile()] |= rootpath.KeptWhole
+		c.keepSet.Add(rootpath.KeptWhole, kept.Targets...)
+		c.keepSet.AddFile(rootpath.KeptWhole, kept.File)
 	}
-	// The zero FileID stands for a file that is missing or unknown, and must not match anything.
-	delete(c.keepSet.Files, sys.FileID{})
 }
 
 // namesOf returns up to two paths for the last element of a kept path: the path with the symlinks
@@ -148,10 +146,10 @@ func (c *call) outermostRootAbove(paths []string) (outermost *target) {
 // isInKeptPath reports whether the root is the directory that the kept path leads to, or is below
 // that directory. It compares both paths and inode numbers, so a bind mount does not mislead it.
 func (t *target) isInKeptPath(kept *rootpath.KeptPath) bool {
-	if slices.ContainsFunc(kept.TargetPaths, t.isWithin) {
+	if slices.ContainsFunc(kept.Targets, t.isWithin) {
 		return true
 	}
-	return kept.TargetFile() != (sys.FileID{}) && slices.Contains(t.dirIDs, kept.TargetFile())
+	return kept.File != (sys.FileID{}) && slices.Contains(t.dirIDs, kept.File)
 }
 
 // refuseKeptPathsOutsideRoots records a failure for each path given to Keep that would keep
@@ -159,7 +157,7 @@ func (t *target) isInKeptPath(kept *rootpath.KeptPath) bool {
 // the caller meant to keep.
 func (c *call) refuseKeptPathsOutsideRoots(owners map[*rootpath.KeptPath]*target) {
 	for _, kept := range c.keptPaths {
-		if kept.Reason != rootpath.KeptWhole {
+		if kept.Mark != rootpath.KeptWhole {
 			continue // This is the path of a root that is to be emptied, and was not given to Keep.
 		}
 		owner := owners[kept]
@@ -186,7 +184,7 @@ func (c *call) isBelowRoot(kept *rootpath.KeptPath, t *target) bool {
 // root. That is required of a path that is kept by an option of TeardownAll itself.
 func (c *call) overlapsAnyRoot(kept *rootpath.KeptPath) bool {
 	names := c.namesOf(kept)
-	if c.outermostRootAbove(append(names, kept.TargetPaths...)) != nil {
+	if c.outermostRootAbove(append(names, kept.Targets...)) != nil {
 		return true
 	}
 	return slices.ContainsFunc(c.targets, func(t *target) bool {
@@ -202,7 +200,7 @@ func (c *call) refuseKeptPath(kept *rootpath.KeptPath, root, problem string) {
 // dropKeptRoots takes the roots that are kept, or are inside a kept directory, off the list of
 // targets, so that they are neither unmounted nor deleted. It applies to TeardownAll only.
 func (c *call) dropKeptRoots() {
-	isKept := func(dir sys.FileID) bool { return c.keepSet.Files[dir]&rootpath.KeptWhole != 0 }
+	isKept := func(dir sys.FileID) bool { return c.keepSet.OnFile(dir)&rootpath.KeptWhole != 0 }
 	c.targets = slices.DeleteFunc(c.targets, func(t *target) bool {
 		return c.entry.manyRoots && (c.keepSet.InKept(t.path()) || slices.ContainsFunc(t.dirIDs, isKept))
 	})
@@ -222,7 +220,7 @@ func (c *call) underRealRoot(path string) string {
 // that is kept.
 func (c *call) keeps(path string) bool {
 	path = c.underRealRoot(path)
-	return c.keepSet.Paths[path]&rootpath.OnKeptPath != 0 || c.keepSet.InKept(path)
+	return c.keepSet.OnPath(path)&rootpath.OnKeptPath != 0 || c.keepSet.InKept(path)
 }
 
 // removes reports whether the call is going to delete the entry at path with all its contents. It

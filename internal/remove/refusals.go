@@ -62,7 +62,7 @@ func (r *Request) MountedRootError() error {
 	switch {
 	case r.EmptyMountedRoot:
 		hint = "it cannot be opened to be emptied: check that its server still exports it"
-	case r.AfterUnmount && r.Keep.Paths[r.Root.Path] != 0:
+	case r.AfterUnmount && r.Keep.OnPath(r.Root.Path) != 0:
 		hint = "a mount that holds a kept path stays whole; if it is a disk to be emptied of the rest, pass EmptyMountedRoot"
 	case r.AfterUnmount:
 		return r.BoundaryError()

@@ -28,7 +28,7 @@ type Request struct {
 	// Unlock lets the removal clear the modes and flags that forbid deleting an entry.
 	Unlock bool
 	// Keep holds the entries that must not be removed. It must not be nil.
-	Keep *rootpath.KeepSet
+	Keep *rootpath.Marks
 	// AfterUnmount says that the mounts at and below the root have already been unmounted. Errors
 	// then describe a mount that the walk meets as one that arrived during the call.
 	AfterUnmount bool
@@ -97,7 +97,7 @@ func Run(ctx context.Context, pool *worker.Pool, request Request, failures *faul
 
 // List calls visit, on the calling goroutine, with the path of each file in root that a removal can reach.
 func List(ctx context.Context, pool *worker.Pool, root rootpath.Root, visit func(path string)) error {
-	request := Request{Root: root, Keep: rootpath.NewKeepSet(), DryRun: true, KeepDir: root.Mounted}
+	request := Request{Root: root, Keep: new(rootpath.Marks), DryRun: true, KeepDir: root.Mounted}
 	request.OnEvent = func(e Event) { visit(e.Path) }
 	r := &removal{request: request, pool: pool}
 	err := pool.RunExclusive(ctx, worker.Work{Name: "search " + root.Path, ViaMountID: root.ViaMountID}, r.run)

@@ -28,7 +28,7 @@ type directory struct {
 	parent       *directory // nil only for the directory that contains the round's top entry
 	name         string     // the directory's name in parent
 	id           sys.FileID // the device and inode number that the directory had when it was entered
-	containsKept bool       // Keep.Paths may have paths below this directory
+	containsKept bool       // paths below this directory may be marked
 	snapshot     *snapshot  // the read-only btrfs subvolume that the directory is in, or nil
 
 	// Only the walker that entered the directory uses these three fields, so they need no lock.
@@ -88,7 +88,7 @@ type walker struct {
 // newTopWalker returns the first walker of a round. Its base is the directory that contains the top
 // entry.
 func (r *round) newTopWalker() *walker {
-	base := &directory{containsKept: len(r.request.Keep.Paths) > 0}
+	base := &directory{containsKept: true}
 	path, _ := mounttree.Split(r.top.path)
 	return r.newWalker(base, r.top.parentFD, []byte(strings.TrimSuffix(path, "/")))
 }
@@ -127,10 +127,10 @@ func (w *walker) pathOf(name string) string { return string(w.path) + "/" + name
 // The entry is looked up in two ways. The lookup by the directory's device and inode number works
 // through whichever path the directory was reached. The lookup by path also finds a kept entry that
 // was created after the kept paths were resolved.
-func (w *walker) keepReason(name string) rootpath.KeepReason {
-	reason := w.request.Keep.Entries[rootpath.Entry{Dir: w.current.id, Name: name}]
+func (w *walker) keepReason(name string) rootpath.Mark {
+	reason := w.request.Keep.OnEntry(w.current.id, name)
 	if w.current.containsKept {
-		reason |= w.request.Keep.Paths[w.pathOf(name)]
+		reason |= w.request.Keep.OnPath(w.pathOf(name))
 	}
 	return reason
 }
@@ -185,7 +185,7 @@ func (w *walker) removeOrEnter(name string) {
 	}
 	// Try rmdir first, unless some directories are kept by inode number. This directory could then be
 	// the empty source of a kept bind mount, and only descend compares inode numbers.
-	if removable && len(w.request.Keep.Files) == 0 && w.tryRmdir(name) {
+	if removable && !w.request.Keep.HasFiles() && w.tryRmdir(name) {
 		return
 	}
 	// This open is what keeps the walk out of other mounts. It fails with EXDEV if name is a mount
@@ -215,9 +215,9 @@ func (w *walker) descend(name string, fd sys.FD) bool {
 		return false
 	}
 	// Do not enter a kept directory that appears here under another name, because it was renamed or is
-	// the source of a kept bind mount. The top entry is exempt: a root that is to be emptied can be in
-	// Keep.Files to protect it from the removal of other roots.
-	if w.request.Keep.Files[id] != 0 && !w.isAboveTop() {
+	// the source of a kept bind mount. The top entry is exempt: a root that is to be emptied can be
+	// marked by inode to protect it from the removal of other roots.
+	if w.request.Keep.OnFile(id) != 0 && !w.isAboveTop() {
 		fd.Close()
 		w.current.stays.Store(true)
 		return false
@@ -263,7 +263,7 @@ func (w *walker) processBatch() {
 		dir.resumeOffset = entry.Next
 		switch {
 		case w.keepReason(entry.Name)&(rootpath.KeptWhole|rootpath.NotEntered) != 0:
-			// This case must come before IsDot. The keep set marks the entry "." of a directory
+			// This case must come before IsDot. A kept path can mark the entry "." of a directory
 			// that may be emptied but must itself stay.
 			dir.stays.Store(true)
 		case entry.IsDot():

@@ -3,7 +3,7 @@ package rootpath
 import (
 	"cmp"
 	"os"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -22,199 +22,124 @@ import (
 //	mount --bind /srv /the
 //
 // Keeping the root open would be simpler, but a descriptor keeps its mount busy. So between its
-// steps, when the caller's code such as a guard runs, a call holds no descriptor of the root. The
-// exceptions include FAT, and an overlay before Linux 6.6 or in a user namespace: see identifyAndHold.
+// steps, when the caller's code such as a guard runs, a call holds no descriptor of the root. For the
+// exceptions, see fingerprint.needsDescriptor.
 
-// A fileIdentity is what is recorded about a file or directory in order to recognise it later.
-type fileIdentity struct {
-	// id is the mount ID, device and inode number. id.File is zero for the root directory of a network
-	// mount, and on a filesystem that has shut down.
-	id sys.Identity
-	// uniqueMountID is the mount ID that the kernel never reuses (Linux 6.8), or 0 if it is unknown. An
-	// ordinary mount ID can be given to a new mount right after an unmount.
-	uniqueMountID uint64
-	// birthTime is the file's creation time in nanoseconds, or 0 if it is unknown. It tells the file
-	// from a newer file that has been given the same inode number.
-	birthTime int64
-	// overlayHandle is the file handle of a file on an overlay, or "". It is compared instead of the
-	// inode number, which can change on an overlay.
-	overlayHandle string
-	notDir        bool
-
-	// fstype and isMountRoot are the arguments that identify was given. checkSame passes them again.
-	fstype      string
-	isMountRoot bool
-}
-
-// A rootIdentity is what is recorded about a Root and its parent directory. All copies of the Root
-// point to the same rootIdentity.
-type rootIdentity struct {
+// An identity is what is recorded about a Root and its parent directory. All copies of the Root point
+// to the same identity, and so may a worker that was blocked until after the call had ended.
+type identity struct {
 	path       string // the path at which Open looks for the root
 	keepsMount bool   // Rules.KeepsMount was set, so Open may step onto a mount at path
 
-	// parent identifies the directory that contains the root. It is nil if the root was missing, if the
-	// system gives no mount IDs, or under Rules.ReadOnly.
-	parent *fileIdentity
-	// hiddenInode is the inode number of a root that was hidden by a mount when it was resolved, as
-	// read from the parent's directory entry. It is 0 if it is unknown.
-	hiddenInode uint64
+	parent fingerprint
+	// self is nil if the root was missing, if the system gives no mount IDs, or under Rules.ReadOnly. If a
+	// mount hid the root, Open replaces self when it first reaches the root after the unmount.
+	self atomic.Pointer[fingerprint]
 
-	mu sync.Mutex // guards the fields below
-	// self identifies the root. For a root that was hidden by a mount, self is nil until Open first
-	// reaches the root after the unmount.
-	self *fileIdentity
-	// held is the descriptor that identifyAndHold keeps open, or nil.
-	held *os.File
-	// released is set by release. No descriptor is held from then on.
-	released bool
+	held     atomic.Pointer[os.File] // keeps the root and its parent in the kernel's cache, or is nil
+	released atomic.Bool
 }
 
-// identify returns the identity of the file that fd refers to. fstype is the type of the file's
-// filesystem, and isMountRoot says whether the file is the root directory of a mount.
-//
-// In two cases only the mount is identified, without an inode number. The root directory of a network
-// mount is never statted, because the stat would block if the server is dead. And an XFS that has shut
-// down, or an overlay on one, fails every stat with EIO. The mount is enough there, because nothing on
-// such a filesystem can be renamed.
-func identify(ns *sys.Namespace, fd sys.FD, fstype string, isMountRoot bool) (_ *fileIdentity, err error) {
-	file := &fileIdentity{fstype: fstype, isMountRoot: isMountRoot}
-	isNetworkMountRoot := isMountRoot && mounttree.IsNetwork(fstype)
-	if !isNetworkMountRoot {
-		file.id, err = ns.Identify(fd, "")
-	}
-	hasShutDown := err == unix.EIO && sys.HasShutDown(fd)
-	if isNetworkMountRoot || hasShutDown {
-		file.id = sys.Identity{}
-		file.uniqueMountID = sys.UniqueMountIDByHandle(fd)
-		file.id.MountID, err = ns.MountID(fd)
-		return file, err
-	}
-	if err != nil {
-		return nil, err
-	}
-	file.uniqueMountID, file.birthTime, file.notDir, err = sys.UniqueMountIDAndBirthTime(fd)
-	if !mounttree.IsPlainLocal(fstype) {
-		// Trust the birth time only on well-known local filesystems. On an overlay it changes when the
-		// file is copied to the upper layer, and a server may report any value.
-		file.birthTime = 0
-	}
-	if fstype == "overlay" {
-		file.overlayHandle = sys.OverlayHandle(fd)
-	}
-	return file, err
-}
-
-// checkSame returns ErrReplaced unless fd refers to the recorded file, on the recorded mount.
-func (recorded *fileIdentity) checkSame(ns *sys.Namespace, fd sys.FD) error {
-	now, err := identify(ns, fd, recorded.fstype, recorded.isMountRoot)
-	if err != nil {
-		return err
-	}
-	haveUniqueIDs := now.uniqueMountID != 0 && recorded.uniqueMountID != 0
-	if now.id.MountID != recorded.id.MountID || haveUniqueIDs && now.uniqueMountID != recorded.uniqueMountID {
-		return ErrReplaced
-	}
-	sameFile := now.id.File == recorded.id.File && now.birthTime == recorded.birthTime
-	if recorded.overlayHandle != "" && now.overlayHandle != "" {
-		sameFile = now.overlayHandle == recorded.overlayHandle
-	}
-	// If identify could give only the mount, as after an XFS has shut down, the same mount is enough.
-	fileIsKnown := now.id.File != sys.FileID{}
-	if fileIsKnown && !sameFile {
-		return ErrReplaced
-	}
-	return nil
-}
-
-// recordIdentity records the identities of the root and its parent directory, and fills in the fields
+// recordIdentity takes the fingerprints of the root and its parent directory, and fills in the fields
 // of the Root that depend on them. The walker is in the parent directory, where the root is the entry
-// name. pathFD is an O_PATH descriptor of what is visible at that entry, or closed for a mount that cannot
-// be opened.
-func (root *Root) recordIdentity(w *walker, name string, pathFD sys.FD, rules Rules) error {
+// name. visible is an O_PATH descriptor of what is visible at that entry, or is closed for a mount that
+// cannot be opened.
+func (root *Root) recordIdentity(w *walker, name string, visible sys.FD, rules Rules) (err error) {
 	if rules.ReadOnly || w.mountID == 0 {
 		return nil
 	}
-	identity := root.identity
-	fstype, err := kernel.FSType(w.task, w.dirFD)
-	if err != nil {
+	known := root.identity
+	known.path = root.Path
+	if root.FSType, err = kernel.FSType(w.task, w.dir); err != nil {
 		return err
 	}
-	identity.parent, err = identity.identifyAndHold(w.task, w.dirFD, fstype, false)
-	if err != nil {
+	if known.parent, err = known.record(w.task, w.dir, root.FSType, false); err != nil {
 		return err
 	}
-	identity.path = root.Path
-	root.MountID = w.mountID
-	root.FSType = fstype
-	root.ViaMountID = cmp.Or(identity.parent.uniqueMountID, w.mountID)
-	if !pathFD.IsOpen() {
-		return identity.recordHiddenInode(w, name)
+	root.MountID, root.ViaMountID = w.mountID, cmp.Or(known.parent.uniqueMountID, w.mountID)
+	if !visible.IsOpen() {
+		return known.recordHidden(w, name)
 	}
-	visible, err := identity.identifyAndHold(w.task, pathFD, fstype, root.Mounted)
-	if err != nil {
+	self, err := known.record(w.task, visible, root.FSType, root.Mounted)
+	switch {
+	case err != nil:
 		return err
-	}
-	// Refuse "/" under another path, as after "mount --bind / /mnt/host".
-	if visible.id.File == w.task.Namespace.ID.Root.File {
+	case self.File == w.task.Namespace.ID.Root.File: // "/" under another path, as after "mount --bind / /mnt/host".
 		return ErrSlash
+	case root.Mounted && !rules.KeepsMount: // The mount is to go, so the root is the directory underneath it.
+		return known.recordHidden(w, name)
 	}
-	if root.Mounted && !rules.KeepsMount {
-		// The visible mount is to be unmounted, so the root is the directory underneath it.
-		return identity.recordHiddenInode(w, name)
-	}
-	identity.self = visible
-	identity.keepsMount = rules.KeepsMount
-	root.MountID = visible.id.MountID
-	root.FSType = visible.fstype
-	root.File = visible.id.File
-	root.NotDir = visible.notDir
+	known.self.Store(&self)
+	known.keepsMount = rules.KeepsMount
+	root.MountID, root.FSType, root.File, root.NotDir = self.MountID, self.fstype, self.File, self.notDir
 	return nil
 }
 
-// identifyAndHold returns the identity of fd, and keeps a duplicate of fd open if that is needed to
-// keep the inode number stable. fstype is the type of fd's filesystem. If isMountRoot is set, the
-// argument is ignored and the type is looked up.
-//
-// FAT, and an overlay with xino=off, can give a file a new inode number after the inode has left the
-// kernel's cache, and the root would then seem to have been replaced. An open descriptor keeps the root
-// and its parent in the cache. One is held on every filesystem other than ext4, XFS, btrfs, tmpfs and
-// network mounts, unless an overlay gives a file handle to compare instead. An overlay gives no such
-// handle before Linux 6.6 or in a user namespace. None is held for the root directory of a mount.
-func (r *rootIdentity) identifyAndHold(t *worker.Task, fd sys.FD, fstype string, isMountRoot bool) (file *fileIdentity, err error) {
-	if isMountRoot {
-		if fstype, err = kernel.FSType(t, fd); err != nil {
-			return nil, err
-		}
+// recordHidden records a root that is hidden by a mount, so that a directory which replaces the root
+// right after the unmount is noticed. A stat would reach the mount, so the inode number is read from the
+// entry name in the walker's directory, which describes the inode underneath.
+func (known *identity) recordHidden(w *walker, name string) (err error) {
+	hidden := known.parent
+	hidden.isHidden, hidden.File.Inode = true, 0
+	if mounttree.IsPlainLocal(hidden.fstype) { // Elsewhere, getdents and stat may give different numbers.
+		err = forEachEntry(w.task, w.dir, func(entry sys.DirEntry) bool {
+			if entry.Name == name {
+				hidden.File.Inode = entry.Inode
+			}
+			return hidden.File.Inode == 0
+		})
 	}
-	file, err = identify(t.Namespace, fd, fstype, isMountRoot)
-	if err != nil {
-		return file, err
+	known.self.Store(&hidden)
+	if err == unix.EACCES || err == unix.EIO {
+		return nil // The parent cannot be read, so the root's inode number stays unknown.
 	}
-	needsNoDescriptor := isMountRoot || file.overlayHandle != "" || mounttree.IsPlainLocal(fstype) || mounttree.IsNetwork(fstype)
-	if needsNoDescriptor {
-		return file, nil
-	}
-	duplicate, err := sys.Dup(fd)
-	if err == nil {
-		toClose := r.swapHeld(os.NewFile(uintptr(duplicate.Int()), r.path))
-		toClose.Close() // Closing a nil *os.File is harmless.
-	}
-	return file, err
+	return unlessMissing(err)
 }
 
-// swapHeld makes file the held descriptor, and returns the descriptor that the caller must close, which
-// may be nil. Passing nil ends the holding for good: later calls return their own argument, so that a
-// worker which was blocked until after the call had ended leaks no descriptor.
-func (r *rootIdentity) swapHeld(file *os.File) (toClose *os.File) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.released {
-		return file
+// forEachEntry calls visit for each entry of a directory, given as an O_PATH descriptor, until visit
+// returns false or the task's context ends.
+func forEachEntry(t *worker.Task, dir sys.FD, visit func(sys.DirEntry) (more bool)) error {
+	fd, err := sys.ReopenDir(dir)
+	if err != nil {
+		return err
 	}
-	toClose = r.held
-	r.held = file
-	r.released = file == nil
-	return toClose
+	defer fd.Close()
+	err = sys.ReadDir(fd, make([]byte, 8<<10), func(entry sys.DirEntry) bool {
+		t.NoteProgress()
+		return visit(entry) && t.Ctx.Err() == nil
+	})
+	return cmp.Or(err, t.Ctx.Err())
+}
+
+// record returns the fingerprint of fd, and holds the file open if it has to be. fstype is the type of
+// the file's filesystem. If isMountRoot is set, that argument is ignored and the type is looked up.
+func (known *identity) record(t *worker.Task, fd sys.FD, fstype string, isMountRoot bool) (f fingerprint, err error) {
+	if isMountRoot {
+		if fstype, err = kernel.FSType(t, fd); err != nil {
+			return f, err
+		}
+	}
+	if f, err = takeFingerprint(t.Namespace, fd, fstype, isMountRoot); err != nil {
+		return f, err
+	}
+	return f, known.hold(f, fd)
+}
+
+// hold keeps a duplicate of fd open, in place of any earlier one, if the file's fingerprint f needs that.
+func (known *identity) hold(f fingerprint, fd sys.FD) error {
+	if !f.needsDescriptor() {
+		return nil
+	}
+	duplicate, err := sys.Dup(fd)
+	if err != nil {
+		return err
+	}
+	known.held.Swap(os.NewFile(uintptr(duplicate.Int()), known.path)).Close() // Closing a nil *os.File is harmless.
+	// This worker may have been blocked until after the call released the root, and nobody else would close.
+	if known.released.Load() {
+		known.held.Swap(nil).Close()
+	}
+	return nil
 }
 
 // Close closes the descriptor that the Root holds on some filesystems. Unless the Root was resolved
@@ -227,8 +152,9 @@ func (root Root) Close() {
 }
 
 // release closes the held descriptor, if there is one, and prevents another from being held.
-func (r *rootIdentity) release() {
-	held := r.swapHeld(nil)
+func (known *identity) release() {
+	known.released.Store(true)
+	held := known.held.Swap(nil)
 	if held == nil {
 		return
 	}
@@ -242,40 +168,6 @@ func (r *rootIdentity) release() {
 	}
 }
 
-// recordHiddenInode records the inode number of a root that is hidden by a mount, so that a directory
-// which replaces the root right after the unmount is noticed. A stat would reach the mount, so the number
-// is read from the entry name in the walker's directory, which describes the inode underneath.
-func (r *rootIdentity) recordHiddenInode(w *walker, name string) error {
-	if !mounttree.IsPlainLocal(r.parent.fstype) {
-		return nil // On other filesystems, getdents and stat may give different inode numbers.
-	}
-	err := forEachEntry(w.task, w.dirFD, func(entry sys.DirEntry) bool {
-		if entry.Name == name {
-			r.hiddenInode = entry.Inode
-		}
-		return r.hiddenInode == 0
-	})
-	if err == unix.EACCES || err == unix.EIO {
-		return nil // The parent cannot be read, so the root's inode number stays unknown.
-	}
-	return unlessMissing(err)
-}
-
-// forEachEntry calls visit for each entry of a directory, given as an O_PATH descriptor, until visit
-// returns false or the task's context ends.
-func forEachEntry(t *worker.Task, pathFD sys.FD, visit func(sys.DirEntry) (more bool)) error {
-	fd, err := sys.ReopenDir(pathFD)
-	if err != nil {
-		return err
-	}
-	defer fd.Close()
-	err = sys.ReadDir(fd, make([]byte, 8<<10), func(entry sys.DirEntry) bool {
-		t.NoteProgress()
-		return visit(entry) && t.Ctx.Err() == nil
-	})
-	return cmp.Or(err, t.Ctx.Err())
-}
-
 // Open returns O_PATH descriptors of the root's parent directory and of the root, after checking that
 // both are the files that Resolve found. The caller must close both descriptors. Open fails with:
 //
@@ -283,95 +175,69 @@ func forEachEntry(t *worker.Task, pathFD sys.FD, visit func(sys.DirEntry) (more 
 //   - ENOENT if nothing exists at the path;
 //   - EXDEV if a mount hides the root, or if a mount kept by Rules.KeepsMount cannot be opened;
 //   - sys.ErrNoMountID if the system gives no mount IDs.
-func (root Root) Open(t *worker.Task) (parentFD, rootFD sys.FD, err error) {
-	identity := root.identity
+func (root Root) Open(t *worker.Task) (parent, self sys.FD, err error) {
+	known := root.identity
 	switch {
-	case identity == nil: // The root exists only in a fake mounter.
-		return sys.FD{}, sys.FD{}, unix.ENOENT
-	case identity.parent == nil && !root.Missing:
-		return sys.FD{}, sys.FD{}, sys.ErrNoMountID
+	case known == nil: // The root exists only in a fake mounter.
+		return parent, self, unix.ENOENT
+	case known.self.Load() == nil && !root.Missing:
+		return parent, self, sys.ErrNoMountID
 	}
-	parentFD, name, err := sys.OpenPathParent(identity.path)
+	parent, name, err := sys.OpenPathParent(known.path)
 	switch {
 	case err == unix.ENOTDIR && root.Missing:
-		return sys.FD{}, sys.FD{}, unix.ENOENT
+		err = unix.ENOENT
 	case err == unix.ELOOP, err == unix.ENOTDIR: // A symlink or a file has replaced a directory in the path.
-		return sys.FD{}, sys.FD{}, ErrReplaced
-	case err != nil:
-		return sys.FD{}, sys.FD{}, err
+		err = ErrReplaced
+	case err == nil:
+		self, err = known.openIn(t, parent, name)
 	}
-	// Step onto a mount at the root's path only if that mount is the root, or if the root was missing.
-	// In the second case, verify refuses whatever has been opened.
-	if identity.keepsMount || identity.parent == nil {
-		rootFD, err = sys.OpenPath(parentFD, name)
-	} else {
-		rootFD, err = t.Namespace.OpenPathInMount(parentFD, name)
-	}
-	stoppedByMount := err == unix.EXDEV || identity.keepsMount && sys.IsUnopenableMountRoot(parentFD, err)
-	if stoppedByMount {
-		err = cmp.Or(identity.verify(t, parentFD, sys.FD{}), error(unix.EXDEV))
-	} else if err == nil {
-		if err = identity.verify(t, parentFD, rootFD); err == nil {
-			return parentFD, rootFD, nil
-		}
-		rootFD.Close()
-	}
-	parentFD.Close()
-	return sys.FD{}, sys.FD{}, err
-}
-
-// verify returns ErrReplaced unless parentFD and rootFD refer to the recorded parent directory and
-// root. If rootFD is closed, only the parent is checked.
-func (r *rootIdentity) verify(t *worker.Task, parentFD, rootFD sys.FD) error {
-	if r.parent == nil {
-		return ErrReplaced // The root was missing when it was resolved, so whatever is there now is new.
-	}
-	if err := r.parent.checkSame(t.Namespace, parentFD); err != nil || !rootFD.IsOpen() {
-		return err
-	}
-	r.mu.Lock()
-	recorded := r.self
-	r.mu.Unlock()
-	if recorded != nil {
-		return recorded.checkSame(t.Namespace, rootFD)
-	}
-	return r.recordUncoveredRoot(t, rootFD)
-}
-
-// recordUncoveredRoot records the identity of a root that was hidden by a mount when it was resolved
-// and has now been opened for the first time. It returns ErrReplaced if the inode number is not the one
-// that recordHiddenInode read.
-func (r *rootIdentity) recordUncoveredRoot(t *worker.Task, rootFD sys.FD) error {
-	self, err := r.identifyAndHold(t, rootFD, r.parent.fstype, false)
 	if err != nil {
-		return err
+		parent.Close()
+		self.Close()
 	}
-	// Compare inode numbers only if the root has the same device number as its parent. A btrfs subvolume
-	// has a device number of its own, and its directory entry shows a different inode number than stat.
-	canCompare := r.hiddenInode != 0 && self.id.File.Device == r.parent.id.File.Device
-	if canCompare && self.id.File.Inode != r.hiddenInode {
-		return ErrReplaced
+	return parent, self, err
+}
+
+// openIn opens the root, which is the entry name of the directory parent, and checks both. It may return
+// an open descriptor together with an error.
+func (known *identity) openIn(t *worker.Task, parent sys.FD, name string) (self sys.FD, err error) {
+	recorded := known.self.Load()
+	// Step onto a mount at the root's path only if that mount is the root, or if it is refused anyway.
+	if known.keepsMount || recorded == nil {
+		self, err = sys.OpenPath(parent, name)
+	} else {
+		self, err = t.Namespace.OpenPathInMount(parent, name)
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.self = self
-	return nil
+	switch {
+	case err == unix.EXDEV, known.keepsMount && sys.IsUnopenableMountRoot(parent, err):
+		err = unix.EXDEV
+	case err != nil:
+		return self, err
+	case recorded == nil: // The root was missing when it was resolved, so whatever is there now is new.
+		return self, ErrReplaced
+	}
+	if _, parentErr := known.parent.check(t.Namespace, parent); parentErr != nil || err != nil {
+		return self, cmp.Or(parentErr, err)
+	}
+	now, err := recorded.check(t.Namespace, self)
+	if err == nil && recorded.isHidden {
+		known.self.Store(&now)
+		err = known.hold(now, self)
+	}
+	return self, err
 }
 
 // CheckUnchanged returns ErrReplaced if the root's path now leads to a different directory than the one
 // that was resolved. A root that no longer exists, or that has a mount on it, is not an error.
 func (root Root) CheckUnchanged(t *worker.Task) error {
-	parentFD, rootFD, err := root.Open(t)
-	switch err {
-	case nil:
-		parentFD.Close()
-		rootFD.Close()
-	case unix.ENOENT, unix.EXDEV:
-	case sys.ErrNoMountID:
-		// Nothing was recorded to compare with. Resolve accepts a system without mount IDs only for a
-		// custom mounter, so that tests with a fake work there.
-	default:
-		return err
+	parent, self, err := root.Open(t)
+	parent.Close()
+	self.Close()
+	// Without mount IDs nothing was recorded to compare with. Resolve accepts such a system only for a
+	// custom mounter, so that tests with a fake work there.
+	if err == unix.ENOENT || err == unix.EXDEV || err == sys.ErrNoMountID {
+		return nil
 	}
-	return nil
+	return err
 }

@@ -38,15 +38,15 @@ func resolve(ctx context.Context, pool *worker.Pool, given, absolute string, rul
 			return Root{}, err
 		}
 	}
-	// If Run fails, a blocked worker may still write to root, so only identity may be used afterwards.
+	// If Run fails, a blocked worker may still write to root, so only known may be used afterwards.
 	root := new(Root)
-	identity := new(rootIdentity)
+	known := new(identity)
 	err := pool.Run(ctx, func(t *worker.Task) error {
-		root.identity = identity
+		root.identity = known
 		return root.lookUp(t, absolute, rules)
 	})
 	if err != nil {
-		identity.release()
+		known.release()
 		return Root{}, err
 	}
 	return *root, nil
@@ -55,7 +55,7 @@ func resolve(ctx context.Context, pool *worker.Pool, given, absolute string, rul
 // lookUp walks the absolute path and fills in the Root with what the walk finds.
 func (root *Root) lookUp(t *worker.Task, absolute string, rules Rules) error {
 	w := walker{task: t}
-	defer w.close()
+	defer w.dir.Close()
 	// In "link/." the symlink is not the last element, so it is followed whatever the rules say.
 	followLast := rules.Follow || path.Base(absolute) == "."
 	name, err := w.walk(absolute, followLast)
@@ -86,8 +86,8 @@ func (root *Root) lookUp(t *worker.Task, absolute string, rules Rules) error {
 // mount point or a symlink, and records its identity. From then on the root is the file that was opened
 // here, and never another file that later takes its name.
 func (root *Root) inspectLastElement(w *walker, name string, rules Rules) error {
-	pathFD, err := sys.OpenPath(w.dirFD, name)
-	if sys.IsUnopenableMountRoot(w.dirFD, err) {
+	pathFD, err := sys.OpenPath(w.dir, name)
+	if sys.IsUnopenableMountRoot(w.dir, err) {
 		// An NFSv3 mount whose export was withdrawn cannot be opened, but it can still be unmounted.
 		root.Mounted = true
 		return root.recordIdentity(w, name, sys.FD{}, rules)

@@ -63,17 +63,17 @@ func Absolute(given string, rules Rules) (string, error) {
 	return filepath.Abs(given)
 }
 
-// resolveAll fills in the RealPath and TargetPaths of each kept path. It adds nothing to the set.
-func (*KeepSet) resolveAll(_ *worker.Task, _ []Root, keptPaths []*KeptPath) error {
-	for _, kept := range keptPaths {
+// trace fills in the RealPath and Targets of each kept path. It marks nothing.
+func (*Marks) trace(_ *worker.Task, _ []Root, paths []*KeptPath) error {
+	for _, kept := range paths {
 		kept.RealPath = resolveParents(kept.Absolute)
-		kept.TargetPaths = []string{lookUp(kept.Absolute, Rules{Follow: true}).Path}
+		kept.Targets = []string{lookUp(kept.Absolute, Rules{Follow: true}).Path}
 	}
 	return nil
 }
 
-// A rootIdentity is empty, because a root's identity is recorded only on Linux.
-type rootIdentity struct{}
+// An identity is empty, because a root's identity is recorded only on Linux.
+type identity struct{}
 
 // Close does nothing, because a Root holds a descriptor only on Linux.
 func (root Root) Close() { _ = root.identity }

@@ -81,7 +81,7 @@ type Root struct {
 	ViaMountID uint64
 
 	// identity is what Open compares with, to recognise the root. All copies of a Root share it.
-	identity *rootIdentity
+	identity *identity
 }
 
 var (

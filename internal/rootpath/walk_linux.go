@@ -1,15 +1,12 @@
 package rootpath
 
 import (
-	"cmp"
-	"io/fs"
 	"path"
 	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
@@ -19,22 +16,41 @@ import (
 // limit, MAXSYMLINKS in include/linux/namei.h.
 const maxSymlinks = 40
 
-var errUnreachable = fault.New(fs.ErrInvalid, "it leads into another mount namespace, or under a mount that hides it",
-	"use InNamespace for another namespace, and otherwise an absolute path that does not run through /proc")
-
 // A walker looks up a path one element at a time, as the kernel would, to learn the path without
 // symlinks. It uses O_PATH opens and readlink. filepath.EvalSymlinks cannot do this job, because it calls
 // lstat on every element, and lstat blocks on the mount point of a dead network mount.
+//
+// A walker only moves down. A symlink or ".." becomes an absolute path, and the walk starts again at "/".
 type walker struct {
-	task *worker.Task
-	// visit, if set, is called for each element that the walk finds, including "..", while the walker
-	// is still in the directory that contains the element. An error from visit ends the walk.
-	visit func(name string, isLink, isLast bool) error
+	task       *worker.Task
+	identifies bool // each step is to identify its files, which costs system calls
 
-	dirFD        sys.FD // an O_PATH descriptor of the directory that the walker is in
-	path         string // the path of dirFD without symlinks, or "" before the first walk
-	mountID      uint64 // the ID of the mount that dirFD is on, or 0 if the system gives no mount IDs
+	work         string // the name of the work that enter claims
+	dir          sys.FD // an O_PATH descriptor of the directory that the walker is in, for the owner to close
+	path         string // the path of dir without symlinks
+	mountID      uint64 // the ID of the mount that dir is on, or 0 if the system gives no mount IDs
+	steps        []step // the lookups so far
 	followedLast bool   // the walk has followed a symlink in the last element of the path
+}
+
+// A step is the lookup of one element in one directory.
+type step struct {
+	dirPath string
+	mountID uint64 // the mount that the directory is on
+	name    string
+	isLast  bool     // no element was left after this one
+	leadsTo string   // the absolute path that takes the place of a symlink or "..", or else ""
+	missing []string // if the lookup found nothing, this element and those after it
+
+	// The remaining fields are set only if the walker identifies.
+
+	dir sys.FileID
+	// file is zero if the entry is missing, or is the root directory of a network mount, where a stat
+	// could block.
+	file sys.FileID
+	// tableName is the name as the mount table would show it. It is "." for "..", and the whole of
+	// missing if that is set.
+	tableName string
 }
 
 // walk moves the walker to the directory that contains the last element of an absolute path, and returns
@@ -43,42 +59,33 @@ type walker struct {
 //
 // If a lookup fails, walk returns the error with the part of the path that is still unresolved.
 func (w *walker) walk(absolute string, followLast bool) (rest string, err error) {
+	w.work = "look up " + absolute
 	pending := splitElements(absolute)
-	symlinks := 0
-	err = w.enterSlash(absolute)
-	for err == nil && len(pending) > 0 {
-		name := pending[0]
-		isLast := len(pending) == 1
-		switch {
-		case name == "..":
-			// Walk from "/" to the parent of w.path. Because w.path has no symlinks, that parent is
-			// the directory that the kernel would reach through "..".
-			if err = w.callVisit(name, false, isLast); err == nil {
-				pending = append(splitElements(path.Dir(w.path)), pending[1:]...)
-				err = w.enterSlash(absolute)
-			}
-			continue
-		case isLast && !followLast:
-			return name, nil
-		}
-		var linkTarget string
-		linkTarget, err = w.step(absolute, name, isLast)
-		if err != nil || isLast && linkTarget == "" {
+	err = w.enterSlash()
+	for symlinks := 0; err == nil && len(pending) > 0; {
+		s := step{dirPath: w.path, mountID: w.mountID, name: pending[0], isLast: len(pending) == 1}
+		if s.isLast && !followLast && s.name != ".." {
 			break
 		}
-		// Drop the element. If it was a symlink, the elements of the link's target take its place.
-		pending = append(splitElements(linkTarget), pending[1:]...)
-		if linkTarget == "" {
+		if err = w.take(&s); isMissing(err) {
+			s.missing, s.tableName = pending, strings.Join(pending, "/")
+		}
+		w.steps = append(w.steps, s)
+		if err != nil || s.isLast && s.leadsTo == "" {
+			break
+		}
+		pending = append(splitElements(s.leadsTo), pending[1:]...)
+		if s.leadsTo == "" {
 			continue
 		}
-		w.followedLast = w.followedLast || isLast
-		symlinks++
+		if s.name != ".." {
+			w.followedLast = w.followedLast || s.isLast
+			symlinks++
+		}
 		if symlinks > maxSymlinks {
 			return "", unix.ELOOP
 		}
-		if path.IsAbs(linkTarget) {
-			err = w.enterSlash(absolute)
-		}
+		err = w.enterSlash()
 	}
 	return strings.Join(pending, "/"), err
 }
@@ -88,17 +95,51 @@ func splitElements(p string) []string {
 	return slices.DeleteFunc(strings.Split(p, "/"), func(name string) bool { return name == "" || name == "." })
 }
 
-// enterSlash moves the walker to "/". absolute is the path that is being walked.
-func (w *walker) enterSlash(absolute string) error {
-	fd, err := sys.OpenPath(sys.Cwd, "/")
+// take makes the lookup s in the walker's directory. For a symlink or "..", it sets s.leadsTo and does
+// not move. Otherwise it moves the walker into the entry, unless that is the last element of the path.
+func (w *walker) take(s *step) error {
+	w.task.NoteProgress()
+	if w.identifies {
+		if err := s.identify(w.task, w.dir); err != nil {
+			return err
+		}
+	}
+	if s.name == ".." {
+		// w.path has no symlinks, so its parent is the directory that the kernel would reach through "..".
+		s.leadsTo = path.Dir(w.path)
+		return nil
+	}
+	if !s.isLast {
+		dir, mountID, err := w.task.Namespace.OpenPathSubdir(w.dir, w.mountID, s.name)
+		if err == nil {
+			return w.enter(dir, path.Join(w.path, s.name), mountID)
+		}
+		if err != unix.ENOTDIR { // After ENOTDIR, the entry may still be a symlink to a directory.
+			return err
+		}
+	}
+	target, err := w.readLink(s.name)
+	switch {
+	case err != nil, target == "" && s.isLast:
+		return err
+	case target == "":
+		return unix.ENOTDIR
+	case !path.IsAbs(target):
+		target = w.path + "/" + target // Cleaning it would drop a symlink that is followed by "..".
+	}
+	s.leadsTo = target
+	return w.checkProcLink(s.name, target)
+}
+
+func (w *walker) enterSlash() error {
+	dir, err := sys.OpenPath(sys.Cwd, "/")
 	if err != nil {
 		return err
 	}
-	return w.enter(absolute, fd, "/", w.task.Namespace.ID.Root.MountID)
+	return w.enter(dir, "/", w.task.Namespace.ID.Root.MountID)
 }
 
-// enter moves the walker to the directory dirFD, which has the given path and mount ID, and takes
-// ownership of dirFD. absolute is the path that is being walked.
+// enter moves the walker to the directory dir, which has the given path and mount ID, and takes dir.
 //
 // On each new mount, enter claims the work "look up this path on this mount". If an earlier call is
 // blocked in the same work, the claim waits for that call. So a root whose own lookup hangs blocks one
@@ -107,66 +148,21 @@ func (w *walker) enterSlash(absolute string) error {
 //
 // The claim includes the mount ID so that, once the hung mount has been detached and a healthy mount
 // has taken its path, a new walk does not wait for the old one.
-func (w *walker) enter(absolute string, dirFD sys.FD, path string, mountID uint64) error {
+func (w *walker) enter(dir sys.FD, path string, mountID uint64) error {
 	needsClaim := mountID != w.mountID || path == "/"
-	w.close()
-	w.dirFD = dirFD
-	w.path = path
-	w.mountID = mountID
+	w.dir.Close()
+	w.dir, w.path, w.mountID = dir, path, mountID
 	if !needsClaim {
 		return w.task.Ctx.Err()
 	}
-	return w.task.Claim(worker.Work{Name: "look up " + absolute, ViaMountID: mountID})
-}
-
-// close closes the walker's directory, if it has entered one.
-func (w *walker) close() {
-	if w.path != "" {
-		w.dirFD.Close()
-	}
-}
-
-// step looks up the element name in the walker's directory. If name is a symlink, step returns the
-// link's target and does not move. Otherwise step returns "" and, unless name is the last element of the
-// path, moves the walker into the directory name.
-func (w *walker) step(absolute, name string, isLast bool) (linkTarget string, err error) {
-	w.task.NoteProgress()
-	if !isLast {
-		fd, mountID, err := w.task.Namespace.OpenPathSubdir(w.dirFD, w.mountID, name)
-		if err == nil {
-			// Enter the directory even if visit fails, so that the walker owns fd and closes it.
-			visitErr := w.callVisit(name, false, false)
-			enterErr := w.enter(absolute, fd, path.Join(w.path, name), mountID)
-			return "", cmp.Or(visitErr, enterErr)
-		}
-		if err != unix.ENOTDIR { // After ENOTDIR, name may still be a symlink to a directory.
-			return "", err
-		}
-	}
-	linkTarget, err = w.readLink(name)
-	switch {
-	case err != nil:
-		return "", err
-	case linkTarget == "" && !isLast:
-		return "", unix.ENOTDIR
-	case linkTarget != "":
-		err = w.checkProcLink(name, linkTarget)
-	}
-	return linkTarget, cmp.Or(err, w.callVisit(name, linkTarget != "", isLast))
-}
-
-func (w *walker) callVisit(name string, isLink, isLast bool) error {
-	if w.visit == nil {
-		return nil
-	}
-	return w.visit(name, isLink, isLast)
+	return w.task.Claim(worker.Work{Name: w.work, ViaMountID: mountID})
 }
 
 // readLink returns the target of the symlink name in the walker's directory, or "" if the entry exists
 // and is not a symlink.
 func (w *walker) readLink(name string) (string, error) {
-	target, err := sys.Readlink(w.dirFD, name)
-	if err == unix.EINVAL || sys.IsUnopenableMountRoot(w.dirFD, err) {
+	target, err := sys.Readlink(w.dir, name)
+	if err == unix.EINVAL || sys.IsUnopenableMountRoot(w.dir, err) {
 		return "", nil
 	}
 	return target, err
@@ -182,61 +178,11 @@ func (w *walker) checkProcLink(name, target string) error {
 	if w.mountID == 0 {
 		return nil
 	}
-	if fstype, err := kernel.FSType(w.task, w.dirFD); fstype != "proc" {
+	if fstype, err := kernel.FSType(w.task, w.dir); fstype != "proc" {
 		return err
 	}
-	if !path.IsAbs(target) {
-		target = path.Join(w.path, target)
-	}
-	openThroughLink := func() (sys.FD, error) { return sys.Open(w.dirFD, name, unix.O_PATH) }
-	return checkPathLeadsToMount(w.task.Namespace, target, openThroughLink)
-}
-
-// checkPathLeadsToMount returns errUnreachable unless reportedPath leads to the same mount as the file
-// that openFile opens. reportedPath is the path that the kernel reports for that file, through getcwd or
-// a link in /proc. Such a path leads elsewhere if the file is in another mount namespace or is hidden by
-// a later mount, and ends in " (deleted)" if the file has been removed.
-func checkPathLeadsToMount(ns *sys.Namespace, reportedPath string, openFile func() (sys.FD, error)) error {
-	fileMountID, err := ns.MountIDOf(openFile())
-	if err != nil {
-		return err
-	}
-	pathMountID, err := ns.MountIDOf(sys.OpenPathAbs(reportedPath))
-	switch {
-	case isMissing(err), err == unix.ELOOP, err == unix.EACCES:
-		return errUnreachable
-	case err != nil:
-		return err
-	case pathMountID != fileMountID, strings.HasSuffix(reportedPath, " (deleted)"):
-		return errUnreachable
-	}
-	return nil
-}
-
-// mountTablePath returns the path of pathFD as the mount table would show it. openedPath is the path by
-// which pathFD was opened. The two differ on a case-insensitive filesystem, where opening /mnt/DATA can
-// give a file that the kernel calls /mnt/data. In any doubt, mountTablePath returns openedPath.
-func mountTablePath(ns *sys.Namespace, pathFD sys.FD, openedPath string) (string, error) {
-	kernelPath, err := ns.RealPath(pathFD)
-	if err != nil || kernelPath == openedPath {
-		return openedPath, err
-	}
-	// A different number of elements is no mere difference in case. For example, the kernel can name a
-	// namespace file "net:[1]".
-	if strings.Count(kernelPath, "/") != strings.Count(openedPath, "/") {
-		return openedPath, nil
-	}
-	// The two paths also differ if the file has just been renamed. Rule that out by opening openedPath
-	// again and checking that the kernel reports the same path.
-	reopenedFD, err := sys.OpenPathAbs(openedPath)
-	if err != nil {
-		return openedPath, unlessMissing(err)
-	}
-	defer reopenedFD.Close()
-	if again, err := ns.RealPath(reopenedFD); err != nil || again != kernelPath {
-		return openedPath, err
-	}
-	return kernelPath, nil
+	openThroughLink := func() (sys.FD, error) { return sys.Open(w.dir, name, unix.O_PATH) }
+	return checkPathLeadsToMount(w.task.Namespace, path.Clean(target), openThroughLink)
 }
 
 // unlessMissing returns err, or nil if err only says that a path does not exist.
