@@ -3,6 +3,7 @@
 package main
 
 import (
+	"errors"
 	"os"
 	"os/exec"
 )
@@ -14,3 +15,5 @@ func terminalWidth(*os.File) int { return 0 }
 func ownGroup(cmd *exec.Cmd) (kill func()) { return func() { _ = cmd.Process.Kill() } }
 
 func thisThread() string { return "" }
+
+func parseMounts(string) ([]*mounted, error) { return nil, errors.ErrUnsupported }

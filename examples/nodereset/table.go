@@ -1,11 +1,8 @@
 package main
 
 import (
-	"errors"
 	"os"
 	"path"
-	"regexp"
-	"strconv"
 	"strings"
 )
 
@@ -47,13 +44,11 @@ func readTable(process, root string) (*table, error) {
 		return nil, err
 	}
 	t := &table{top: &mounted{point: "/", shows: place{path: "/"}, children: map[string]*mounted{}}}
+	if t.mounts, err = parseMounts(string(text)); err != nil {
+		return nil, err
+	}
 	byID := map[string]*mounted{}
-	for line := range strings.Lines(string(text)) {
-		m, err := parseMount(line)
-		if err != nil {
-			return nil, err
-		}
-		t.mounts = append(t.mounts, m)
+	for _, m := range t.mounts {
 		m.point, m.children, byID[m.id] = path.Join(root, m.point), map[string]*mounted{}, m
 	}
 	for _, m := range t.mounts {
@@ -74,26 +69,6 @@ func (t *table) lookUp(p string) *mounted {
 		}
 	}
 	return m
-}
-
-var octalEscape = regexp.MustCompile(`\\[0-3][0-7]{2}`)
-
-// parseMount reads one line of mountinfo, as proc_pid_mountinfo(5) describes it.
-func parseMount(line string) (*mounted, error) {
-	head, _, _ := strings.Cut(line, " - ")
-	fields := strings.Split(head, " ")
-	if len(fields) < 6 {
-		return nil, errors.New("the mount table has a line that cannot be parsed")
-	}
-	shows := place{fields[2], strings.TrimSuffix(unescape(fields[3]), "//deleted")}
-	return &mounted{id: fields[0], parentID: fields[1], point: unescape(fields[4]), shows: shows, isSlave: strings.Contains(head, " master:")}, nil
-}
-
-func unescape(field string) string {
-	return octalEscape.ReplaceAllStringFunc(field, func(escape string) string {
-		text, _ := strconv.Unquote(`"` + escape + `"`)
-		return text
-	})
 }
 
 func rebase(p, from, to string) string { return path.Join(to, strings.TrimPrefix(p, from)) }

@@ -1,161 +1,147 @@
 package kernel
 
-// This file parses the text of a mountinfo file.
+// This file reads one mountinfo file, and has moby's package mountinfo parse it.
 
 import (
-	"bytes"
+	"bufio"
 	"cmp"
 	"errors"
+	"io"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
-	"sync"
+
+	"github.com/moby/sys/mountinfo"
 
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// errUnparsableLine does not quote the offending line, because mount options may hold passwords.
+// errUnparsableLine replaces moby's errors. Those quote the line, whose source may hold a password.
 var errUnparsableLine = errors.New("the mount table has a line that cannot be parsed")
 
-// A parser reads and parses one mountinfo file. The first five fields are optional settings.
+// A parser holds the settings for one read of a mountinfo file. All are optional.
 type parser struct {
 	// dir is the directory in /proc of the thread whose file is read, or "" for the calling thread.
 	dir string
-	// enough, if not nil, is asked between chunks whether the mounts parsed so far will do.
+	// enough is asked after each mount whether the mounts so far will do.
 	enough func([]mounttree.Mount) bool
-	// expectedLines is an estimate of the number of lines, used to preallocate mounts.
+	// expectedLines is an estimate of the number of lines, used to preallocate the mounts.
 	expectedLines int
-	// stopAtID, if not 0, makes the parser stop after the mount with that mountinfo ID.
-	stopAtID uint64
-	// overlays, if not nil, receives the filesystem options of each overlayfs mount by mountinfo ID.
+	// overlays receives the filesystem options of each overlayfs mount by mountinfo ID.
 	overlays map[uint64]string
-
-	mounts []mounttree.Mount // the mounts parsed so far
-	done   bool              // set once stopAtID or an unparsable line has been reached
-	err    error             // errUnparsableLine, or nil
 }
 
-// A mountinfo file is read in chunks whose size in bytes doubles from minChunk up to maxChunk.
-const (
-	minChunk = 2 << 10
-	maxChunk = 64 << 10
-)
-
-// parse reads the mountinfo file that is open as fd, and returns its mounts in order.
-//
-// The kernel takes three times as long to produce the text as parse takes to parse it. So once the
-// table has turned out to be long, a second goroutine parses each chunk while the next is read.
-func (p *parser) parse(t *worker.Task, fd sys.FD) ([]mounttree.Mount, error) {
-	var parsing sync.WaitGroup
-	var buffer []byte
-	var atEnd bool
-	p.mounts = make([]mounttree.Mount, 0, p.expectedLines)
-	for size := minChunk; !atEnd; size = min(2*size, maxChunk) {
-		var err error
-		buffer, atEnd, err = readMore(t, fd, buffer, size)
-		parsing.Wait()
-		if err != nil || p.done || !atEnd && p.enough != nil && p.enough(p.mounts) {
-			return p.mounts, cmp.Or(p.err, err)
+// parse returns the mounts in the text of a mountinfo file, in order.
+func (p parser) parse(text io.Reader) ([]mounttree.Mount, error) {
+	mounts := make([]mounttree.Mount, 0, p.expectedLines)
+	lines := &shortLines{text: bufio.NewReaderSize(text, 2*os.Getpagesize()), held: map[string]string{}}
+	_, err := mountinfo.GetMountsFromReader(lines, func(info *mountinfo.Info) (skip, stop bool) {
+		m := mounttree.Mount{
+			ID:       uint64(info.ID),
+			ParentID: uint64(info.Parent),
+			Major:    uint32(info.Major),
+			Minor:    uint32(info.Minor),
+			Path:     lines.restore(info.Mountpoint),
+			FSType:   lines.restore(info.FSType),
+			Source:   lines.restore(info.Source),
 		}
-		// Parse only complete lines, and keep the rest in buffer. One line can span many chunks,
-		// because the options of an overlayfs mount can fill megabytes.
-		end := bytes.LastIndexByte(buffer, '\n') + 1
-		if atEnd {
-			end = len(buffer)
+		m.SetFSRoot(lines.restore(info.Root))
+		m.SetPropagation(info.Optional)
+		if m.FSType == "overlay" && p.overlays != nil {
+			p.overlays[m.ID] = lines.restore(info.VFSOptions)
 		}
-		chunk := string(buffer[:end])
-		buffer = append(buffer[:0], buffer[end:]...)
-		if size == maxChunk && !atEnd {
-			parsing.Add(1)
-			go func() {
-				defer parsing.Done()
-				p.parseChunk(chunk)
-			}()
-			continue
-		}
-		p.parseChunk(chunk)
-		if p.done {
-			break
-		}
-	}
-	return p.mounts, p.err
-}
-
-// readMore appends at least size bytes from fd to buffer, or fewer if it reaches the end of the
-// file, which atEnd reports.
-//
-// readMore reads one page at a time, and stops as soon as the task is abandoned. Reading the whole
-// table can take over a minute, because the kernel's time grows with the square of the number of
-// mounts that are stacked on one mount point.
-func readMore(t *worker.Task, fd sys.FD, buffer []byte, size int) (_ []byte, atEnd bool, err error) {
-	wanted := len(buffer) + size
-	for len(buffer) < wanted && !atEnd && err == nil {
-		buffer = slices.Grow(buffer, os.Getpagesize())
-		page := buffer[len(buffer):][:os.Getpagesize()]
-		var n int
-		n, err = sys.Read(fd, page)
-		buffer = buffer[:len(buffer)+n]
-		atEnd = n == 0
-		t.NoteProgress()
-		err = cmp.Or(err, t.Ctx.Err())
-	}
-	return buffer, atEnd, err
-}
-
-// parseChunk parses the complete lines in chunk and appends their mounts to p.mounts. It sets p.done
-// if the rest of the file need not be read.
-func (p *parser) parseChunk(chunk string) {
-	for line := range strings.Lines(chunk) {
-		m, options, ok := parseLine(line)
-		if !ok {
-			p.done = true
-			p.err = errUnparsableLine
-			return
-		}
-		if len(p.mounts) == cap(p.mounts) {
+		if len(mounts) == cap(mounts) {
 			// Double the capacity. append grows a large slice by only about a quarter, and so would
 			// copy a large table about five times over.
-			p.mounts = slices.Grow(p.mounts, len(p.mounts))
+			mounts = slices.Grow(mounts, len(mounts))
 		}
-		p.mounts = append(p.mounts, m)
-		if m.FSType == "overlay" && p.overlays != nil {
-			p.overlays[m.ID] = options
-		}
-		if p.stopAtID != 0 && m.ID == p.stopAtID {
-			p.done = true
-			return
-		}
+		mounts = append(mounts, m)
+		stop = p.enough != nil && p.enough(mounts)
+		return !stop, stop // moby need keep no entry, but v0.6 does not stop at one that it skips.
+	})
+	if err != nil && !errors.Is(err, lines.err) {
+		err = errUnparsableLine
 	}
+	return mounts, err
 }
 
-// parseLine parses one line of mountinfo. options is the last field, the filesystem's options, and
-// ok is false if the line is malformed. proc_pid_mountinfo(5) describes the format:
+// shortLines passes a mountinfo file on to moby, with a placeholder for each field that moby might fail on.
+// Before v0.8 it gives up on the whole table for a line of 64 KiB, or for a backslash that a filesystem has
+// not escaped. proc_pid_mountinfo(5) describes the lines:
 //
 //	36 25 8:1 /dir /mount/point rw,noatime shared:1 master:2 - ext4 /dev/sda1 rw,discard
-func parseLine(line string) (m mounttree.Mount, options string, ok bool) {
-	var mount [6]string
-	var filesystem [2]string
-	head, tail, _ := strings.Cut(line, " - ")
-	propagation, hasMount := cutFields(head, mount[:])
-	options, hasFilesystem := cutFields(tail, filesystem[:])
-	if !hasMount || !hasFilesystem {
-		return m, "", false
-	}
-	m, err := mounttree.FromFields(mount[:], filesystem[:])
-	return m, strings.TrimSuffix(options, "\n"), err == nil && m.SetPropagation(propagation)
+//
+// The last field is always kept back: an overlay's options can fill megabytes, and others hold passwords.
+type shortLines struct {
+	text *bufio.Reader
+	held map[string]string // the text that each placeholder stands for
+	rest string            // what moby has yet to read of the current line
+	err  error             // the error that has ended the text
 }
 
-// cutFields fills fields with the first space-separated fields of text, and returns the rest of
-// text. ok is false if text has too few fields. Unlike strings.Split, cutFields does not allocate.
-func cutFields(text string, fields []string) (rest string, ok bool) {
-	ok = true
-	for i := range fields {
-		if !ok {
-			return "", false
+func (s *shortLines) Read(buffer []byte) (int, error) {
+	if s.rest == "" {
+		var line string
+		if line, s.err = s.text.ReadString('\n'); s.err != nil && (s.err != io.EOF || line == "") {
+			return 0, s.err
 		}
-		fields[i], text, ok = strings.Cut(text, " ")
+		s.rest = s.shorten(strings.TrimSuffix(line, "\n"))
 	}
-	return text, true
+	n := copy(buffer, s.rest)
+	s.rest = s.rest[n:]
+	return n, nil
+}
+
+// shorten returns the line that moby is to read in place of line.
+func (s *shortLines) shorten(line string) string {
+	_, filesystem, _ := strings.Cut(line, " - ")
+	fstype, afterType, _ := strings.Cut(filesystem, " ")
+	_, options, _ := strings.Cut(afterType, " ")
+	line = strings.TrimSuffix(line, options)
+	if mayFail(line) {
+		fields := strings.Split(line, " ")
+		for i, field := range fields {
+			if mayFail(field) {
+				fields[i] = s.hold(mounttree.Unescape(field))
+			}
+		}
+		line = strings.Join(fields, " ")
+	}
+	if fstype == "overlay" {
+		line += s.hold(options)
+	}
+	return line + "\n"
+}
+
+// mayFail reports whether moby might fail on a part of a line. Only four fields can be long.
+func mayFail(text string) bool { return len(text) > 8<<10 || strings.Contains(text, `\`) }
+
+// hold returns a placeholder for text. It starts with a NUL byte, which no field contains.
+func (s *shortLines) hold(text string) string {
+	placeholder := "\x00" + strconv.Itoa(len(s.held))
+	s.held[placeholder] = text
+	return placeholder
+}
+
+// restore returns the text that a field stands for.
+func (s *shortLines) restore(field string) string { return cmp.Or(s.held[field], field) }
+
+// A taskReader reads a file in /proc, and stops as soon as its task is abandoned. The kernel gives a page
+// for each read. Reading a whole table can take over a minute, because the kernel's time grows with the
+// square of the number of mounts that are stacked on one mount point.
+type taskReader struct {
+	task *worker.Task
+	fd   sys.FD
+}
+
+func (r taskReader) Read(buffer []byte) (int, error) {
+	n, err := sys.Read(r.fd, buffer)
+	r.task.NoteProgress()
+	if err = cmp.Or(err, r.task.Ctx.Err()); err != nil || n == 0 {
+		return 0, cmp.Or(err, io.EOF)
+	}
+	return n, nil
 }

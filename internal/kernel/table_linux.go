@@ -24,7 +24,7 @@ func Table(t *worker.Task, roots map[string]bool) ([]mounttree.Mount, error) {
 	return readTable(t, roots, parser{})
 }
 
-// readTable is Table with the settings in p. Each read of the file starts from a fresh copy of p.
+// readTable is Table with the settings in p.
 func readTable(t *worker.Task, roots map[string]bool, p parser) ([]mounttree.Mount, error) {
 	read := func() ([]mounttree.Mount, bool, error) { return readTableOnce(t, p) }
 	if sys.KernelAtLeast(5, 8) {
@@ -76,7 +76,7 @@ func readTableOnce(t *worker.Task, p parser) (mounts []mounttree.Mount, changed 
 		return nil, false, err
 	}
 	defer fd.Close()
-	if mounts, err = p.parse(t, fd); err != nil {
+	if mounts, err = p.parse(taskReader{t, fd}); err != nil {
 		return nil, false, err
 	}
 	changed = (sys.Watch{FD: fd}).Changed()
@@ -120,9 +120,9 @@ func FSType(t *worker.Task, fd sys.FD) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	mounts, _, err := readTableOnce(t, parser{stopAtID: id})
-	if last := len(mounts) - 1; err == nil && last >= 0 && mounts[last].ID == id {
-		return mounts[last].FSType, nil
+	endsWithIt := func(mounts []mounttree.Mount) bool { return len(mounts) > 0 && mounts[len(mounts)-1].ID == id }
+	if mounts, _, _ := readTableOnce(t, parser{enough: endsWithIt}); endsWithIt(mounts) {
+		return mounts[len(mounts)-1].FSType, nil
 	}
 	if err := t.Ctx.Err(); err != nil {
 		return "", err

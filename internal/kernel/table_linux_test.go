@@ -3,8 +3,15 @@ package kernel
 import (
 	"context"
 	"errors"
+	"fmt"
+	"io"
+	"maps"
 	"slices"
+	"strings"
 	"testing"
+	"testing/iotest"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/worker"
@@ -58,20 +65,57 @@ func TestTableReadStopsWithItsContext(t *testing.T) {
 	}
 }
 
-func TestParseLine(t *testing.T) {
-	for line, want := range map[string]mounttree.Mount{
-		"36 25 8:1 /a\\040b /c\\012 rw shared:1 master:2 - ext4 /dev/x\\134 rw\n": {
+func TestOddLinesAreParsed(t *testing.T) {
+	long := strings.Repeat("x ", 40_000)
+	escaped := strings.ReplaceAll(long, " ", `\040`)
+	for name, c := range map[string]struct {
+		line string
+		want mounttree.Mount
+	}{
+		"escapes": {`36 25 8:1 /a\040b /c\012 rw shared:1 master:2 - ext4 /dev/x\134 rw`, mounttree.Mount{
 			ID: 36, ParentID: 25, Major: 8, Minor: 1, FSRoot: "/a b", Path: "/c\n", PeerGroup: 1, Master: 2, FSType: "ext4", Source: `/dev/x\`,
-		},
-		"1 1 0:2 / /- rw - tmpfs  rw,name=a - b\n": {ID: 1, ParentID: 1, Minor: 2, FSRoot: "/", Path: "/-", FSType: "tmpfs"},
+		}},
+		"no source":         {"1 0 0:0 / /- rw - tmpfs  rw,name=a - b", mounttree.Mount{ID: 1, FSRoot: "/", Path: "/-", FSType: "tmpfs"}},
+		"a dash as source":  {"1 0 0:0 / / rw - tmpfs - rw", mounttree.Mount{ID: 1, FSRoot: "/", Path: "/", FSType: "tmpfs", Source: "-"}},
+		"odd bytes":         {"1 0 0:0 /\xff /\r rw - afs a\\b\r rw\r", mounttree.Mount{ID: 1, FSRoot: "/\xff", Path: "/\r", FSType: "afs", Source: "a\\b\r"}},
+		"an NFS bind":       {"1 0 0:0 / / rw - nfs [::1]:/a rw", mounttree.Mount{ID: 1, FSRoot: "/a", Path: "/", FSType: "nfs", Source: "[::1]:/a"}},
+		"long options":      {"1 0 0:0 / / rw - cifs s " + long, mounttree.Mount{ID: 1, FSRoot: "/", Path: "/", FSType: "cifs", Source: "s"}},
+		"a long plain path": {"1 0 0:0 / /" + strings.Repeat("x", 70_000) + " rw - t s rw", mounttree.Mount{ID: 1, FSRoot: "/", Path: "/" + strings.Repeat("x", 70_000), FSType: "t", Source: "s"}},
+		"long names": {fmt.Sprintf("1 0 0:0 /r%s /p%[1]s rw - t%[1]s s%[1]s rw", escaped), mounttree.Mount{
+			ID: 1, FSRoot: "/r" + long, Path: "/p" + long, FSType: "t" + long, Source: "s" + long,
+		}},
 	} {
-		if got, _, ok := parseLine(line); !ok || got != want {
-			t.Errorf("%q gave %+v, %v", line, got, ok)
+		got, err := parser{}.parse(strings.NewReader(c.line + "\n" + c.line))
+		if err != nil || !slices.Equal(got, []mounttree.Mount{c.want, c.want}) {
+			t.Errorf("%s gave %.200v, %v", name, fmt.Sprint(got), err)
 		}
 	}
-	for _, line := range []string{"\n", "1 1 0:2 / / rw tmpfs x rw", "1 1 0:2 / - tmpfs x rw", "1 x 0:2 / / rw - tmpfs x rw", "1 1 0:2 / / rw shared:x - tmpfs x rw"} {
-		if got, _, ok := parseLine(line); ok {
-			t.Errorf("%q gave %+v", line, got)
+}
+
+func TestOverlayOptionsAreKeptAsTheyAre(t *testing.T) {
+	options := `rw,lowerdir=/a\040b\134:` + strings.Repeat("/layer:", 200_000) + "/last\r"
+	p := parser{overlays: map[uint64]string{}}
+	_, err := p.parse(strings.NewReader("1 0 0:1 / / rw - overlay overlay " + options + "\n2 1 0:2 / /a rw - cifs s rw,pass=x\n"))
+	if err != nil || !maps.Equal(p.overlays, map[uint64]string{1: options}) {
+		t.Errorf("got the options of %d mounts, %v", len(p.overlays), err)
+	}
+}
+
+func TestParseErrorQuotesNothing(t *testing.T) {
+	for _, line := range []string{"", "1 1 0:2 / / rw tmpfs hunter2 rw", "1 1 0:2 / - tmpfs hunter2 rw", "1 1 2 / / rw - tmpfs hunter2 rw", "1 1 0:2 / / rw - tmpfs"} {
+		if _, err := (parser{}).parse(strings.NewReader(line + "\n")); err != errUnparsableLine {
+			t.Errorf("%q gave %v", line, err)
 		}
+	}
+}
+
+func TestParseReadsNoFurtherThanNeeded(t *testing.T) {
+	const lines = "1 0 0:1 / / rw - tmpfs s rw\n2 1 0:2 / /a rw - tmpfs s rw\n3 1 0:3 / /cut"
+	failing := func() io.Reader { return io.MultiReader(strings.NewReader(lines), iotest.ErrReader(unix.EINVAL)) }
+	if got, err := (parser{enough: func(soFar []mounttree.Mount) bool { return len(soFar) == 2 }}).parse(failing()); len(got) != 2 || err != nil {
+		t.Errorf("an early stop gave %v, %v", got, err)
+	}
+	if _, err := (parser{}).parse(failing()); err != unix.EINVAL {
+		t.Errorf("a failed read gave %v", err)
 	}
 }

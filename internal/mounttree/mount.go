@@ -1,7 +1,6 @@
 package mounttree
 
 import (
-	"fmt"
 	"path"
 	"strconv"
 	"strings"
@@ -17,34 +16,6 @@ type Mount struct {
 	FSRoot            string
 	PeerGroup, Master uint64
 	UniqueID          uint64
-}
-
-// FromFields decodes a line of /proc/pid/mountinfo (see proc(5)) that has been split into fields.
-// head must have at least the first five fields, up to the mount point. tail must have at least the
-// two fields after " - ", which are the filesystem type and the source. The optional fields are left
-// to SetPropagation.
-func FromFields(head, tail []string) (m Mount, err error) {
-	number := func(what, digits string, bits int) uint64 {
-		value, parseErr := strconv.ParseUint(digits, 10, bits)
-		if parseErr != nil && err == nil {
-			err = fmt.Errorf("the %s is not a number from 0 to %d", what, uint64(1)<<bits-1)
-		}
-		return value
-	}
-	major, minor, _ := strings.Cut(head[2], ":")
-	m = Mount{
-		// IDs are limited to 63 bits, so that the fake mounter can give higher IDs to the mounts
-		// that it adds to a parsed table.
-		ID:       number("mount ID", head[0], 63),
-		ParentID: number("parent ID", head[1], 63),
-		Major:    uint32(number("major device number", major, 32)),
-		Minor:    uint32(number("minor device number", minor, 32)),
-		Path:     Unescape(head[4]),
-		FSType:   Unescape(tail[0]),
-		Source:   Unescape(tail[1]),
-	}
-	m.setFSRoot(Unescape(head[3]))
-	return m, err
 }
 
 // SetPropagation fills in PeerGroup and Master from mountinfo's optional fields, such as
@@ -70,12 +41,12 @@ func (m *Mount) SetPropagation(fields string) bool {
 	return true
 }
 
-// setFSRoot fills in FSRoot from mountinfo's root field. FSType and Source must be set already.
+// SetFSRoot fills in FSRoot from mountinfo's root field. FSType and Source must be set already.
 //
 // NFS writes "/" in that field even for a bind of a subdirectory, and appends the subdirectory to
 // the source instead. So for NFS, FSRoot is the path on the server: the source "server:/export/a"
 // gives "/export/a". Otherwise the twins under such a bind would not be found.
-func (m *Mount) setFSRoot(field string) {
+func (m *Mount) SetFSRoot(field string) {
 	m.FSRoot = field
 	if field != "/" || m.FSType != "nfs" && m.FSType != "nfs4" {
 		return

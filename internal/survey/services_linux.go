@@ -14,7 +14,7 @@ import (
 )
 
 // longTable is the number of mounts from which a look at a service's processes costs less than the table.
-const longTable = 128
+const longTable = 256
 
 // enoughOf returns the test by which the read of v's table may stop early. The test is made once.
 func (r *removal) enoughOf(v *view) func([]mounttree.Mount) bool {

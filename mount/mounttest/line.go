@@ -3,8 +3,10 @@ package mounttest
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"unicode"
 
@@ -25,8 +27,9 @@ var (
 	errFields = errors.New(`want six or more fields, " - " and three more; was it cut or wrapped?`)
 )
 
-// parseLine parses one line of mountinfo. It checks much more than the library does when it reads
-// mountinfo from the kernel, because a pasted line may be damaged. A line looks like this:
+// parseLine parses one line of mountinfo. The library leaves that to moby's package mountinfo, whose
+// parser exists only on Linux, and takes a number that it cannot read for 0. The fake has to work
+// everywhere, and a pasted line may be damaged. A line looks like this:
 //
 //	90 25 0:61 / /mnt rw shared:9 - nfs4 server:/export rw,vers=4.2
 //
@@ -45,7 +48,7 @@ func parseLine(line string) (m mounttree.Mount, err error) {
 	if !found || len(head) < 6 || len(tail) < 3 {
 		return m, errFields
 	}
-	m, err = mounttree.FromFields(head, tail)
+	m, err = fromFields(head, tail)
 	err = cmp.Or(err, checkNames(head[3], head[4], tail[0], tail[1]), checkFieldPositions(head, tail))
 	switch {
 	case err != nil:
@@ -55,6 +58,30 @@ func parseLine(line string) (m mounttree.Mount, err error) {
 		// The limit leaves room for the IDs of the peer groups that the fake creates later.
 		err = errors.New("a peer group is not a number that the kernel gives")
 	}
+	return m, err
+}
+
+// fromFields decodes the fields before and after " - ", other than the optional ones.
+func fromFields(head, tail []string) (m mounttree.Mount, err error) {
+	number := func(what, digits string, bits int) uint64 {
+		value, parseErr := strconv.ParseUint(digits, 10, bits)
+		if parseErr != nil && err == nil {
+			err = fmt.Errorf("the %s is not a number from 0 to %d", what, uint64(1)<<bits-1)
+		}
+		return value
+	}
+	major, minor, _ := strings.Cut(head[2], ":")
+	m = mounttree.Mount{
+		// IDs are limited to 63 bits, so that the fake can give higher IDs to the mounts that it adds.
+		ID:       number("mount ID", head[0], 63),
+		ParentID: number("parent ID", head[1], 63),
+		Major:    uint32(number("major device number", major, 32)),
+		Minor:    uint32(number("minor device number", minor, 32)),
+		Path:     mounttree.Unescape(head[4]),
+		FSType:   mounttree.Unescape(tail[0]),
+		Source:   mounttree.Unescape(tail[1]),
+	}
+	m.SetFSRoot(mounttree.Unescape(head[3]))
 	return m, err
 }
 
