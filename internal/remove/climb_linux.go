@@ -28,20 +28,18 @@ const (
 // A shortcut is an ancestor of the current directory that the walker keeps open, in order to open the
 // directories below that ancestor by a short relative path.
 type shortcut struct {
-	fd      sys.FD // an O_PATH descriptor of the ancestor
+	fd      sys.FD // an O_PATH descriptor of the ancestor, if the walker has a shortcut
 	pathLen int    // walker.path[:pathLen] is the ancestor's path
+	failed  bool   // opening a shortcut has failed, as it does without openat2, so do not try again
 }
 
 // reopenParent reopens the parent of the current directory, and reports whether that succeeded. It
 // fails if the directory that it opens is not the one that the walker came down through, as happens
 // when the current directory has been moved elsewhere.
 func (w *walker) reopenParent() bool {
-	parent := w.current.parent
-	fd, err := w.openParent()
-	if err != nil {
-		return false
-	}
-	if id, err := sys.FileAt(fd, ""); err != nil || id != parent.id {
+	parent := w.dir.parent
+	fd, id, err := reopen(w.openParent())
+	if err != nil || id != parent.id {
 		fd.Close()
 		return false
 	}
@@ -54,44 +52,18 @@ func (w *walker) reopenParent() bool {
 	return true
 }
 
-// openParent opens the parent of the current directory for reading, from a shortcut if the tree is
-// very deep and otherwise through "..". The caller must check that the result is the expected directory.
+// openParent returns an O_PATH descriptor of the current directory's parent, from a shortcut if the tree
+// is very deep and otherwise through "..". The caller must check that it is the expected directory.
 func (w *walker) openParent() (sys.FD, error) {
-	parentPathLen := len(w.path) - len(w.current.name) - 1
-	isDeep := parentPathLen-w.basePathLen > deepPathBytes
-	if isDeep && w.ensureShortcut(parentPathLen) {
-		relative := string(w.path[w.shortcut.pathLen+1 : parentPathLen])
-		if pathFD, err := sys.OpenPathBelow(w.shortcut.fd, relative); err == nil {
-			defer pathFD.Close()
-			return sys.ReopenDir(pathFD)
+	end, s := w.dir.parent.pathLen, &w.shortcut
+	if end-w.base.pathLen > deepPathBytes && !s.failed {
+		if !s.fd.IsOpen() || s.pathLen >= end || end-s.pathLen > 2*shortcutBytes {
+			s.pathLen = bytes.LastIndexByte(w.path[:end-shortcutBytes], '/')
+			s.failed = s.fd.Replace(sys.OpenPathBelow(w.base.fd, string(w.path[w.base.pathLen+1:s.pathLen]))) != nil
+		}
+		if fd, err := sys.OpenPathBelow(s.fd, string(w.path[s.pathLen+1:end])); err == nil {
+			return fd, nil
 		}
 	}
-	return w.task.Namespace.OpenDirInMount(w.current.fd, "..")
-}
-
-// ensureShortcut makes w.shortcut an ancestor that is a little above the directory
-// w.path[:targetPathLen], and reports whether it succeeded. It always fails on kernels without openat2.
-func (w *walker) ensureShortcut(targetPathLen int) bool {
-	if s := w.shortcut; s != nil && s.pathLen < targetPathLen && targetPathLen-s.pathLen <= 2*shortcutBytes {
-		return true
-	}
-	w.closeShortcut()
-	if w.shortcutFailed {
-		return false
-	}
-	pathLen := bytes.LastIndexByte(w.path[:targetPathLen-shortcutBytes], '/')
-	fd, err := sys.OpenPathBelow(w.baseFD, string(w.path[w.basePathLen+1:pathLen]))
-	if err != nil {
-		w.shortcutFailed = true
-		return false
-	}
-	w.shortcut = &shortcut{fd: fd, pathLen: pathLen}
-	return true
-}
-
-func (w *walker) closeShortcut() {
-	if w.shortcut != nil {
-		w.shortcut.fd.Close()
-		w.shortcut = nil
-	}
+	return w.task.Namespace.OpenPathInMount(w.dir.fd, "..")
 }

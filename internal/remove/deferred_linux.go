@@ -34,19 +34,18 @@ var (
 		"in a user namespace, a mount that came from outside is locked: remove it from outside")
 )
 
-// A detacher removes the deferred mount points of one root.
+// A detacher is a removal of the deferred mount points of one root.
 type detacher struct {
-	task *worker.Task
-	root rootpath.Root
+	*removal
 	// table is the caller's mount table, and newestID its kernel.Listing.NewestID.
 	table    *mounttree.Table
 	newestID uint64
 }
 
-// runOnDeferred removes the deferred mount points from inside one copy of the mount namespace. Each has
-// its own removal in removals, for its failures.
-func (r *removal) runOnDeferred(t *worker.Task, points []mounttree.DeferredMountPoint, removals map[string]*removal) error {
-	d := &detacher{task: t, root: r.request.Root}
+// runOnDeferred removes the deferred mount points from inside one copy of the mount namespace.
+func (r *removal) runOnDeferred(t *worker.Task, points []mounttree.DeferredMountPoint) error {
+	r.task = t
+	d := &detacher{removal: r}
 	if err := d.refreshTable(); err != nil {
 		return err
 	}
@@ -59,9 +58,9 @@ func (r *removal) runOnDeferred(t *worker.Task, points []mounttree.DeferredMount
 	}
 	return t.Namespace.InSlaveCopy(t.Ctx, func() error {
 		// The root's mount may be among those to be detached in the copy, so open it first.
-		base, _ := mounttree.Split(d.root.Path)
-		if r.request.EmptyMountedRoot {
-			base = d.root.Path
+		base, _ := mounttree.Split(d.Root.Path)
+		if r.EmptyMountedRoot {
+			base = d.Root.Path
 		}
 		baseFD, err := sys.OpenPathDir(base)
 		if err != nil {
@@ -72,16 +71,17 @@ func (r *removal) runOnDeferred(t *worker.Task, points []mounttree.DeferredMount
 			return err
 		}
 		for _, point := range points {
-			parentID, err := d.checkFromOutside(r.pool, point)
+			parentID, err := d.checkFromOutside(point)
 			if err == nil {
-				err = removals[point.Path].removeInCopy(t, baseFD, base, point.Path, parentID)
+				err = r.removeInCopy(baseFD, base, point.Path, parentID)
 			}
 			if t.Ctx.Err() != nil {
 				return t.Ctx.Err()
 			}
 			if unlessMissing(err) != nil { // ENOENT means that the mounts, or the parent directory, have gone.
-				removals[point.Path].addFailure(point.Path, err)
+				r.addFailure(point.Path, err)
 			}
+			r.endRound(true)
 		}
 		return nil
 	})
@@ -92,7 +92,7 @@ func (d *detacher) refreshTable() error {
 	if d.table != nil && d.task.Namespace.HasNoMountAfter(d.newestID) {
 		return nil
 	}
-	listing, err := kernel.List(d.task, kernel.Scope{Roots: []*mounttree.Root{{Path: d.root.Path}}, Depth: kernel.WholeTable})
+	listing, err := kernel.List(d.task, kernel.Scope{Roots: []*mounttree.Root{{Path: d.Root.Path}}, Depth: kernel.WholeTable})
 	if err == nil {
 		d.table = mounttree.NewTable(listing.All)
 		d.newestID = listing.NewestID
@@ -102,10 +102,10 @@ func (d *detacher) refreshTable() error {
 
 // checkFromOutside checks a deferred mount point just before its removal, and returns what identifyParent
 // does. It is called in the copy of the namespace, and so hands the checks to a worker in the caller's.
-func (d *detacher) checkFromOutside(pool *worker.Pool, point mounttree.DeferredMountPoint) (parentID sys.FileID, err error) {
+func (d *detacher) checkFromOutside(point mounttree.DeferredMountPoint) (parentID sys.FileID, err error) {
 	d.task.RunOnCaller(func() {}) // This waits for the event handlers, which can take any time.
 	result := make(chan error)
-	pool.Go(func(err error) {
+	d.pool.Go(func(err error) {
 		if err == nil {
 			err = d.refreshTable()
 		}
@@ -129,12 +129,12 @@ func (d *detacher) checkFromOutside(pool *worker.Pool, point mounttree.DeferredM
 
 // removeInCopy removes the deferred mount point at path. baseFD is the directory base, at or above the
 // mount point's parent, in the copy of the namespace. parentID is what identifyParent returned.
-func (r *removal) removeInCopy(t *worker.Task, baseFD sys.FD, base, path string, parentID sys.FileID) error {
+func (r *removal) removeInCopy(baseFD sys.FD, base, path string, parentID sys.FileID) error {
 	parentPath, name := mounttree.Split(path)
 	parentFD, err := sys.Dup(baseFD)
 	for element := range strings.SplitSeq(parentPath[len(base):], "/") {
 		if err == nil && element != "" {
-			err = parentFD.Replace(t.Namespace.OpenPathInMount(parentFD, element))
+			err = parentFD.Replace(r.task.Namespace.OpenPathInMount(parentFD, element))
 		}
 	}
 	if err != nil {
@@ -146,16 +146,15 @@ func (r *removal) removeInCopy(t *worker.Task, baseFD sys.FD, base, path string,
 	if id, err := sys.FileAt(parentFD, ""); err != nil || id != parentID {
 		return cmp.Or(err, rootpath.ErrReplaced)
 	}
-	return r.repeatRounds(t, func(current *round) error {
-		pathFD, err := t.Namespace.OpenPathInMount(parentFD, name)
+	return r.repeatRounds(func() error {
+		pathFD, err := r.task.Namespace.OpenPathInMount(parentFD, name)
 		if err == unix.EXDEV { // The entry is still a mount point: detachInCopy could not unmount it.
 			return errLocked
 		} else if err != nil {
 			return unlessMissing(err)
 		}
 		defer pathFD.Close()
-		current.inNamespaceCopy = true
-		return current.walkFrom(path, parentFD, pathFD)
+		return r.walkFrom(path, parentFD, pathFD)
 	})
 }
 
@@ -169,10 +168,10 @@ func (d *detacher) identifyParent(path string) (sys.FileID, error) {
 	}
 	defer parentFD.Close()
 	mountID, err := d.task.Namespace.MountID(parentFD)
-	if err == nil && mountID != d.root.MountID {
+	if err == nil && mountID != d.Root.MountID {
 		err = rootpath.ErrReplaced
 	}
-	if err := cmp.Or(err, d.root.CheckUnchanged(d.task)); err != nil {
+	if err := cmp.Or(err, d.Root.CheckUnchanged(d.task)); err != nil {
 		return sys.FileID{}, err
 	}
 	return sys.FileAt(parentFD, "")

@@ -8,7 +8,7 @@
 // The package makes destructive system calls, all through package sys. It calls unlinkat. With
 // Request.Unlock it also changes modes, inode flags and the read-only flag of btrfs subvolumes.
 // RunOnDeferred also unmounts, but only inside a temporary copy of the mount namespace. The other
-// project packages that it calls are rootpath, kernel, mounttree, worker, diagnose and fault.
+// project packages that it calls are rootpath, kernel, mounttree, worker, survey, diagnose and fault.
 //
 // Read remove.go first, and then follow the calls down to unlinkat:
 //
@@ -20,5 +20,5 @@
 // The other files serve the walk. climb_linux.go reopens the parents of deep directories,
 // helpers_linux.go runs walkers in parallel, unlock_linux.go implements Request.Unlock, and
 // deferred_linux.go implements RunOnDeferred. refusals.go has the errors for unsuitable roots and
-// for mount points.
+// for mount points, and explain_linux.go the causes of a failed unlink or rmdir.
 package remove

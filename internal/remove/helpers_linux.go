@@ -18,28 +18,22 @@ const maxHelpers = 7
 // removal waits for a slot: a walker that finds none free does the work itself.
 var helperSlots = make(chan struct{}, 16)
 
-// maybeStartHelper starts a helper in the current directory, if subdirectories are queued there and a
-// slot is free. A dry run uses no helpers, because its events must come in depth-first order.
+// maybeStartHelper starts a helper in the current directory if a slot is free. A dry run uses no helpers,
+// because its events must come in depth-first order. Nor does the removal of a deferred mount point,
+// because helpers run in the caller's mount namespace and not in its copy.
 func (w *walker) maybeStartHelper() {
-	dir := w.current
-	dir.mu.Lock()
-	queued := len(dir.subdirs)
-	dir.mu.Unlock()
-	if queued == 0 || w.request.DryRun || w.round.inNamespaceCopy {
+	if w.DryRun || w.isDeferred || !w.acquireHelperSlot() {
 		return
 	}
-	if !w.round.acquireHelperSlot() {
+	// The helper needs a descriptor of its own, because this walker closes its own when it goes deeper.
+	base := *w.dir
+	var err error
+	if base.fd, err = sys.Dup(base.fd); err != nil {
+		w.releaseHelperSlot()
 		return
 	}
-	// The helper needs a descriptor of its own, because this walker closes dir.fd when it goes deeper.
-	fd, err := sys.Dup(dir.fd)
-	if err != nil {
-		w.round.releaseHelperSlot()
-		return
-	}
-	helper := w.round.newWalker(dir, fd, slices.Clone(w.path))
-	dir.helpers.Add(1)
-	w.removal.pool.Go(helper.runAsHelper)
+	base.helpers.Add(1)
+	w.pool.Go(w.newWalker(base, slices.Clone(w.path)).runAsHelper)
 }
 
 // runAsHelper removes the queued subdirectories of the helper's base directory until none is left.
@@ -49,20 +43,20 @@ func (w *walker) maybeStartHelper() {
 // succeed on the caller's mount points and detach their mounts.
 func (w *walker) runAsHelper(namespaceErr error) {
 	defer w.base.helpers.Done()
-	defer w.round.releaseHelperSlot()
-	defer w.baseFD.Close()
+	defer w.releaseHelperSlot()
+	defer w.base.fd.Close()
 	for namespaceErr == nil && !w.stopped() {
-		name, ok := w.base.takeSubdir()
-		if !ok {
+		name, _ := w.base.takeSubdir()
+		if name == "" {
 			return
 		}
 		w.removeTree(name)
 	}
 }
 
-// acquireHelperSlot reserves room for one more helper, both in this round and in the process, and
+// acquireHelperSlot reserves room for one more helper, both in this removal and in the process, and
 // reports whether there was room. It never blocks.
-func (r *round) acquireHelperSlot() bool {
+func (r *removal) acquireHelperSlot() bool {
 	if r.helperCount.Add(1) <= maxHelpers {
 		select {
 		case helperSlots <- struct{}{}:
@@ -74,7 +68,7 @@ func (r *round) acquireHelperSlot() bool {
 	return false
 }
 
-func (r *round) releaseHelperSlot() {
+func (r *removal) releaseHelperSlot() {
 	<-helperSlots
 	r.helperCount.Add(-1)
 }

@@ -33,7 +33,7 @@ var dotDots = strings.Repeat("../", maxCheckedDepth)
 // stopped reports whether the walker must make no more changes: its directory may have been moved out,
 // the removal needs Request.InUseElsewhere, or the context has ended.
 func (w *walker) stopped() bool {
-	return w.movedOut || w.removal.needsScan.Load() || w.task.Ctx.Err() != nil
+	return w.movedOut || w.needsScan.Load() || w.task.Ctx.Err() != nil
 }
 
 // mayChange reports whether the walker may make one more change to the tree. It must be called, and
@@ -56,7 +56,7 @@ func (w *walker) mayChange() bool {
 func (w *walker) stopAsMovedOut() {
 	w.movedOut = true
 	w.base.stays.Store(true)
-	w.round.treeChanged.Store(true)
+	w.treeChanged.Store(true)
 }
 
 // isStillInTree reports whether the current directory still appears to be inside the tree. It checks
@@ -66,31 +66,21 @@ func (w *walker) isStillInTree() bool {
 	if w.isAboveTop() {
 		return true
 	}
-	top := &w.round.top
-	if id, err := sys.FileAt(top.parentFD, top.name); err != nil || id != top.id {
+	if id, err := sys.FileAt(w.top.parentFD, w.top.name); err != nil || id != w.top.id {
 		return false
-	}
-	ancestor := w.current
-	depth := 0
-	for !ancestor.isTop() && depth < maxCheckedDepth {
-		ancestor = ancestor.parent
-		depth++
 	}
 	// Below maxCheckedDepth the ".." check is skipped, because it is too slow on a bind mount (see
 	// climb_linux.go). There only reopenParent notices a move, when the walker climbs back up.
-	tooDeep := !ancestor.isTop()
-	if depth == 0 || tooDeep {
+	depth := w.dir.depth - 1
+	if depth == 0 || depth > maxCheckedDepth {
 		return true
 	}
-	id, err := sys.FileAt(w.currentFD(), dotDots[:len("../")*depth-1])
+	id, err := sys.FileAt(w.dir.fd, dotDots[:len("../")*depth-1])
 	if err == unix.EACCES {
 		// Some directory on the way up lacks search permission. If the current directory lacks it, the
 		// walker can safely go on, because the kernel refuses to remove entries from it too.
-		_, err = sys.FileAt(w.currentFD(), ".")
+		_, err = sys.FileAt(w.dir.fd, ".")
 		return err == unix.EACCES
 	}
-	return err == nil && id == ancestor.id
+	return err == nil && id == w.top.id
 }
-
-// isTop reports whether d is the round's top entry. d must be the top entry or a directory below it.
-func (d *directory) isTop() bool { return d.parent.parent == nil }

@@ -10,6 +10,7 @@ import (
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/rootpath"
+	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
 )
 
@@ -62,21 +63,37 @@ type Event struct {
 	Unlocked bool
 }
 
-// A removal is the state of one call of Run or RunOnDeferred. The walkers use it from worker
+// A removal is the state of one call of Run, List or RunOnDeferred. The walkers use it from worker
 // goroutines, and a walker that is blocked in a system call may still use it after Run has returned.
 type removal struct {
-	request Request
-	pool    *worker.Pool
-	// isDeferred is set by RunOnDeferred, where every failure leaves a mount point mounted.
+	Request
+	pool *worker.Pool
+	task *worker.Task
+	// isDeferred is set by RunOnDeferred. Every failure then leaves a mount point mounted, and the walk
+	// runs in a temporary copy of the mount namespace.
 	isDeferred bool
+	top        topEntry
 
 	// needsScan stops all walkers, so that the caller can scan /proc for users of other namespaces'
 	// mounts. A walker sets it at an entry that may be a mount point in another namespace, unless
-	// request.InUseElsewhere already has the result of such a scan.
-	needsScan atomic.Bool
+	// InUseElsewhere already has the result of such a scan.
+	needsScan   atomic.Bool
+	removedAny  atomic.Bool  // a walker has removed an entry in this round
+	treeChanged atomic.Bool  // a walker has found an entry added, replaced, moved or gone in this round
+	helperCount atomic.Int32 // the number of helper walkers that are running
 
 	mu       sync.Mutex
-	failures fault.List // the failures of the current round only, guarded by mu
+	ofRound  fault.List // the failures of the current round, guarded by mu
+	failures fault.List // those of the last round on each top entry, guarded by mu
+}
+
+// A topEntry is the entry at which a round starts: the root, or a deferred mount point.
+type topEntry struct {
+	parentFD sys.FD // an O_PATH descriptor of the directory that contains the entry
+	name     string // the entry's name in that directory
+	pathFD   sys.FD // an O_PATH descriptor of the entry itself
+	id       sys.FileID
+	stays    bool // whether the entry is only to be emptied
 }
 
 // Run removes request.Root and adds whatever goes wrong to failures.
@@ -85,7 +102,7 @@ type removal struct {
 // caller must then fill in that map and call Run again. If Run returns false and has added no
 // failure, then a final walk of the tree found nothing left to remove.
 func Run(ctx context.Context, pool *worker.Pool, request Request, failures *fault.List) (needsScan bool) {
-	r := &removal{request: request, pool: pool}
+	r := &removal{Request: request, pool: pool}
 	work := worker.Work{Name: "remove " + request.Root.Path, ViaMountID: request.Root.ViaMountID}
 	err := pool.RunExclusive(ctx, work, r.run)
 	if err == nil && r.needsScan.Load() {
@@ -99,12 +116,12 @@ func Run(ctx context.Context, pool *worker.Pool, request Request, failures *faul
 func List(ctx context.Context, pool *worker.Pool, root rootpath.Root, visit func(path string)) error {
 	request := Request{Root: root, Keep: new(rootpath.Marks), DryRun: true, KeepDir: root.Mounted}
 	request.OnEvent = func(e Event) { visit(e.Path) }
-	r := &removal{request: request, pool: pool}
+	r := &removal{Request: request, pool: pool}
 	err := pool.RunExclusive(ctx, worker.Work{Name: "search " + root.Path, ViaMountID: root.ViaMountID}, r.run)
 	// What stops this walk at an entry stops a removal too, unless it is a passing shortage.
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	failed := r.failures.Err("", func(_, _ string, cause error) error { return cause })
+	var failures fault.List
+	r.report("", nil, &failures)
+	failed := failures.Err("", func(_, _ string, cause error) error { return cause })
 	if err == nil && fault.IsAny(failed, syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.EIO) {
 		return failed
 	}
@@ -126,18 +143,12 @@ func RunOnDeferred(
 	request.InUseElsewhere = map[string]error{} // The caller has already checked for mounts that are in use.
 	// The work covers the innermost directory that contains all the mount points.
 	dir := points[0].Path
-	removals := map[string]*removal{}
 	for _, point := range points {
-		removals[point.Path] = &removal{request: request, pool: pool, isDeferred: true}
 		dir = mounttree.CommonDir(dir, point.Path)
 	}
-	whole := &removal{request: request, pool: pool, isDeferred: true}
+	r := &removal{Request: request, pool: pool, isDeferred: true}
 	work := worker.Work{Name: "remove", Mount: mounttree.Mount{Path: dir}}
-	err := pool.RunExclusive(ctx, work, func(t *worker.Task) error { return whole.runOnDeferred(t, points, removals) })
-	for _, point := range points {
-		removals[point.Path].report(point.Path, nil, failures)
-	}
-	whole.report(dir, err, failures)
+	r.report(dir, pool.RunExclusive(ctx, work, func(t *worker.Task) error { return r.runOnDeferred(t, points) }), failures)
 }
 
 // report adds the failures of the last round to the caller's list. If the removal as a whole ended
@@ -146,9 +157,21 @@ func (r *removal) report(path string, err error, failures *fault.List) {
 	if err != nil {
 		r.addFailure(path, err)
 	}
+	r.endRound(true)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	failures.Merge(&r.failures)
+}
+
+// endRound forgets the round's failures, unless the round was the last on its top entry. The next round
+// finds again those that still apply.
+func (r *removal) endRound(isLast bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if isLast {
+		r.failures.Merge(&r.ofRound)
+	}
+	r.ofRound = fault.List{}
 }
 
 // addFailure records that path could not be removed. Failures with a common cause are grouped, so
@@ -163,11 +186,11 @@ func (r *removal) addFailure(path string, cause error) {
 	case fault.Errno(cause) == 0, fault.IsAny(cause, syscall.ENOTEMPTY, rootpath.ErrReplaced, fault.ErrMountBoundary):
 		// These failures are not grouped, because the user needs the path of each mount point and of
 		// each file that the removal refused to delete.
-		r.failures.Add("remove", path, cause)
+		r.ofRound.Add("remove", path, cause)
 	case errors.Is(cause, syscall.EROFS):
 		// Here path names the read-only filesystem or btrfs snapshot, and each of those gets one error.
-		r.failures.AddGrouped("remove", path, path, cause)
+		r.ofRound.AddGrouped("remove", path, path, cause)
 	default:
-		r.failures.AddGrouped("remove", "", path, cause)
+		r.ofRound.AddGrouped("remove", "", path, cause)
 	}
 }

@@ -11,6 +11,6 @@ import (
 
 func (*removal) run(*worker.Task) error { return errors.ErrUnsupported }
 
-func (*removal) runOnDeferred(*worker.Task, []mounttree.DeferredMountPoint, map[string]*removal) error {
+func (*removal) runOnDeferred(*worker.Task, []mounttree.DeferredMountPoint) error {
 	return errors.ErrUnsupported
 }

@@ -21,7 +21,7 @@ func (w *walker) withUnlock(name string, step func() error) error {
 	// directory that contains the entry, and a read-only subvolume around both.
 	const maxLocks = 5
 	err := step()
-	if !w.request.Unlock || w.request.DryRun {
+	if !w.Unlock || w.DryRun {
 		return err
 	}
 	for range maxLocks {
@@ -44,10 +44,10 @@ func (w *walker) clearOneLock(name string, err error) bool {
 	}
 	// Try the current directory before the entry, but never change the directory that contains the top
 	// entry, because that directory is outside the tree.
-	if !w.isAboveTop() && w.unlockInode(w.currentFD(), string(w.path)) {
+	if !w.isAboveTop() && w.unlockInode(w.dir.fd, string(w.path)) {
 		return true
 	}
-	pathFD, err := w.openEntryPath(name)
+	pathFD, err := w.openPath(name)
 	if err != nil {
 		return false
 	}
@@ -55,49 +55,28 @@ func (w *walker) clearOneLock(name string, err error) bool {
 	return w.unlockInode(pathFD, w.pathOf(name))
 }
 
-// openEntryPath returns a new O_PATH descriptor of the entry name in the current directory. It fails
-// with EXDEV on a mount point below the top entry, so that nothing on another mount is unlocked.
-func (w *walker) openEntryPath(name string) (sys.FD, error) {
-	if w.isAboveTop() {
-		return sys.Dup(w.round.top.pathFD)
-	}
-	return w.task.Namespace.OpenPathInMount(w.currentFD(), name)
-}
-
 // unlockInode clears the immutable and append-only flags of fd. If that changes nothing and fd is a
 // directory, it gives the owner full access instead. It reports whether it changed anything.
 func (w *walker) unlockInode(fd sys.FD, path string) bool {
 	changed := w.task.Namespace.ClearLockFlags(fd) || w.task.Namespace.GrantOwnerAccess(fd)
 	if changed {
-		w.noteUnlocked(path)
+		w.emit(Event{path, true})
 	}
 	return changed
 }
 
-func (w *walker) noteUnlocked(path string) {
-	if w.request.OnEvent != nil {
-		w.round.emit(Event{Path: path, Unlocked: true})
-	}
-}
-
-// A snapshot is a btrfs subvolume in the tree that was read-only when the walk entered it. The
-// read-only flag prevents removals at any depth, but is cleared on the subvolume's top directory.
-type snapshot struct {
-	dir  *directory // the subvolume's top directory
-	path string     // the path of dir
-}
-
 // recordSnapshot records which read-only btrfs subvolume, if any, contains the directory that the
 // walker has just entered. A subvolume that begins outside the tree being deleted is never recorded,
-// and is therefore never made writable.
+// and is therefore never made writable. The read-only flag prevents removals at any depth, but is
+// cleared on the subvolume's top directory.
 func (w *walker) recordSnapshot() {
-	dir := w.current
+	dir := w.dir
 	switch {
-	case w.request.Root.FSType != "btrfs":
+	case w.Root.FSType != "btrfs":
 	case dir.id.Inode != sys.SubvolumeInode: // An ordinary directory is in its parent's subvolume.
 		dir.snapshot = dir.parent.snapshot
 	case sys.IsReadOnlySubvolume(dir.fd):
-		dir.snapshot = &snapshot{dir: dir, path: string(w.path)}
+		dir.snapshot = dir
 	}
 }
 
@@ -105,25 +84,23 @@ func (w *walker) recordSnapshot() {
 // reports whether it changed anything. It reaches the subvolume's top directory through "..", because
 // the walker may have closed that directory.
 func (w *walker) unlockSnapshot() bool {
-	subvolume := w.current.snapshot
+	subvolume := w.dir.snapshot
 	if subvolume == nil {
 		return false
 	}
-	fd, err := sys.Dup(w.currentFD())
-	for dir := w.current; dir != subvolume.dir && err == nil; dir = dir.parent {
-		err = fd.Replace(w.task.Namespace.OpenDirInMount(fd, ".."))
+	fd, err := sys.Dup(w.dir.fd)
+	for up := w.dir.depth - subvolume.depth; up > 0 && err == nil; up-- {
+		err = fd.Replace(w.task.Namespace.OpenPathInMount(fd, ".."))
 	}
-	if err != nil {
-		return false
-	}
+	fd, id, err := reopen(fd, err)
 	defer fd.Close()
 	// If a directory has been moved meanwhile, ".." may have led to a subvolume outside the tree.
-	if id, err := sys.FileAt(fd, ""); err != nil || id != subvolume.dir.id {
+	if err != nil || id != subvolume.id {
 		return false
 	}
 	changed := sys.MakeSubvolumeWritable(fd)
 	if changed {
-		w.noteUnlocked(subvolume.path)
+		w.emit(Event{string(w.path[:subvolume.pathLen]), true})
 	}
 	return changed
 }

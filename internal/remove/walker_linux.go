@@ -1,16 +1,13 @@
 package remove
 
 import (
-	"strings"
 	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/sys"
-	"github.com/teardown/teardown/internal/worker"
 )
 
 const (
@@ -23,19 +20,26 @@ const (
 )
 
 // A directory is a directory that a walker has entered and not yet left. The parent links form the
-// walker's stack. A helper's stack continues into the stack of the walker that started the helper.
+// walker's stack. Only that walker changes the directory's own fields, so they need no lock.
 type directory struct {
-	parent       *directory // nil only for the directory that contains the round's top entry
-	name         string     // the directory's name in parent
+	parent  *directory // the walker never goes above its base
+	pathLen int        // walker.path[:pathLen] is the directory's path
+	// depth is 1 for the top entry, and 0 for the directory that contains the top entry. That directory
+	// is outside the tree being removed, and the walker touches no other entry in it.
+	depth        int
 	id           sys.FileID // the device and inode number that the directory had when it was entered
 	containsKept bool       // paths below this directory may be marked
-	snapshot     *snapshot  // the read-only btrfs subvolume that the directory is in, or nil
+	snapshot     *directory // the top of the read-only btrfs subvolume that the directory is in, or nil
 
-	// Only the walker that entered the directory uses these three fields, so they need no lock.
-	fd           sys.FD // open for reading, or closed
+	fd           sys.FD // open for reading, unless the walker is far below
 	resumeOffset int64  // where to continue reading entries after the directory is reopened
 	fullyRead    bool   // there are no more entries to read in this round
 
+	*work
+}
+
+// work is the part of a directory that its walker shares with the helpers that it starts there.
+type work struct {
 	mu      sync.Mutex
 	subdirs []string // the queue of possible subdirectories that are still to be removed, guarded by mu
 
@@ -46,128 +50,82 @@ type directory struct {
 	stays atomic.Bool
 }
 
-// takeSubdir takes the next name from the queue of subdirectories. ok is false if the queue is empty.
-func (d *directory) takeSubdir() (name string, ok bool) {
+// setSubdirs replaces the queue of subdirectories.
+func (d *work) setSubdirs(names []string) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	ok = len(d.subdirs) > 0
-	if ok {
-		name = d.subdirs[0]
-		d.subdirs = d.subdirs[1:]
+	d.subdirs = names
+}
+
+// takeSubdir takes the next name from the queue of subdirectories, or returns "" if the queue is empty.
+// more reports whether other names are left.
+func (d *work) takeSubdir() (name string, more bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if len(d.subdirs) > 0 {
+		name, d.subdirs = d.subdirs[0], d.subdirs[1:]
 	}
 	if len(d.subdirs) == 0 {
 		d.subdirs = nil // Let the garbage collector free the queue's array.
 	}
-	return name, ok
+	return name, d.subdirs != nil
 }
 
 // A walker removes entries of one directory, called its base, together with everything below those
 // entries. It works depth first and without recursion. Only one goroutine uses each walker.
+//
+// In the methods of a walker, name is an entry of the current directory.
 type walker struct {
-	// These four fields are the same for all walkers of a round.
-	request *Request
-	task    *worker.Task
-	removal *removal
-	round   *round
+	*removal
+	base   *directory // its descriptor stays open
+	dir    *directory // the current directory: base, or a directory below base
+	path   []byte     // the path of dir, without a trailing slash
+	buffer []byte     // the buffer for getdents, allocated on first use
 
-	base        *directory
-	baseFD      sys.FD // this walker's descriptor of base
-	basePathLen int    // path[:basePathLen] is the path of base
-
-	current *directory // the directory that the walker is in: base, or a directory below base
-	path    []byte     // the path of current, without a trailing slash
-	buffer  []byte     // the buffer for getdents, allocated on first use
-
-	shortcut       *shortcut // an open ancestor for climbing out of a very deep tree, or nil
-	shortcutFailed bool      // opening a shortcut has failed, so the walker does not try again
+	shortcut shortcut // for climbing out of a very deep tree
 
 	changesUntilCheck int  // how many more changes mayChange allows before it calls isStillInTree
-	movedOut          bool // current may have been moved out of the tree, so the walker has stopped
+	movedOut          bool // dir may have been moved out of the tree, so the walker has stopped
 }
 
-// newTopWalker returns the first walker of a round. Its base is the directory that contains the top
-// entry.
-func (r *round) newTopWalker() *walker {
-	base := &directory{containsKept: true}
-	path, _ := mounttree.Split(r.top.path)
-	return r.newWalker(base, r.top.parentFD, []byte(strings.TrimSuffix(path, "/")))
+func (r *removal) newWalker(base directory, path []byte) *walker {
+	return &walker{removal: r, base: &base, dir: &base, path: path}
 }
 
-func (r *round) newWalker(base *directory, baseFD sys.FD, path []byte) *walker {
-	return &walker{
-		request:     r.request,
-		task:        r.task,
-		removal:     r.removal,
-		round:       r,
-		base:        base,
-		baseFD:      baseFD,
-		basePathLen: len(path),
-		current:     base,
-		path:        path,
-	}
-}
-
-// currentFD returns this walker's descriptor of the current directory.
-func (w *walker) currentFD() sys.FD {
-	if w.current == w.base {
-		return w.baseFD
-	}
-	return w.current.fd
-}
-
-// isAboveTop reports whether the current directory is the one that contains the round's top entry.
-// That directory is outside the tree being removed, and the walker touches no other entry in it.
-func (w *walker) isAboveTop() bool { return w.current.parent == nil }
+// isAboveTop reports whether the current directory is the one that contains the top entry.
+func (w *walker) isAboveTop() bool { return w.dir.depth == 0 }
 
 // pathOf returns the path of the entry name in the current directory.
 func (w *walker) pathOf(name string) string { return string(w.path) + "/" + name }
 
-// keepReason returns why the entry name in the current directory must stay, or 0 if it may be removed.
+// markOf returns why the entry name in the current directory must stay, or 0 if it may be removed.
 //
 // The entry is looked up in two ways. The lookup by the directory's device and inode number works
 // through whichever path the directory was reached. The lookup by path also finds a kept entry that
 // was created after the kept paths were resolved.
-func (w *walker) keepReason(name string) rootpath.Mark {
-	reason := w.request.Keep.OnEntry(w.current.id, name)
-	if w.current.containsKept {
-		reason |= w.request.Keep.OnPath(w.pathOf(name))
+func (w *walker) markOf(name string) rootpath.Mark {
+	reason := w.Keep.OnEntry(w.dir.id, name)
+	if w.dir.containsKept {
+		reason |= w.Keep.OnPath(w.pathOf(name))
 	}
 	return reason
 }
 
 // removeTree removes the entry name of the base directory, with all its contents if it is a directory.
+//
+// This is the main loop of the walk. In each directory it alternates between reading a batch of entries
+// and removing the subdirectories of that batch, and leaves the directory when no entries remain.
 func (w *walker) removeTree(name string) {
 	w.removeOrEnter(name)
-	w.walkUntilBase()
-}
-
-// removeContents removes everything in the directory name, but leaves that directory in place. pathFD
-// is an O_PATH descriptor of the directory.
-func (w *walker) removeContents(name string, pathFD sys.FD) {
-	var fd sys.FD
-	err := w.withUnlock(name, func() (err error) {
-		fd, err = sys.ReopenDir(pathFD)
-		return err
-	})
-	if err != nil {
-		w.handleFailure(name, err)
-	} else if w.descend(name, fd) {
-		w.current.stays.Store(true)
-		w.walkUntilBase()
-	}
-}
-
-// walkUntilBase is the main loop of the walk. In each directory it alternates between reading a batch
-// of entries and removing the subdirectories of that batch, and leaves the directory when no entries
-// remain. It returns when the walker is back in its base directory.
-func (w *walker) walkUntilBase() {
-	for w.current != w.base {
+	for w.dir != w.base {
 		if w.stopped() {
 			w.abandon()
-		} else if name, ok := w.current.takeSubdir(); ok {
-			w.maybeStartHelper()
+		} else if name, more := w.dir.takeSubdir(); name != "" {
+			if more {
+				w.maybeStartHelper()
+			}
 			w.removeOrEnter(name)
-		} else if !w.current.fullyRead {
+		} else if !w.dir.fullyRead {
 			w.processBatch()
 		} else {
 			w.leave()
@@ -176,70 +134,90 @@ func (w *walker) walkUntilBase() {
 }
 
 // removeOrEnter removes the entry name if it is a file or an empty directory. If it is any other
-// directory, removeOrEnter makes it the current directory, for walkUntilBase to empty.
+// directory, removeOrEnter makes it the current directory, for removeTree to empty.
 func (w *walker) removeOrEnter(name string) {
-	removable := w.keepReason(name) == 0
-	// Check before entering, so that a directory which stays for another namespace keeps its contents.
-	if removable && w.skipIfInUseElsewhere(name, true) {
-		return
+	mark := w.markOf(name)
+	onlyEmptied := w.isAboveTop() && w.top.stays
+	if mark == 0 && !onlyEmptied {
+		// Check before entering, so that a directory which stays for another namespace keeps its contents.
+		if w.skipIfInUseElsewhere(name, true) {
+			return
+		}
+		// Try rmdir first, which saves opening and reading an empty directory, and fails on a mount point.
+		// But if some directories are kept by inode number, this one could be the empty source of a kept
+		// bind mount, and only a descriptor tells its number.
+		if !w.DryRun && !w.Keep.HasFiles() && w.delete(name, true) == nil {
+			return
+		}
 	}
-	// Try rmdir first, unless some directories are kept by inode number. This directory could then be
-	// the empty source of a kept bind mount, and only descend compares inode numbers.
-	if removable && !w.request.Keep.HasFiles() && w.tryRmdir(name) {
-		return
+	dir := &directory{
+		parent: w.dir, pathLen: len(w.path) + 1 + len(name), depth: w.dir.depth + 1,
+		containsKept: mark&rootpath.OnKeptPath != 0, work: new(work),
 	}
-	// This open is what keeps the walk out of other mounts. It fails with EXDEV if name is a mount
-	// point, even for a bind mount from the same disk, and with ENOTDIR if name is a symlink.
-	var fd sys.FD
+	dir.stays.Store(onlyEmptied)
 	err := w.withUnlock(name, func() (err error) {
-		fd, err = w.task.Namespace.OpenDirInMount(w.currentFD(), name)
+		dir.fd, dir.id, err = reopen(w.openPath(name))
 		return err
 	})
-	switch err {
-	case nil:
-		w.descend(name, fd)
-	case unix.ENOTDIR:
+	switch {
+	case err == unix.ENOTDIR && onlyEmptied:
+		w.fail(name, err)
+	case err == unix.ENOTDIR:
 		w.removeFile(name)
+	case err != nil:
+		w.settle(name, err)
+	case w.Keep.OnFile(dir.id) != 0 && !w.isAboveTop():
+		// Do not enter a kept directory that appears here under another name, because it was renamed or is
+		// the source of a kept bind mount. The top entry is exempt: a root that is to be emptied can be
+		// marked by inode to protect it from the removal of other roots.
+		dir.fd.Close()
+		w.dir.stays.Store(true)
 	default:
-		w.handleFailure(name, err)
+		w.enter(name, dir)
 	}
 }
 
-// descend makes the subdirectory name, which is open as fd, the current directory, and reports whether
-// it did. It takes ownership of fd in either case.
-func (w *walker) descend(name string, fd sys.FD) bool {
-	id, err := sys.FileAt(fd, "")
+// openPath returns a new O_PATH descriptor of the entry name. This is what keeps the walk out of other
+// mounts: it fails with EXDEV if name is a mount point, even for a bind mount from the same disk. Only
+// the top entry may be a mount point, and that has been opened and checked already.
+func (w *walker) openPath(name string) (sys.FD, error) {
+	if w.isAboveTop() {
+		return sys.Dup(w.top.pathFD)
+	}
+	return w.task.Namespace.OpenPathInMount(w.dir.fd, name)
+}
+
+// reopen takes the two results of a call that opens a directory with O_PATH. It closes that descriptor,
+// and returns one for reading the directory's entries, and the directory's device and inode number. It
+// fails with ENOTDIR for a symlink or any other non-directory.
+//
+// Opening for reading in one step is not enough, because with O_DIRECTORY older kernels trigger an
+// automount before RESOLVE_NO_XDEV refuses to enter it.
+func reopen(fd sys.FD, err error) (_ sys.FD, id sys.FileID, _ error) {
+	if err == nil {
+		err = fd.Replace(sys.ReopenDir(fd))
+	}
+	if err == nil {
+		id, err = sys.FileAt(fd, "")
+	}
 	if err != nil {
 		fd.Close()
-		w.handleFailure(name, err)
-		return false
 	}
-	// Do not enter a kept directory that appears here under another name, because it was renamed or is
-	// the source of a kept bind mount. The top entry is exempt: a root that is to be emptied can be
-	// marked by inode to protect it from the removal of other roots.
-	if w.request.Keep.OnFile(id) != 0 && !w.isAboveTop() {
-		fd.Close()
-		w.current.stays.Store(true)
-		return false
-	}
-	containsKept := w.keepReason(name)&rootpath.OnKeptPath != 0
-	w.current = &directory{parent: w.current, name: name, id: id, fd: fd, containsKept: containsKept}
+	return fd, id, err
+}
+
+// enter makes dir, the subdirectory name, the current directory.
+func (w *walker) enter(name string, dir *directory) {
+	w.dir = dir
 	w.path = append(append(w.path, '/'), name...)
 	w.changesUntilCheck = 0
 	w.recordSnapshot()
-	w.closeDistantAncestor()
-	return true
-}
-
-// closeDistantAncestor closes the directory that is openLevels levels above the current directory. The
-// base directory always stays open.
-func (w *walker) closeDistantAncestor() {
-	ancestor := w.current
-	for level := 0; level < openLevels && ancestor != w.base; level++ {
-		ancestor = ancestor.parent
+	// Close the directory that is openLevels levels above.
+	for level := 0; level < openLevels && dir != w.base; level++ {
+		dir = dir.parent
 	}
-	if ancestor != w.base && ancestor.fd.IsOpen() {
-		ancestor.fd.Close()
+	if dir != w.base {
+		dir.fd.Close()
 	}
 }
 
@@ -250,19 +228,19 @@ func (w *walker) processBatch() {
 	if w.buffer == nil {
 		w.buffer = make([]byte, batchBytes)
 	}
-	dir := w.current
+	dir := w.dir
 	batch, err := sys.ReadBatch(dir.fd, w.buffer)
 	w.task.NoteProgress()
 	dir.fullyRead = len(batch) == 0
 	if err != nil && err != unix.ENOENT { // ENOENT means that the directory has already been removed.
 		dir.stays.Store(true)
-		w.removal.addFailure(string(w.path), err)
+		w.addFailure(string(w.path), err)
 	}
 	var subdirs []string
 	for entry := range batch.Entries() {
 		dir.resumeOffset = entry.Next
 		switch {
-		case w.keepReason(entry.Name)&(rootpath.KeptWhole|rootpath.NotEntered) != 0:
+		case w.markOf(entry.Name)&(rootpath.KeptWhole|rootpath.NotEntered) != 0:
 			// This case must come before IsDot. A kept path can mark the entry "." of a directory
 			// that may be emptied but must itself stay.
 			dir.stays.Store(true)
@@ -273,50 +251,44 @@ func (w *walker) processBatch() {
 			w.removeFile(entry.Name)
 		}
 	}
-	dir.mu.Lock()
-	defer dir.mu.Unlock()
-	dir.subdirs = subdirs
+	dir.setSubdirs(subdirs)
 }
 
 // leave waits for the helpers in the current directory, moves up to the parent, and removes the
 // directory that it has left, unless that directory is marked as staying.
 func (w *walker) leave() {
-	left := w.current
+	left := w.dir
 	left.helpers.Wait()
-	parentIsClosed := left.parent != w.base && !left.parent.fd.IsOpen()
-	if parentIsClosed && !w.reopenParent() {
+	if !left.parent.fd.IsOpen() && !w.reopenParent() {
 		w.stopAsMovedOut()
 		return
 	}
-	w.pop()
 	// Close the directory only after the rmdir. The kernel then frees the inode during the close, and
 	// not during the rmdir, which holds the lock on the parent that other walkers need.
 	defer left.fd.Close()
-	if left.stays.Load() {
-		w.current.stays.Store(true)
+	name := string(w.path[left.parent.pathLen+1:])
+	if w.pop(); left.stays.Load() {
+		w.dir.stays.Store(true)
 	} else {
-		w.removeEmptiedDir(left.name)
+		w.settle(name, w.removeEntry(name, true))
 	}
 }
 
 // pop makes the parent the current directory. The caller must close the directory that pop leaves.
 func (w *walker) pop() {
-	w.path = w.path[:len(w.path)-len(w.current.name)-1]
-	w.current = w.current.parent
-	if w.shortcut != nil && len(w.path) <= w.shortcut.pathLen {
-		w.closeShortcut()
+	w.dir = w.dir.parent
+	w.path = w.path[:w.dir.pathLen]
+	if len(w.path) <= w.shortcut.pathLen {
+		w.shortcut.fd.Close()
 	}
 }
 
 // abandon moves up to the parent without removing anything more. A walker that has stopped calls it
 // for each level, in order to close its descriptors.
 func (w *walker) abandon() {
-	// Empty the queue first, so that the helpers in this directory run out of work.
-	for ok := true; ok; {
-		_, ok = w.current.takeSubdir()
-	}
-	w.current.helpers.Wait()
-	w.current.fd.Close()
+	w.dir.setSubdirs(nil) // The helpers in this directory then run out of work.
+	w.dir.helpers.Wait()
+	w.dir.fd.Close()
 	w.pop()
-	w.current.stays.Store(true)
+	w.dir.stays.Store(true)
 }

@@ -161,20 +161,6 @@ func IsUnopenableMountRoot(dir FD, lookupErr error) bool {
 	return err == nil
 }
 
-// OpenDirInMount opens the directory name in dir for reading its entries. It fails with EXDEV if
-// name is on a different mount than dir, and with ENOTDIR if name is a symlink or any other
-// non-directory.
-func (ns *Namespace) OpenDirInMount(dir FD, name string) (FD, error) {
-	// Open with O_PATH first, and then reopen. A single openat2 with O_DIRECTORY is not enough,
-	// because older kernels trigger an automount before RESOLVE_NO_XDEV refuses to enter it.
-	pathFD, err := ns.OpenPathInMount(dir, name)
-	if err != nil {
-		return FD{}, err
-	}
-	defer pathFD.Close()
-	return ReopenDir(pathFD)
-}
-
 // ReopenDir opens the directory that the O_PATH descriptor pathFD refers to, for reading its entries.
 // A lookup of "." does not enter a mount that was placed on the directory after pathFD was opened.
 func ReopenDir(pathFD FD) (FD, error) { return Open(pathFD, ".", unix.O_RDONLY|unix.O_DIRECTORY) }

@@ -1,119 +1,95 @@
-package diagnose
+package remove
 
 import (
 	"cmp"
 	"fmt"
 	"os"
-	"path"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/survey"
 	"github.com/teardown/teardown/internal/sys"
-	"github.com/teardown/teardown/internal/worker"
 )
 
-// An Entry describes a file or directory that could not be removed, although its path is not a
-// mount point. The removal walk fills it in and calls Explain.
-type Entry struct {
-	Task   *worker.Task
-	Root   string // the path of the removal's root
-	FSType string // the type of the filesystem that contains the root
-	Path   string // the entry's path
-	// ParentFD is a descriptor of the entry's parent directory.
-	ParentFD sys.FD
-	// InTree reports whether the parent directory is the root or lies below the root. It is false if
-	// the entry is the root itself.
-	InTree bool
-	// OpenPath returns a new O_PATH descriptor of the entry.
-	OpenPath func() (sys.FD, error)
-	// Snapshot is the path of the read-only btrfs subvolume that contains the entry, if that subvolume
-	// is at or below the root. Otherwise it is "".
-	Snapshot string
-
-	KeepDir      bool // the root is only being emptied, not removed
-	Unlock       bool // the caller passed cleanup.Unlock
-	AfterUnmount bool // the call unmounted the tree before it began to remove
-}
-
-// Explain looks for the cause of err, the errno from removing the entry, and returns an error with
-// that cause and a hint. An errno other than those below is returned unchanged.
+// explain looks for the cause of err, the errno from removing the entry name, which is no mount point.
+// It returns an error with that cause and a hint. An errno other than those below is returned unchanged.
 //
 // place is the path that the error should name. It is the entry's path, except for EROFS, where it
 // is the root or the read-only snapshot, because every entry in there fails in the same way.
-func (e Entry) Explain(err error) (place string, cause error) {
+func (w *walker) explain(name string, err error) (place string, cause error) {
 	switch err {
 	case unix.EROFS:
-		return e.whyReadOnly()
+		return w.whyReadOnly()
 	case unix.EBUSY, unix.ETXTBSY:
-		return e.Path, e.whyBusy(err)
+		return w.pathOf(name), w.whyBusy(name, err)
 	case unix.EACCES, unix.EPERM:
 		// Removing an entry needs write and search permission on its parent directory (see unlink(2)).
 		// The parent of a root that is only being emptied does not matter.
-		if e.InTree || !e.KeepDir {
-			cause = e.denialByFlagsOrMode(e.ParentFD, "its directory", unix.W_OK|unix.X_OK, e.InTree, err)
+		if !w.isAboveTop() || !w.KeepDir {
+			cause = w.denialByFlagsOrMode(w.dir.fd, "its directory", unix.W_OK|unix.X_OK, !w.isAboveTop(), err)
 		}
 		if cause == nil {
-			cause = cmp.Or(e.denialByEntry(err), e.unexplainedDenial(err))
+			cause = cmp.Or(w.denialByEntry(name, err), w.unexplainedDenial(err))
 		}
-		return e.Path, cause
+		return w.pathOf(name), cause
 	}
-	return e.Path, err
+	return w.pathOf(name), err
 }
 
 // whyReadOnly explains EROFS, and returns the path to name in the error. It tells three causes
 // apart: a read-only filesystem, a read-only btrfs subvolume that starts above the root, and one at
 // or below the root. Unlock can make only the last of these writable.
-func (e Entry) whyReadOnly() (place string, cause error) {
+func (w *walker) whyReadOnly() (place string, cause error) {
 	const isSnapshot = "it is a read-only btrfs snapshot or subvolume"
 	// If btrfs returns EROFS although it is mounted read-write, the subvolume is read-only.
 	var fs unix.Statfs_t
-	isWritableBtrfs := e.FSType == "btrfs" && unix.Fstatfs(e.ParentFD.Int(), &fs) == nil && fs.Flags&unix.ST_RDONLY == 0
-	switch {
+	isWritableBtrfs := w.Root.FSType == "btrfs" && unix.Fstatfs(w.dir.fd.Int(), &fs) == nil && fs.Flags&unix.ST_RDONLY == 0
+	switch snapshot := w.dir.snapshot; {
 	case !isWritableBtrfs: // the whole filesystem is read-only; see below
-	case e.Snapshot == "":
-		return e.Root, fault.New(unix.EROFS, "it lies in a read-only btrfs snapshot or subvolume, whose top is above the root",
+	case snapshot == nil:
+		return w.Root.Path, fault.New(unix.EROFS, "it lies in a read-only btrfs snapshot or subvolume, whose top is above the root",
 			"make that writable with btrfs property set")
-	case e.Unlock:
-		return e.Snapshot, fault.New(unix.EROFS, isSnapshot+", and could not be made writable",
+	case w.Unlock:
+		return string(w.path[:snapshot.pathLen]), fault.New(unix.EROFS, isSnapshot+", and could not be made writable",
 			"run as its owner or as root, when no btrfs send is reading it")
 	default:
-		return e.Snapshot, fault.New(unix.EROFS, isSnapshot, "pass Unlock")
+		return string(w.path[:snapshot.pathLen]), fault.New(unix.EROFS, isSnapshot, "pass Unlock")
 	}
 	hint := "if it was mounted so, remount it read-write; if not, an error has made it so: see the kernel log (dmesg), and repair it"
-	if mounttree.IsNetwork(e.FSType) {
+	if mounttree.IsNetwork(w.Root.FSType) {
 		hint = "it has to be both mounted and served read-write"
 	}
-	return e.Root, fault.New(unix.EROFS, "the filesystem is read-only", hint)
+	return w.Root.Path, fault.New(unix.EROFS, "the filesystem is read-only", hint)
 }
 
 // whyBusy explains EBUSY or ETXTBSY from unlink or rmdir. On a local filesystem, the cause is that
 // the same directory entry is a mount point under another path, through a bind of a directory above
 // it. Package cleanup itself reports two further causes of EBUSY: a mount whose data is stored in
 // the entry, and a mount on the entry that is in use in another namespace.
-func (e Entry) whyBusy(err error) error {
+func (w *walker) whyBusy(name string, err error) error {
 	switch {
-	case strings.HasPrefix(e.FSType, "nfs") && strings.HasPrefix(path.Base(e.Path), ".nfs"):
+	case strings.HasPrefix(w.Root.FSType, "nfs") && strings.HasPrefix(name, ".nfs"):
 		// When an open file is deleted, the NFS client renames it to .nfsXXXX until it is closed. Removing
 		// such a "silly renamed" file gives EBUSY (see unlink(2)).
 		return fault.Because(err, "a deleted file is still open, and NFS keeps it under this name until it is closed",
 			"stop the process on this machine that has it open, which fuser names, and try again")
-	case mounttree.IsNetwork(e.FSType):
+	case mounttree.IsNetwork(w.Root.FSType):
 		return fault.Because(err, "it is in use on its server or by another client, or is a mount point by another path",
 			"close or unmount it there")
-	case mounttree.IsKernelInterface(e.FSType):
+	case mounttree.IsKernelInterface(w.Root.FSType):
 		return fault.Because(err, "it is an object of the kernel's that is in use, as a cgroup with processes is", "end what uses it")
 	case !sys.KernelAtLeast(3, 18):
 		// Before Linux 3.18, a mount in another namespace also prevents the removal of its mount point
 		// (see mount_namespaces(7)). RHEL 7 lifts that restriction if fs.may_detach_mounts is set.
 		return fault.Because(err, "it is a mount point by another path, or in another namespace",
 			"use Teardown for the first, and turn on fs.may_detach_mounts for the second")
-	case e.AfterUnmount:
+	case w.AfterUnmount:
 		// The call found no such mount when it unmounted the tree, so the mount is new.
-		return fault.Because(err, "it has become a mount point by another path", StopMountingHint)
+		return fault.Because(err, "it has become a mount point by another path", diagnose.StopMountingHint)
 	}
 	return fault.Because(err, "it is a mount point by another path", "use Teardown, which unmounts or names that mount")
 }
@@ -127,13 +103,13 @@ const orInUserNamespace = "; if it is a subordinate ID (/etc/subuid), as in a ro
 // name is what the error text calls fd: "it" or "its directory". access is the permission that the
 // removal needs on fd if fd is a directory, as a mask of R_OK, W_OK and X_OK. inTree says that fd is
 // at or below the root; Unlock changes nothing outside the root.
-func (e Entry) denialByFlagsOrMode(fd sys.FD, name string, access uint32, inTree bool, err error) error {
+func (w *walker) denialByFlagsOrMode(fd sys.FD, name string, access uint32, inTree bool, err error) error {
 	st, _ := sys.Stat(fd) // if Stat fails, st is zero and no case below returns an explanation
 	isDir := st.Mode&unix.S_IFMT == unix.S_IFDIR
 	isOurs := int(st.Uid) == os.Geteuid()
 	ownerPermissions := st.Mode >> 6
 	switch {
-	case e.Task.Namespace.HasLockFlags(fd):
+	case w.task.Namespace.HasLockFlags(fd):
 		reason := name + " is immutable or append-only"
 		byHand := "clear that with chattr -i -a, which needs CAP_LINUX_IMMUTABLE"
 		// The flags belong to the inode, so clearing them affects every hard link, including any
@@ -141,13 +117,13 @@ func (e Entry) denialByFlagsOrMode(fd sys.FD, name string, access uint32, inTree
 		if !isDir && st.Nlink > 1 {
 			return fault.Because(err, reason+", and has other hard links, which would be unlocked with it", byHand)
 		}
-		return fault.Because(err, reason, e.unlockOr(byHand, inTree && e.Task.Namespace.Capable(unix.CAP_LINUX_IMMUTABLE)))
+		return fault.Because(err, reason, w.unlockOr(byHand, inTree && w.task.Namespace.Capable(unix.CAP_LINUX_IMMUTABLE)))
 	case err != unix.EACCES || !isDir:
 		// The remaining causes are the permission bits of a directory, which give only EACCES.
 	case isOurs && ownerPermissions&access != access:
 		return fault.Because(err, fmt.Sprintf("%s has mode %03o", name, st.Mode&0o777),
-			e.unlockOr("change that with chmod u+rwx", inTree))
-	case !isOurs && unix.Faccessat(fd.Int(), ".", access, 0) == unix.EACCES && !e.Task.Namespace.Capable(unix.CAP_DAC_OVERRIDE):
+			w.unlockOr("change that with chmod u+rwx", inTree))
+	case !isOurs && unix.Faccessat(fd.Int(), ".", access, 0) == unix.EACCES && !w.task.Namespace.Capable(unix.CAP_DAC_OVERRIDE):
 		return fault.Because(err, fmt.Sprintf("%s belongs to user %d", name, st.Uid),
 			"run as that user, or as root with CAP_DAC_OVERRIDE"+orInUserNamespace)
 	}
@@ -156,8 +132,8 @@ func (e Entry) denialByFlagsOrMode(fd sys.FD, name string, access uint32, inTree
 
 // unlockOr returns the hint "pass Unlock" if that option would work and the caller has not passed it
 // already. Otherwise it returns byHand, the advice for fixing the problem manually.
-func (e Entry) unlockOr(byHand string, wouldWork bool) string {
-	if wouldWork && !e.Unlock {
+func (w *walker) unlockOr(byHand string, wouldWork bool) string {
+	if wouldWork && !w.Unlock {
 		return "pass Unlock"
 	}
 	return byHand
@@ -167,28 +143,28 @@ func (e Entry) unlockOr(byHand string, wouldWork bool) string {
 // for it. Otherwise it returns nil. It checks the entry's flags, mode and owner, and then three more
 // causes of EPERM: another user's entry in a sticky directory (see unlink(2)), an active swap file
 // (see may_delete in fs/namei.c), and a btrfs subvolume that rmdir cannot delete.
-func (e Entry) denialByEntry(err error) error {
-	pathFD, openErr := e.OpenPath()
+func (w *walker) denialByEntry(name string, err error) error {
+	pathFD, openErr := w.openPath(name)
 	if openErr != nil {
 		return nil
 	}
 	defer pathFD.Close()
 	// A directory has to be listed before it can be emptied, which needs read and search permission.
-	if cause := e.denialByFlagsOrMode(pathFD, "it", unix.R_OK|unix.X_OK, true, err); cause != nil || err != unix.EPERM {
+	if cause := w.denialByFlagsOrMode(pathFD, "it", unix.R_OK|unix.X_OK, true, err); cause != nil || err != unix.EPERM {
 		return cause
 	}
 	entry, _ := sys.Stat(pathFD)
-	dir, _ := sys.Stat(e.ParentFD)
+	dir, _ := sys.Stat(w.dir.fd)
 	me := os.Geteuid()
 	isSticky := dir.Mode&unix.S_ISVTX != 0
 	ownsEntryOrDir := int(entry.Uid) == me || int(dir.Uid) == me
 	switch {
-	case isSticky && !ownsEntryOrDir && !e.Task.Namespace.Capable(unix.CAP_FOWNER):
+	case isSticky && !ownsEntryOrDir && !w.task.Namespace.Capable(unix.CAP_FOWNER):
 		return fault.Because(err, fmt.Sprintf("it belongs to user %d, and its directory is sticky", entry.Uid),
 			"run as that user, or as root with CAP_FOWNER"+orInUserNamespace)
-	case survey.IsSwapFile(e.Task, e.Path):
+	case survey.IsSwapFile(w.task, w.pathOf(name)):
 		return fault.Because(err, "it is a swap file in use", "turn it off with swapoff")
-	case e.FSType == "btrfs" && entry.Ino == sys.SubvolumeInode:
+	case w.Root.FSType == "btrfs" && entry.Ino == sys.SubvolumeInode:
 		return fault.Because(err, "it is a btrfs subvolume that is the default one or is being sent, or Linux is older than 4.18",
 			"delete it with btrfs subvolume delete, which says more")
 	}
@@ -198,12 +174,12 @@ func (e Entry) denialByEntry(err error) error {
 // unexplainedDenial returns the error for an EACCES or EPERM that no flag, mode or owner accounts
 // for. It names the likely cause for the filesystem's type: a server's refusal, a kernel interface
 // such as sysfs, or else a security policy or an unmapped owner.
-func (e Entry) unexplainedDenial(err error) error {
+func (w *walker) unexplainedDenial(err error) error {
 	switch {
-	case mounttree.IsNetwork(e.FSType):
+	case mounttree.IsNetwork(w.Root.FSType):
 		return fault.Because(err, "its server refuses", "check the rights there; an NFS server may treat root as nobody (root_squash)")
-	case mounttree.IsKernelInterface(e.FSType):
-		return fault.Because(err, "it is a part of "+e.FSType+", a kernel interface", "check the path")
+	case mounttree.IsKernelInterface(w.Root.FSType):
+		return fault.Because(err, "it is a part of "+w.Root.FSType+", a kernel interface", "check the path")
 	}
 	return fault.Because(err, "no mode or flag that can be seen forbids it",
 		"look for a security module or seccomp filter that does, or an owner that this user namespace does not map")
