@@ -156,3 +156,15 @@ func TestBusyMountInASlowNetworkMountIsGivenUpOnAsRoot(t *testing.T) {
 		}
 	})
 }
+
+// Many FUSE servers answer a statfs themselves, while their storage hangs.
+func TestOuterMountThatHangsOnlyInLookupsIsTheOneDetachedAsRoot(t *testing.T) {
+	eachWay(t, func(t *testing.T, way mount.Option) {
+		outer := fusetest.Mount(t, "/backing", "/r/outer")
+		fusetest.Mount(t, "/backing-inner", "/r/outer/dir/inner")
+		defer outer.HangLookups("dir")()
+		var events h.Events
+		h.Must(t, mount.UnmountTree(t.Context(), "/r", way, mount.Detach(mount.IfBlocked), mount.StallTimeout(2*short), events.Option()))
+		events.Want(t, mount.Detached, "/r/outer", "/r/outer/dir/inner")
+	})
+}

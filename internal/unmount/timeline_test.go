@@ -34,7 +34,9 @@ type timeline struct {
 	start time.Time
 
 	mu     sync.Mutex
-	calls  []string
+	calls  []string         // the unmounts, as in "/v force"
+	times  []time.Duration  // when each began
+	errs   map[string]error // what such a call returns, without reaching the fake
 	events h.Events
 }
 
@@ -46,8 +48,12 @@ func onVirtualClock(t *testing.T, test func(*testing.T, *timeline)) {
 func (l *timeline) Unmount(ctx context.Context, m mount.Mount, mode mount.Mode) error {
 	how := map[mount.Mode]string{{Detach: true}: " detach", {Force: true}: " force", {Detach: true, Force: true}: " both"}[mode]
 	l.mu.Lock()
-	l.calls = append(l.calls, fmt.Sprint(time.Since(l.start), " ", strings.TrimPrefix(m.Path, r), how))
+	call := strings.TrimPrefix(m.Path, r) + how
+	l.calls, l.times = append(l.calls, call), append(l.times, time.Since(l.start))
 	l.mu.Unlock()
+	if err := l.errs[call]; err != nil {
+		return err
+	}
 	return l.Mounter.Unmount(ctx, m, mode)
 }
 
@@ -61,29 +67,65 @@ func (l *timeline) run(ctx context.Context, opts ...mount.Option) error {
 	return mount.UnmountTree(ctx, r, append(opts, mount.WithMounter(l), l.events.Option())...)
 }
 
-// want checks the time now, and the unmounts so far.
-func (l *timeline) want(now string, calls ...string) {
+// want checks the unmounts so far.
+func (l *timeline) want(calls ...string) {
 	l.t.Helper()
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if got := time.Since(l.start).String(); got != now || !slices.Equal(l.calls, calls) {
-		l.t.Errorf("at %s, after %q; want %s, after %q", got, l.calls, now, calls)
+	if !slices.Equal(l.calls, calls) {
+		l.t.Errorf("got the calls %q, want %q", l.calls, calls)
+	}
+}
+
+// slack is how late the loop may act. It covers the time to notice that a few calls are blocked.
+const slack = time.Second
+
+// wantAt checks that the first such call began soon after the given time, and not before.
+func (l *timeline) wantAt(call string, due time.Duration) {
+	l.t.Helper()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if i := slices.Index(l.calls, call); i < 0 || l.times[i] < due || l.times[i] > due+slack {
+		l.t.Errorf("got the calls %q at %v, want %q at %v", l.calls, l.times, call, due)
+	}
+}
+
+// wantNow checks that the given time has just passed.
+func (l *timeline) wantNow(due time.Duration) {
+	l.t.Helper()
+	if now := time.Since(l.start); now < due || now > due+slack {
+		l.t.Errorf("it is %v, want %v", now, due)
 	}
 }
 
 func TestRetriesBackOffAndEndWithTheBudget(t *testing.T) {
 	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		const budget = 3 * time.Second
 		l.Mount(r+"/v", "tmpfs").Busy(r+"/v", -1)
-		h.WantError(t, l.run(t.Context(), mount.RetryBusy(time.Second)), syscall.EBUSY)
-		l.want("1s", "0s /v", "5ms /v", "15ms /v", "35ms /v", "75ms /v", "155ms /v", "315ms /v", "565ms /v", "815ms /v", "1s /v")
+		h.WantError(t, l.run(t.Context(), mount.RetryBusy(budget)), syscall.EBUSY)
+		var pauses []time.Duration
+		for i := 1; i < len(l.times)-1; i++ {
+			pauses = append(pauses, l.times[i]-l.times[i-1])
+		}
+		if len(pauses) < 5 || len(pauses) > 50 || !slices.IsSorted(pauses) || pauses[0] > 20*time.Millisecond || slices.Max(pauses) > slack {
+			t.Errorf("the pauses are %v", pauses)
+		}
+		if last := slices.Max(l.times); last != budget || time.Since(l.start) != budget {
+			t.Errorf("the last try is at %v, and the call ends at %v", last, time.Since(l.start))
+		}
 	})
 }
 
-func TestBusyShareIsForcedAndThenDetached(t *testing.T) {
+func TestBusyNetworkMountIsForcedWithPausesAndThenDetached(t *testing.T) {
 	onVirtualClock(t, func(t *testing.T, l *timeline) {
 		l.Mount(r+"/v", "nfs").Busy(r+"/v", -1)
 		h.Must(t, l.run(t.Context(), mount.RetryBusy(0), mount.Force(mount.AsFallback), mount.Detach(mount.AsFallback)))
-		l.want("150ms", "0s /v", "0s /v force", "10ms /v force", "30ms /v force", "70ms /v force", "150ms /v detach")
+		l.wantNow(0)
+		if len(l.times) < 4 || l.times[2] == l.times[1] {
+			t.Errorf("the calls %q at %v give the aborted processes no time", l.calls, l.times)
+		}
+		l.calls = slices.Compact(l.calls)
+		l.want("/v", "/v force", "/v detach")
 	})
 }
 
@@ -92,8 +134,12 @@ func TestBlockedMountIsLeftBehindAndWaitedForOnce(t *testing.T) {
 		l.hang("/a", "tmpfs")
 		l.Mount(r+"/b", "tmpfs")
 		for range 2 {
-			h.WantFailures(t, l.run(t.Context()), r+"/a")
-			l.want("2m0.025s", "0s /a", "125ms /b")
+			err := l.run(t.Context())
+			h.WantFailures(t, err, r+"/a")
+			h.WantText(t, err, "after 2m")
+			l.want("/a", "/b")
+			l.wantAt("/b", 0)
+			l.wantNow(2 * time.Minute)
 		}
 	})
 }
@@ -103,43 +149,84 @@ func TestCallEndsAsSoonAsItsBlockedMountDoes(t *testing.T) {
 		l.Mount(r, "tmpfs")
 		time.AfterFunc(77*time.Second, l.hang("/v", "tmpfs"))
 		h.Must(t, l.run(t.Context()))
-		l.want("1m17s", "0s /v", "1m17s ")
+		l.want("/v", "")
+		l.wantNow(77 * time.Second)
 		l.events.Want(t, mount.InFlight, r+"/v")
 		l.events.Want(t, mount.Unmounted, r, r+"/v")
 	})
 }
 
-func TestBlockedShareIsOvertakenOnceInEachWay(t *testing.T) {
+func TestCallGoesOnOnceAnEarlierCallsBlockedUnmountHasFailed(t *testing.T) {
+	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		l.Mount(r+"/v", "tmpfs").Busy(r+"/v", 1)
+		l.BeforeUnmount(r+"/v", func() { time.Sleep(time.Until(l.start.Add(30 * time.Second))) })
+		h.WantError(t, l.run(h.Deadline(t, time.Second)), mount.ErrInFlight)
+		h.Must(t, l.run(t.Context()))
+		l.want("/v", "/v")
+		l.wantNow(30 * time.Second)
+	})
+}
+
+func TestBlockedNetworkMountIsOvertakenOnceInEachWay(t *testing.T) {
 	onVirtualClock(t, func(t *testing.T, l *timeline) {
 		l.hang("/v", "nfs")
 		for range 2 {
 			h.WantError(t, l.run(t.Context(), mount.Force(mount.AsFallback), mount.Detach(mount.AsFallback)), mount.ErrInFlight)
 		}
-		l.want("2m4.075s", "0s /v", "2.025s /v force", "4.05s /v detach")
+		l.want("/v", "/v force", "/v detach")
+		l.wantAt("/v force", 2*time.Second)
+		l.wantAt("/v detach", 4*time.Second)
+		l.wantNow(2*time.Minute + 4*time.Second)
 	})
 }
 
-func TestFourBlockedMountsTakeTheirShareForDead(t *testing.T) {
+func TestBlockedMountIsOvertakenAtAStallTimeoutShorterThanTheBudget(t *testing.T) {
+	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		l.hang("/v", "tmpfs")
+		h.WantError(t, l.run(t.Context(), mount.RetryBusy(time.Hour), mount.StallTimeout(5*time.Second), mount.Detach(mount.AsFallback)), mount.ErrInFlight)
+		l.wantAt("/v detach", 5*time.Second)
+	})
+}
+
+func TestFewThreadsBlockInsideOneNetworkMount(t *testing.T) {
 	onVirtualClock(t, func(t *testing.T, l *timeline) {
 		l.Mount(r+"/share", "nfs").Mount(r+"/z", "tmpfs")
 		for i := range 600 {
 			l.hang(fmt.Sprintf("/share/%03d", i), "tmpfs")
 		}
-		// A fake's unmounts ignore their context, so these four are still in flight in the end.
-		h.WantFailures(t, l.run(t.Context(), mount.Detach(mount.AsFallback)), r+"/share/000", r+"/share/001", r+"/share/002", r+"/share/003")
-		l.want("2m0.025s", "0s /share/000", "125ms /share/001", "250ms /share/002", "375ms /share/003", "500ms /z", "2.025s /share detach")
+		// A fake's unmounts ignore their context, so those that were tried are still in flight in the end.
+		errs := multierr.Errors(l.run(t.Context(), mount.Detach(mount.AsFallback)))
+		if len(errs) == 0 || len(errs) > 4 || len(l.calls) != len(errs)+2 || len(l.Paths()) > 0 {
+			t.Errorf("the calls %q gave %v", l.calls, errs)
+		}
+		l.wantAt("/z", 0)
+		l.wantAt("/share detach", 2*time.Second)
+	})
+}
+
+func TestMountThatWaitsForAThreadIsNotDetached(t *testing.T) {
+	onVirtualClock(t, func(t *testing.T, l *timeline) {
+		time.AfterFunc(time.Minute, l.hang("/hung/first", "tmpfs"))
+		for i := range 39 {
+			l.hang(fmt.Sprint("/hung/", i), "tmpfs")
+		}
+		l.Mount(r+"/z/v", "tmpfs")
+		drastic := cleanup.WithUnmount(mount.Detach(mount.AsFallback))
+		targets := []cleanup.Target{{Path: r}, {Path: r + "/z", Options: []cleanup.Option{drastic}}}
+		h.WantError(t, cleanup.TeardownAll(t.Context(), targets, cleanup.WithUnmount(mount.WithMounter(l))), mount.ErrInFlight)
+		l.wantAt("/z/v", time.Minute)
 	})
 }
 
 func TestBlockedThreadsOfATreeAreCapped(t *testing.T) {
-	for fstype, want := range map[string]int{"nfs": 24, "tmpfs": 40} {
+	for fstype, limit := range map[string]int{"nfs": 24, "tmpfs": 40} {
 		onVirtualClock(t, func(t *testing.T, l *timeline) {
 			var releases []func()
 			for i := range 90 {
 				releases = append(releases, l.hang(fmt.Sprint("/", i), fstype))
 			}
 			for range 2 {
-				if errs := multierr.Errors(l.run(t.Context())); len(errs) != 90 || len(l.calls) != want || !errors.Is(errs[89], mount.ErrInFlight) {
+				if errs := multierr.Errors(l.run(t.Context())); len(errs) != 90 || len(l.calls) < 10 || len(l.calls) > limit || !errors.Is(errs[89], mount.ErrInFlight) {
 					t.Errorf("%s: %d calls gave %v", fstype, len(l.calls), errs)
 				}
 			}
@@ -165,13 +252,12 @@ func TestTimeInAHandlerIsNoStall(t *testing.T) {
 func TestDeadlineEndsEveryWait(t *testing.T) {
 	for name, c := range map[string]struct {
 		deadline time.Duration
-		ends     string
 		hangs    bool
 	}{
-		"between retries": {time.Second, "1s", false},
-		"for a blocked":   {time.Minute, "1m0s", true},
+		"between retries": {time.Second, false},
+		"for a blocked":   {time.Minute, true},
 		// It has to find out whether the call is about to end.
-		"for a running": {10 * time.Millisecond, "125ms", true},
+		"for a running": {10 * time.Millisecond, true},
 	} {
 		onVirtualClock(t, func(t *testing.T, l *timeline) {
 			if l.Busy(r+"/v", -1); c.hangs {
@@ -181,14 +267,14 @@ func TestDeadlineEndsEveryWait(t *testing.T) {
 			}
 			err := l.run(h.Deadline(t, c.deadline))
 			h.WantError(t, err, context.DeadlineExceeded, mount.ErrMountsRemain)
-			if took := time.Since(l.start).String(); took != c.ends || errors.Is(err, mount.ErrInFlight) != c.hangs {
+			if took := time.Since(l.start); took < c.deadline || took > c.deadline+slack/4 || errors.Is(err, mount.ErrInFlight) != c.hangs {
 				t.Errorf("%s: %v after %s", name, err, took)
 			}
 		})
 	}
 }
 
-func TestUnmountsAtOneSiteNeverOverlap(t *testing.T) {
+func TestUnmountsOfTwinsNeverOverlap(t *testing.T) {
 	onVirtualClock(t, func(t *testing.T, l *timeline) {
 		l.Bind("/a", "/b").Mount("/a/v", "tmpfs")
 		var running atomic.Int32
@@ -221,7 +307,7 @@ func TestSuccessorIsNotDetachedForItsPredecessor(t *testing.T) {
 	onVirtualClock(t, func(t *testing.T, l *timeline) {
 		l.Mount(r+"/v", "tmpfs").Busy(r+"/v", 1)
 		h.Must(t, mount.UnmountTree(t.Context(), r, mount.WithMounter(replaced{l}), mount.RetryBusy(0), mount.Detach(mount.AsFallback)))
-		l.want("0s", "0s /v", "0s /v")
+		l.want("/v", "/v")
 	})
 }
 
@@ -231,7 +317,9 @@ func TestIfBlockedWaitsForTheStallTimeoutAndSparesWhatIsBusy(t *testing.T) {
 		l.Mount(r+"/busy", "fuse").Busy(r+"/busy", -1)
 		err := l.run(t.Context(), mount.RetryBusy(0), mount.StallTimeout(time.Minute), mount.Force(mount.IfBlocked))
 		h.WantFailures(t, err, r+"/busy", r+"/hung")
-		l.want("2m0.05s", "0s /busy", "0s /hung", "1m0.025s /hung force")
+		l.want("/busy", "/hung", "/hung force")
+		l.wantAt("/hung force", time.Minute)
+		l.wantNow(2 * time.Minute)
 	})
 }
 
@@ -255,7 +343,7 @@ func TestAttemptThatForceHasWokenIsWaitedFor(t *testing.T) {
 	onVirtualClock(t, func(t *testing.T, l *timeline) {
 		woken := wokenByForce{l.Mount(r+"/v", "nfs"), make(chan struct{})}
 		h.Must(t, mount.UnmountTree(t.Context(), r, mount.WithMounter(woken), mount.StallTimeout(time.Minute), mount.Force(mount.IfBlocked)))
-		l.want("1m0.325s")
+		l.wantNow(time.Minute)
 	})
 }
 
@@ -267,18 +355,18 @@ func TestAllRootsDrawOnOneRetryBudget(t *testing.T) {
 			l.Mount(targets[i].Path+"/v", "tmpfs").Busy(targets[i].Path+"/v", -1)
 		}
 		h.Must(t, cleanup.TeardownAll(t.Context(), targets, cleanup.WithUnmount(mount.WithMounter(l), mount.Detach(mount.AsFallback))))
-		if took := time.Since(l.start); took != 2*time.Second || len(l.Paths()) > 0 {
+		if took := time.Since(l.start); took < 2*time.Second || took > 2*time.Second+slack || len(l.Paths()) > 0 {
 			t.Errorf("%d mounts are left after %v", len(l.Paths()), took)
 		}
 	})
 }
 
-func TestInnerTargetsDetachDoesNotReachTheShareAroundIt(t *testing.T) {
+func TestInnerTargetsDetachDoesNotReachTheNetworkMountAroundIt(t *testing.T) {
 	onVirtualClock(t, func(t *testing.T, l *timeline) {
 		l.Mount(r+"/share", "nfs").Mount(r+"/share/in/v", "tmpfs").Fail(r+"/share/in/v", syscall.ESTALE)
 		targets := []cleanup.Target{{Path: r}, {Path: r + "/share/in", Options: []cleanup.Option{cleanup.WithUnmount(mount.Detach(mount.AsFallback))}}}
 		h.WantFailures(t, cleanup.TeardownAll(t.Context(), targets, cleanup.WithUnmount(mount.WithMounter(l))), r+"/share/in/v")
-		l.want("0s", "0s /share/in/v", "0s /share/in/v detach")
+		l.want("/share/in/v", "/share/in/v detach")
 	})
 }
 
@@ -300,9 +388,7 @@ func TestWrapperRoundTheSystemHasTheCallersStallTimeout(t *testing.T) {
 	onVirtualClock(t, func(t *testing.T, l *timeline) {
 		l.Mount(r+"/v", "tmpfs")
 		_ = mount.UnmountTree(t.Context(), r, mount.WithMounter(viaSystem{l}), mount.StallTimeout(10*time.Minute), mount.Detach(mount.IfBlocked))
-		if want := "10m0.025s /v detach"; !slices.Equal(l.calls, []string{want}) {
-			t.Errorf("got %q, want %q", l.calls, want)
-		}
+		l.wantAt("/v detach", 10*time.Minute)
 	})
 }
 

@@ -51,12 +51,12 @@ type node struct {
 }
 
 // hangSuffix names the file through which a test orders a hang. Its size counts
-// down the lookups.
+// down the lookups. If it is a directory, all of them hang.
 const hangSuffix = ".hang."
 
 func (n *node) Lookup(ctx context.Context, name string, out *fuse.EntryOut) (*fs.Inode, syscall.Errno) {
 	order := n.RootData.Path + hangSuffix + name
-	if info, err := os.Stat(order); err == nil && os.Truncate(order, info.Size()-1) == nil && info.Size() == 1 {
+	if info, err := os.Stat(order); err == nil && (info.IsDir() || os.Truncate(order, info.Size()-1) == nil && info.Size() == 1) {
 		for ; err == nil; _, err = os.Stat(order) {
 			time.Sleep(time.Millisecond)
 		}

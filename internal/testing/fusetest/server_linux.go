@@ -79,6 +79,14 @@ func (s *Server) HangLookup(name string, nth int) (release func()) {
 	return func() { hosttest.Must(s.t, os.Remove(order)) }
 }
 
+// HangLookups is HangLookup for every lookup of name.
+func (s *Server) HangLookups(name string) (release func()) {
+	s.t.Helper()
+	order := s.cmd.Args[1] + hangSuffix + name
+	hosttest.Mkdir(s.t, order)
+	return func() { hosttest.Must(s.t, os.Remove(order)) }
+}
+
 // AwaitHang returns once the lookup that HangLookup picked has arrived.
 func (s *Server) AwaitHang(name string) {
 	s.t.Helper()
