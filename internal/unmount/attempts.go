@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/kernel"
@@ -141,8 +142,14 @@ func (l *loop) cancelObsoleteAttempts() {
 	table := l.Tree.Table
 	for task, a := range l.attempts {
 		via := a.node.NearestNetworkAncestor()
-		if !table.Contains(task.Work.Mount) && (l.Mounter == nil || via != nil && !table.Contains(via.Mount)) {
+		switch {
+		case task.Ctx.Err() != nil, table.Contains(task.Work.Mount):
+		case l.Mounter == nil:
 			task.Abandon()
+		case via != nil && !table.Contains(via.Mount):
+			task.Abandon()
+			l.wokenAt = time.Now()
+			l.wakeIn(0)
 		}
 	}
 }

@@ -38,7 +38,7 @@ type loop struct {
 	arrivals   int           // how many listings showed unexpected new mounts
 	anyFailed  bool          // whether any attempt has failed or blocked
 	retryStart time.Time     // when the RetryBusy budget began to run, or zero if it has not
-	lastForce  time.Time     // when an unmount under Force(IfBlocked) last returned
+	wokenAt    time.Time     // see awaitWoken
 }
 
 // Unmount unmounts the tree, and adds what goes wrong to the job's failures.
@@ -84,7 +84,6 @@ func (j *Job) Unmount(refuses func() bool) {
 // may have been mounted again. Only a fresh listing can show that the tree is empty.
 func (l *loop) run() (done bool, interruption error) {
 	for interruption == nil {
-		l.pause = forever
 		l.makePass()
 		l.wakeForBlocked()
 		if l.Listing.VisibleOnly {
@@ -112,7 +111,7 @@ func (l *loop) run() (done bool, interruption error) {
 			l.wakeIn(0) // An unmount has ended since the listing was made.
 		}
 		l.wait(l.pause)
-		l.awaitAfterForce()
+		l.awaitWoken()
 		interruption = l.refresh()
 	}
 	return false, interruption
@@ -139,11 +138,11 @@ func (l *loop) wakeForBlocked() {
 	}
 }
 
-// awaitAfterForce gives the blocked attempts up to longestBlockedPause to return after a forced unmount.
-// MNT_FORCE aborts the requests that they are blocked in, but they need a moment. Under IfBlocked they
-// have used up the stall timeout, so they would be reported as in flight, or keep an outer mount busy.
-func (l *loop) awaitAfterForce() {
-	until := l.lastForce.Add(longestBlockedPause)
+// awaitWoken gives the blocked attempts up to longestBlockedPause to return after they have been woken,
+// by MNT_FORCE or by canceling a custom mounter's context. Under IfBlocked they have used up the stall
+// timeout, so they would otherwise be reported as in flight, or keep an outer mount busy.
+func (l *loop) awaitWoken() {
+	until := l.wokenAt.Add(longestBlockedPause)
 	for len(l.attempts) > 0 && time.Now().Before(until) && l.ctx.Err() == nil {
 		l.wait(time.Until(until))
 	}
@@ -170,6 +169,7 @@ func (l *loop) wait(pause time.Duration) (ended bool) {
 
 // refresh lists the mounts again, and brings the loop's state up to date with the new listing.
 func (l *loop) refresh() error {
+	l.pause = forever
 	var earlier []*mounttree.Node
 	if l.records != nil {
 		earlier = l.Tree.UnmountOrder

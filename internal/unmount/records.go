@@ -182,7 +182,7 @@ func (l *loop) note(a *attempt, o outcome) {
 		a.forceCount++
 	}
 	if a.mode.Force && o.blocker == nil && a.policy.Force == IfBlocked {
-		l.lastForce = time.Now()
+		l.wokenAt = time.Now()
 	}
 	a.last, a.outcome, a.gone = a, o, o.err == nil
 	a.detachTried = a.detachTried || a.mode.Detach
