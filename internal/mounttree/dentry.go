@@ -15,7 +15,7 @@ type Dentry struct {
 
 // DentryAt returns the directory entry of m's filesystem that is at path. path must be at or below
 // m's mount point.
-func (m *Mount) DentryAt(path string) Dentry { return Dentry{m.device(), m.pathInFS(path)} }
+func (m *Mount) DentryAt(path string) Dentry { return Dentry{m.device(), m.PathInFS(path)} }
 
 // dentry returns the directory entry that n is mounted on. n's parent must be in the table.
 func (n *Node) dentry() Dentry { return n.Parent.DentryAt(n.Path) }
@@ -40,7 +40,7 @@ func (d DirIndex) Add(m *Mount, path string) {
 	if d[m.device()] == nil {
 		d[m.device()] = map[string]string{}
 	}
-	d[m.device()][m.pathInFS(path)] = path
+	d[m.device()][m.PathInFS(path)] = path
 }
 
 // Find returns the innermost directory of the index that is or contains dentry, and dentry's path

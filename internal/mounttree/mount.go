@@ -81,9 +81,9 @@ func (m *Mount) ShowsSameDir(other *Mount) bool {
 	return m.device() == other.device() && m.FSRoot == other.FSRoot
 }
 
-// pathInFS turns a path at or below m's mount point into a path within m's filesystem. If m shows its
-// filesystem's directory /a at /mnt, then pathInFS("/mnt/b") is "/a/b".
-func (m *Mount) pathInFS(path string) string { return Rebase(path, m.Path, m.FSRoot) }
+// PathInFS turns a path at or below m's mount point into a path within m's filesystem. If m shows its
+// filesystem's directory /a at /mnt, then PathInFS("/mnt/b") is "/a/b".
+func (m *Mount) PathInFS(path string) string { return Rebase(path, m.Path, m.FSRoot) }
 
 // IsFileBacked reports whether m's Source is a file or directory that the kernel keeps open while m
 // is mounted. That is so for eCryptfs, and for an EROFS image that is mounted without a block device.

@@ -38,7 +38,7 @@ func FilterRelated(mounts []Mount, roots []*Root) []Mount {
 				return mounts
 			case isRootPath:
 				isRelated[i] = true
-				f.addVisibleDir(m, m.pathInFS(p.path))
+				f.addVisibleDir(m, m.PathInFS(p.path))
 			default:
 				isRelated[i] = true
 			}

@@ -34,7 +34,7 @@ func (n *Node) isRedundant() bool {
 	if parent == nil || n.device() == (device{}) { // A custom mounter may list no device numbers.
 		return false
 	}
-	if n.device() != parent.device() || n.FSRoot != parent.pathInFS(n.Path) {
+	if n.device() != parent.device() || n.FSRoot != parent.PathInFS(n.Path) {
 		return false
 	}
 	isHiddenByN := func(sibling *Node) bool { return sibling != n && Within(sibling.Path, n.Path) }

@@ -223,7 +223,7 @@ func (t *Table) Refs(path string) ([]*Node, bool) {
 		return nil, false
 	}
 	var refs []*Node
-	pathInFS := containing.pathInFS(path)
+	pathInFS := containing.PathInFS(path)
 	for i := range t.nodes {
 		n := &t.nodes[i]
 		if n.device() != containing.device() || n.Path == path || !Within(n.FSRoot, pathInFS) {

@@ -6,7 +6,6 @@ package survey
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 	"time"
 
@@ -27,126 +26,107 @@ type answer struct {
 	listed    bool // the kernel was asked for the layers, and nothing failed
 }
 
-// askOverlays sets the answer of each overlay that gives one. It returns the IDs of the roots' mounts
-// on which the answers would show a layer.
-func (r *removal) askOverlays(overlays []*overlay) (watched map[uint64]bool) {
-	s := r.survey
+// askOverlays sets r.watched, and the answer of each overlay that gives one.
+func (r *removal) askOverlays(overlays []*overlay) {
 	if len(overlays) == 0 || r.isListingOnly {
-		return nil
+		return
 	}
-	watch, err := s.task.Namespace.WatchLayers()
-	if !s.proc.failedOutside(err) && watch != nil {
+	watch, err := r.task.Namespace.WatchLayers()
+	if !r.failedOutside(err) && watch != nil {
 		defer watch.Close()
-		watched = r.watchRoots(watch)
+		r.watchRoots(watch)
 	}
-	canList := slices.Contains(slices.Collect(maps.Values(watched)), true)
-	hasServer := false
-	s.eachMount(func(_ *view, n *mounttree.Node) { hasServer = hasServer || n.IsNetwork() })
+	hasServer := slices.ContainsFunc(r.mounts, mount.IsNetwork)
 	var steps []worker.Step
 	for _, o := range overlays {
-		tops := o.visibleTops()
+		tops := slices.DeleteFunc(slices.Clone(o.mounts), mount.isNoVisibleTop)
 		if len(tops) > 0 && len(o.guesses) > 0 {
-			steps = append(steps, s.step("birth time", tops, o.askBirthTime))
+			steps = append(steps, r.stepOnTop("birth time", tops, o.askBirthTime))
 		}
-		if len(tops) > 0 && canList {
-			steps = append(steps, s.step("layers", tops, func(pathFD sys.FD) error { return o.askLayers(pathFD, watch, hasServer) }))
+		if len(tops) > 0 && len(r.watched) > 0 {
+			steps = append(steps, r.stepOnTop("layers", tops, func(pathFD *sys.FD) error { return o.askLayers(pathFD, watch, hasServer) }))
 		}
 	}
 	// A layer on a hung server must not hold up every deletion on the machine. But an overlay that gives
 	// no answer goes by its paths alone, so give up early only where there is a server that could hang.
 	patience := time.Second
 	if !hasServer {
-		patience = max(patience, s.task.StallTimeout())
+		patience = max(patience, r.task.StallTimeout())
 	}
-	s.runSteps(steps, patience)
-	return watched
+	r.runSteps(steps, patience)
 }
 
-// watchRoots adds the roots' mounts to watch, and returns for each mount ID whether that has worked.
-func (r *removal) watchRoots(watch *sys.LayerWatch) map[uint64]bool {
-	watched := map[uint64]bool{}
-	for _, root := range r.roots.all {
-		if _, tried := watched[root.mountID]; tried || root.mount != nil && root.mount.IsNetwork() {
+// watchRoots adds the roots' mounts to watch, and to r.watched those for which that has worked.
+func (r *removal) watchRoots(watch *sys.LayerWatch) {
+	tried := map[uint64]bool{}
+	for _, root := range r.roots {
+		// The root itself may be hidden by a mount that is to be unmounted, so use a directory above it.
+		n := cmp.Or(root.mount, &mounttree.Node{Mount: mounttree.Mount{ID: root.MountID, Path: "/"}})
+		if tried[n.ID] || n.IsNetwork() {
 			continue
 		}
-		watched[root.mountID] = false
-		// The root itself may be hidden by a mount that is to be unmounted, so use a directory above it.
-		dir := "/"
-		if root.mount != nil {
-			dir = root.mount.Path
-		}
-		fd, err := r.survey.openMount(&file{view: r.survey.own, path: dir}, root.mountID)
+		tried[n.ID] = true
+		fd, err := r.openMount(mount{n, r.own})
 		if err == nil {
-			err = watch.Add(fd, root.mountID)
+			err = watch.Add(fd, n.ID)
 			fd.Close()
 		}
-		watched[root.mountID] = !r.survey.proc.failedOutside(err)
+		if !r.failedOutside(err) {
+			r.watched[n.ID] = true
+		}
 	}
-	return watched
 }
 
-// visibleTops returns the mounts of o's top directory that a path leads to without passing a server.
-func (o *overlay) visibleTops() []site {
-	return slices.DeleteFunc(slices.Clone(o.mounts), func(m site) bool {
-		return m.node.FSRoot != "/" || m.view.table.MountAt(m.node.Path) != m.node || m.node.NearestNetworkAncestor() != nil
-	})
+// isNoVisibleTop reports whether m shows only a subdirectory, is hidden, or lies behind a server.
+func (m mount) isNoVisibleTop() bool {
+	return m.FSRoot != "/" || m.view.MountAt(m.Path) != m.Node || m.NearestNetworkAncestor() != nil
 }
 
-// openMount returns an O_PATH descriptor of f, and fails with ESTALE if f is not on the mount with that ID.
-func (s *survey) openMount(f *file, id uint64) (sys.FD, error) {
-	fd, err := s.open(f, unix.O_PATH)
+// openMount returns an O_PATH descriptor of m's path, and fails with ESTALE if that is no longer on m.
+func (s *survey) openMount(m mount) (sys.FD, error) {
+	fd, err := s.openFile(&file{view: m.view, path: m.Path}, unix.O_PATH)
 	if err != nil {
 		return fd, err
 	}
-	if found, err := s.task.Namespace.MountID(fd); found != id {
+	if found, err := s.task.Namespace.MountID(fd); found != m.ID {
 		fd.Close()
-		return sys.FD{}, cmp.Or(err, error(unix.ESTALE))
+		return fd, cmp.Or(err, error(unix.ESTALE))
 	}
 	return fd, nil
 }
 
-// step returns a step that calls ask with an O_PATH descriptor of the overlay's top directory, through the
-// first of tops that is still mounted. ask owns the descriptor.
-func (s *survey) step(name string, tops []site, ask func(pathFD sys.FD) error) worker.Step {
-	return worker.Step{Name: fmt.Sprint(name, " of ", deviceOf(tops[0].node)), Run: func(t *worker.Task) error {
-		proc := procfs{task: t}
+// stepOnTop returns a step that calls ask with an O_PATH descriptor of an overlay's top directory, through
+// the first of tops that is still mounted. ask may replace the descriptor.
+func (s *survey) stepOnTop(name string, tops []mount, ask func(pathFD *sys.FD) error) worker.Step {
+	return s.step(fmt.Sprint(name, " of ", deviceOf(tops[0].Node)), func(p *reader) {
 		for _, top := range tops {
-			fd, err := s.openMount(&file{view: top.view, path: top.node.Path}, top.node.ID)
-			if !proc.failedOutside(err) {
-				proc.failedOutside(ask(fd))
-				break
+			if fd, err := s.openMount(top); !p.failedOutside(err) {
+				p.failedOutside(ask(&fd))
+				fd.Close()
+				return
 			}
 		}
-		return proc.err
-	}}
+	})
 }
 
-// askBirthTime sets o.answer.birthTime, and closes pathFD.
-func (o *overlay) askBirthTime(pathFD sys.FD) error {
-	defer pathFD.Close()
-	_, birthTime, _, err := sys.UniqueMountIDAndBirthTime(pathFD)
-	withResults(func() {
-		o.answer.birthTime = birthTime
-		o.answer.hasStatus = err == nil
-	})
+// askBirthTime sets o.answer.birthTime.
+func (o *overlay) askBirthTime(pathFD *sys.FD) error {
+	_, birthTime, _, err := sys.UniqueMountIDAndBirthTime(*pathFD)
+	withResults(func() { o.answer.birthTime, o.answer.hasStatus = birthTime, err == nil })
 	return err
 }
 
-// askLayers sets o.answer.layers, and closes pathFD.
-func (o *overlay) askLayers(pathFD sys.FD, watch *sys.LayerWatch, mayBlock bool) error {
+// askLayers sets o.answer.layers.
+func (o *overlay) askLayers(pathFD *sys.FD, watch *sys.LayerWatch, mayBlock bool) error {
 	// List through a clone of the mount, so that a read which blocks does not keep the mount busy. That
 	// is not done always, because the end of a clone makes every processor pass a grace period.
 	if mayBlock {
-		if clone, err := sys.CloneMount(pathFD); err == nil {
+		if clone, err := sys.CloneMount(*pathFD); err == nil {
 			pathFD.Close()
-			pathFD = clone
+			*pathFD = clone
 		}
 	}
-	defer pathFD.Close()
-	layers, err := watch.LayersOf(pathFD)
-	withResults(func() {
-		o.answer.layers = layers
-		o.answer.listed = err == nil
-	})
+	layers, err := watch.LayersOf(*pathFD)
+	withResults(func() { o.answer.layers, o.answer.listed = layers, err == nil })
 	return err
 }

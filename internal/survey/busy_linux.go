@@ -17,16 +17,13 @@ import (
 // namingTimeout limits the surveys of FindHolders and FindClaims, which only name holders.
 const namingTimeout = time.Second
 
-// A busyQuery is one call of FindHolders.
-type busyQuery struct {
-	mounts []mounttree.Mount
-	// sources has, by mount ID, the findings that the surveys are filling in for that mount. unlisted has
-	// the mounts that are not in the kernel's table. resultsMu guards both.
-	sources  map[uint64][]*Finding
-	unlisted map[uint64]bool
+// A busyMount is one of the mounts that FindHolders was given.
+type busyMount struct {
+	mounttree.Mount
+	found Finding // guarded by resultsMu
 }
 
-var busyQueries worker.Shared[*busyQuery]
+var busyQueries worker.Shared[[]*busyMount]
 
 // FindHolders returns the holders of each busy mount, keyed by mount ID. They include the users of
 // the mount's propagated copies in other mount namespaces, because the kernel refuses an unmount if a
@@ -38,107 +35,90 @@ func FindHolders(ctx context.Context, pool *worker.Pool, busy []mounttree.Mount)
 	if len(busy) == 0 {
 		return nil
 	}
-	q := &busyQuery{mounts: busy, sources: map[uint64][]*Finding{}, unlisted: map[uint64]bool{}}
-	incomplete := runWithTimeout(ctx, pool, func(t *worker.Task) error {
-		return busyQueries.Ask(t, q, newSurvey(t).answerBusy)
+	var query []*busyMount
+	for _, m := range busy {
+		query = append(query, &busyMount{m, Finding{Searched: true}})
+	}
+	limitations := runWithTimeout(ctx, pool, func(t *worker.Task) error {
+		return busyQueries.Ask(t, query, newSurvey(t).answerBusy)
 	})
 	byID := map[uint64]Finding{}
-	withResults(func() {
-		for _, m := range busy {
-			found := Finding{Searched: !q.unlisted[m.ID]}
-			for _, source := range append(q.sources[m.ID], &incomplete) {
-				found.Add(*source)
-			}
-			byID[m.ID] = found
-		}
-	})
+	for _, b := range query {
+		byID[b.ID] = b.found.snapshot(limitations...)
+	}
 	return byID
 }
 
 // runWithTimeout runs a survey for at most namingTimeout. If the survey fails or does not finish, the
-// result has a limitation that says so.
-func runWithTimeout(ctx context.Context, pool *worker.Pool, run func(*worker.Task) error) Finding {
+// result is a limitation that says so.
+func runWithTimeout(ctx context.Context, pool *worker.Pool, run func(*worker.Task) error) []string {
 	ctx, cancel := context.WithTimeout(ctx, namingTimeout)
 	defer cancel()
 	switch err := pool.Run(ctx, run); {
 	case err == nil:
-		return Finding{}
+		return nil
 	case ctx.Err() != nil || errors.Is(err, fault.ErrInFlight):
 		// Either the caller's context has ended, or the host has too many processes (over 10,000).
-		return Finding{Limitations: []string{"the scan's time ran out"}}
+		return []string{"the scan's time ran out"}
 	default:
-		return Finding{Limitations: []string{"the scan failed: " + err.Error()}}
+		return []string{"the scan failed: " + err.Error()}
 	}
 }
 
 // answerBusy picks each busy mount and its copies, and looks at every process: one may have inherited
 // a descriptor from another namespace.
-func (s *survey) answerBusy(queries []*busyQuery) error {
-	if _, err := s.readOwnTable(); err != nil {
+func (s *survey) answerBusy(queries [][]*busyMount) error {
+	if err := s.readOwnTable(); err != nil {
 		return err
 	}
-	// An unmount propagates only if the parent mount is shared. propagating has those mounts and their
-	// parents, and askers the queries that each busy mount is in.
+	var listed []*busyMount
+	// An unmount propagates only if the parent mount is shared. propagating has those mounts and their parents.
 	propagating := map[uint64]mounttree.Mount{}
-	askers := map[uint64][]*busyQuery{}
-	for _, q := range queries {
-		for _, m := range q.mounts {
-			if !s.own.table.Contains(m) {
-				withResults(func() { q.unlisted[m.ID] = true })
-				continue
-			}
-			askers[m.ID] = append(askers[m.ID], q)
-			if n := s.own.table.Node(m.ID); n.Parent != nil && n.Parent.PeerGroup != 0 {
-				propagating[n.ID] = n.Mount
-				propagating[n.ParentID] = n.Parent.Mount
-			}
+	for _, b := range slices.Concat(queries...) {
+		if !s.own.Contains(b.Mount) {
+			withResults(func() { b.found.Searched = false })
+			continue
+		}
+		listed = append(listed, b)
+		s.findings = append(s.findings, &b.found)
+		if n := s.own.Node(b.ID); n.Parent != nil && n.Parent.PeerGroup != 0 {
+			propagating[n.ID], propagating[n.ParentID] = n.Mount, n.Parent.Mount
 		}
 	}
-	if len(askers) == 0 {
+	if len(listed) == 0 {
 		return nil
 	}
 	s.listThreads()
 	s.noteHiddenProcesses()
-	s.pickTwins(s.own, s.own.table, askers)
+	s.pickTwins(s.own, s.own.Table, listed)
 	if len(propagating) > 0 {
-		s.readOtherTables(nil)
+		s.readOtherTables(neverEnough)
 		for _, v := range s.views {
-			if v.namespaceKey != s.own.namespaceKey {
-				s.pickTwins(v, withMounts(v.table, propagating), askers)
+			if v.namespaceKey == s.own.namespaceKey {
+				continue
 			}
+			// Mount IDs and peer group IDs mean the same in every namespace. So once the caller's mounts and
+			// their parents are added to another namespace's table, it shows their propagated copies as twins.
+			var mounts []mounttree.Mount
+			for n := range v.Nodes() {
+				mounts = append(mounts, n.Mount)
+			}
+			s.pickTwins(v, mounttree.NewTable(slices.AppendSeq(mounts, maps.Values(propagating))), listed)
 		}
 	}
 	s.findUsers(s.views, worker.BlockedAfter)
-	return s.proc.result()
-}
-
-// withMounts returns a table with the mounts of table and of extra. Mount IDs and peer group IDs mean
-// the same in every namespace. So once the caller's mounts and their parents are added to another
-// namespace's table, SelfAndTwins finds their propagated copies in it.
-func withMounts(table *mounttree.Table, extra map[uint64]mounttree.Mount) *mounttree.Table {
-	var mounts []mounttree.Mount
-	for n := range table.Nodes() {
-		mounts = append(mounts, n.Mount)
-	}
-	return mounttree.NewTable(slices.AppendSeq(mounts, maps.Values(extra)))
+	return s.err()
 }
 
 // pickTwins picks the mounts of v that an unmount of a busy mount would take, as table shows them.
-func (s *survey) pickTwins(v *view, table *mounttree.Table, askers map[uint64][]*busyQuery) {
-	for id, queries := range askers {
-		if table.Node(id) == nil {
-			continue
-		}
-		for _, twin := range table.SelfAndTwins(table.Node(id)) {
-			if v.table.Node(twin.ID) == nil {
-				continue
-			}
-			p := s.users.pick(v, twin)
-			withResults(func() {
-				for _, q := range queries {
-					q.sources[id] = append(q.sources[id], &p.all, s.users.limitations)
+func (s *survey) pickTwins(v *view, table *mounttree.Table, busy []*busyMount) {
+	for _, b := range busy {
+		if n := table.Node(b.ID); n != nil {
+			for _, twin := range table.SelfAndTwins(n) {
+				if v.Node(twin.ID) != nil {
+					s.pick(mount{twin, v}, &b.found)
 				}
-			})
+			}
 		}
 	}
 }

@@ -14,14 +14,14 @@ import (
 	"github.com/teardown/teardown/internal/worker"
 )
 
-// confirm returns the query's candidates whose entries exist and hold data that would be lost.
-func (q *removalQuery) confirm(ctx context.Context, pool *worker.Pool) ([]Dependent, error) {
-	candidates, err := q.searchForImages()
+// confirm returns the candidates whose entries exist and hold data that would be lost.
+func (q *removalQuery) confirm(ctx context.Context, pool *worker.Pool, candidates []candidate) ([]Dependent, error) {
+	candidates, err := q.searchForImages(candidates)
 	if err != nil || len(candidates) == 0 {
 		return nil, err
 	}
 	var dependents []Dependent
-	first := q.request.Roots[0]
+	first := q.Roots[0]
 	work := worker.Work{Name: "confirm dependents of " + first.Path, ViaMountID: first.MountID}
 	err = pool.RunExclusive(ctx, work, func(t *worker.Task) error {
 		for _, c := range candidates {
@@ -31,7 +31,7 @@ func (q *removalQuery) confirm(ctx context.Context, pool *worker.Pool) ([]Depend
 				return err
 			}
 			if counts {
-				dependents = append(dependents, c.dependent)
+				dependents = append(dependents, c.Dependent)
 			}
 		}
 		return nil
@@ -42,26 +42,26 @@ func (q *removalQuery) confirm(ctx context.Context, pool *worker.Pool) ([]Depend
 	return dependents, nil
 }
 
-// searchForImages returns the query's candidates, with each image that has no known path replaced by the
+// searchForImages returns the given candidates, with each image that has no known path replaced by the
 // entries that have one of its names.
-func (q *removalQuery) searchForImages() (candidates []candidate, err error) {
+func (q *removalQuery) searchForImages(given []candidate) (candidates []candidate, err error) {
 	byName := map[string][]candidate{}
-	for _, c := range q.candidates {
-		if im := c.backing.image; im != nil && im.names != nil {
-			for _, name := range im.names {
-				byName[name] = append(byName[name], c)
-			}
-		} else {
+	for _, c := range given {
+		if c.image == nil || c.image.names == nil {
 			candidates = append(candidates, c)
+			continue
+		}
+		for _, name := range c.image.names {
+			byName[name] = append(byName[name], c)
 		}
 	}
 	if len(byName) == 0 {
 		return candidates, nil
 	}
-	err = q.request.Walk(func(entry string) {
+	err = q.Walk(func(entry string) {
 		for _, c := range slices.Concat(byName[path.Base(entry)], byName["/"]) {
-			c.dependent.Entry = entry
-			c.dependent.IsHidden = false
+			c.Entry = entry
+			c.IsHidden = false
 			candidates = append(candidates, c)
 		}
 	})
@@ -71,11 +71,11 @@ func (q *removalQuery) searchForImages() (candidates []candidate, err error) {
 // confirm reports whether the candidate counts, and corrects its Role. An entry that cannot be examined
 // is assumed to exist, so that it stays protected.
 func (c *candidate) confirm() (counts bool, err error) {
-	if c.dependent.IsHidden {
+	if c.IsHidden {
 		return true, nil
 	}
 	var st unix.Stat_t
-	dir, name, err := sys.OpenPathParent(c.dependent.Entry)
+	dir, name, err := sys.OpenPathParent(c.Entry)
 	if err == nil {
 		st, err = sys.Lstat(dir, name)
 		dir.Close()
@@ -87,13 +87,13 @@ func (c *candidate) confirm() (counts bool, err error) {
 		return true, nil
 	case err != nil:
 		return false, err
-	case c.backing.image != nil:
-		return c.backing.image.loop.mayHaveImage(&st), nil
-	case c.dependent.Role == Source && st.Mode&unix.S_IFMT != unix.S_IFDIR:
+	case c.image != nil:
+		return c.image.mayHaveImage(&st), nil
+	case c.Role == Source && st.Mode&unix.S_IFMT != unix.S_IFDIR:
 		// A bind of one file keeps the file's data after the source is unlinked, and every container has
 		// such binds, as on /etc/hosts. Only one of the caller's own can matter, if the caller keeps it.
-		c.dependent.Role = SourceFile
-		return c.dependent.IsOwn, nil
+		c.Role = SourceFile
+		return c.IsOwn, nil
 	}
 	return true, nil
 }

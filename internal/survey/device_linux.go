@@ -28,14 +28,6 @@ func (q *deviceQuery) ask(t *worker.Task) error {
 	return deviceQueries.Ask(t, q, newSurvey(t).answerDevices)
 }
 
-func (q *deviceQuery) add(h Holder) { withResults(func() { q.found.addHolder(h) }) }
-
-// result returns a copy of what has been found so far.
-func (q *deviceQuery) result() (found Finding) {
-	withResults(func() { found.Add(q.found) })
-	return found
-}
-
 // FindClaims returns what keeps a block device in use: mounts in any namespace, devices stacked on
 // it, loop devices, swap, or processes. device is the name in /sys, such as "sdb", or "" if /sys does
 // not list the device. After namingTimeout, FindClaims returns the holders found so far.
@@ -44,10 +36,7 @@ func FindClaims(ctx context.Context, pool *worker.Pool, device string) Finding {
 		return Finding{Limitations: []string{"/sys does not list the device"}}
 	}
 	q := &deviceQuery{name: device}
-	incomplete := runWithTimeout(ctx, pool, q.ask)
-	found := q.result()
-	found.Add(incomplete)
-	return found
+	return q.found.snapshot(runWithTimeout(ctx, pool, q.ask)...)
 }
 
 // HasLoopOn reports whether a loop device is or may be attached to the block device, to one of its
@@ -58,112 +47,101 @@ func HasLoopOn(ctx context.Context, pool *worker.Pool, device string) (bool, err
 	}
 	q := &deviceQuery{name: device, loopsOnly: true}
 	err := pool.Run(ctx, q.ask)
-	return len(q.result().Holders) > 0, err
+	return len(q.found.snapshot().Holders) > 0, err
 }
 
 func (s *survey) answerDevices(queries []*deviceQuery) error {
-	if len(s.loops()) == 0 && !slices.ContainsFunc(queries, func(q *deviceQuery) bool { return !q.loopsOnly }) {
-		return s.proc.result()
+	for _, q := range queries {
+		if !q.loopsOnly {
+			s.findings = append(s.findings, &q.found)
+		}
 	}
-	s.own.setTable(kernel.Listing{})
+	if len(s.findings) == 0 && len(s.loops()) == 0 {
+		return s.err()
+	}
 	if s.task.Namespace.HasProc() {
-		if _, err := s.readOwnTable(); err != nil {
+		if err := s.readOwnTable(); err != nil {
 			return err
 		}
 		s.listThreads()
 		s.noteHiddenProcesses()
-		s.readOtherTables(nil)
+		s.readOtherTables(neverEnough)
+		s.listMounts()
 	}
 	loops := s.identifyLoops()
-	unexplained := map[*deviceQuery]sys.BlockStack{}
+	unexplained := map[*Finding]*stack{}
 	for _, q := range queries {
-		stack, loopsAbove := s.stackOn(q.name, loops, (*loop).mayBeOn)
-		for _, name := range loopsAbove {
-			q.add(Holder{How: LoopDevice, Device: "/dev/" + name})
+		st := s.stackOn(q.name, loops, (*loop).mayBeOn)
+		for _, l := range st.loops {
+			q.found.record(l.holder())
 		}
 		if q.loopsOnly {
 			continue
 		}
-		s.addClaims(q, stack)
-		if len(q.result().Holders) == 0 {
-			unexplained[q] = stack
+		if s.recordClaims(&q.found, st); len(q.found.snapshot().Holders) == 0 {
+			unexplained[&q.found] = st
 		}
 	}
 	// Only now look at the processes, because that has to ask each open file for its device number.
 	if len(unexplained) > 0 {
-		s.eachReference(s.views, worker.BlockedAfter, func(proc *procfs, _ *view, t thread, r reference) {
-			s.addProcessClaims(proc, t, r, unexplained)
+		s.eachReference(s.views, worker.BlockedAfter, func(p *reader, t *thread, r reference) {
+			s.recordProcessClaims(p, t, r, unexplained)
 		})
 	}
-	for _, q := range queries {
-		withResults(func() { q.found.Add(*s.users.limitations) })
-	}
-	return s.proc.result()
+	return s.err()
 }
 
-// addClaims records the mounts, the stacked devices and the swap on the stack. Of another namespace's
+// recordClaims records the mounts, the stacked devices and the swap on the stack. Of another namespace's
 // mounts it records only the first.
-func (s *survey) addClaims(q *deviceQuery, stack sys.BlockStack) {
+func (s *survey) recordClaims(found *Finding, st *stack) {
 	named := map[string]bool{}
-	s.eachMount(func(v *view, n *mounttree.Node) {
-		if (v == s.own || !named[v.namespaceKey]) && s.isStoredOn(n, stack) {
-			named[v.namespaceKey] = true
-			q.add(s.mountHolder(v, n))
+	for _, m := range s.mounts {
+		if (m.view == s.own || !named[m.view.namespaceKey]) && s.isStoredOn(m, st) {
+			named[m.view.namespaceKey] = true
+			found.record(s.mountHolder(m))
 		}
-	})
-	for _, node := range stack.Above {
-		q.add(Holder{How: StackedDevice, Device: node})
 	}
-	for _, path := range s.proc.swapFiles() {
-		if stack.Nodes[path] {
-			q.add(Holder{How: SwapFile, Device: path})
+	for _, node := range st.above {
+		found.record(Holder{How: StackedDevice, Device: node})
+	}
+	for _, path := range s.swapFiles() {
+		if st.nodes[path] {
+			found.record(Holder{How: SwapFile, Device: path})
 		}
 	}
 }
 
-// mountHolder returns a Holder for the mount n. For another view than the caller's, it also names a
-// process that has the view.
-func (s *survey) mountHolder(v *view, n *mounttree.Node) Holder {
-	h := Holder{How: MountHolder}
-	if v != s.own {
-		h = s.proc.holder(MountHolder, v.threads[0].pid)
-	}
-	h.Namespace = v.namespace
-	h.Device = n.Path
-	return h
-}
-
-// addProcessClaims records t's process as a holder of each stack that r keeps in use. That finds the
+// recordProcessClaims records t's process as a holder of each stack that r keeps in use. That finds the
 // users of a lazily unmounted filesystem, which is in no mount table. Files are matched by device
 // number, so this does not work for btrfs, whose files do not carry the number of the block device.
-func (s *survey) addProcessClaims(proc *procfs, t thread, r reference, stacks map[*deviceQuery]sys.BlockStack) {
+func (s *survey) recordProcessClaims(p *reader, t *thread, r reference, stacks map[*Finding]*stack) {
 	var mounts []mounttree.Mount
 	switch {
 	case strings.HasPrefix(r.path, "mnt:["):
 		// A descriptor keeps a mount namespace, and so its filesystems, alive after its last process.
 		if !slices.ContainsFunc(s.views, func(v *view) bool { return v.namespaceKey == r.path }) {
-			mounts = proc.mountsBehind(r.link)
+			mounts = p.mountsBehind(r.link)
 		}
 	case r.device == 0 && r.link != "":
-		r.device = proc.deviceOf(r.link)
+		r.device = p.deviceBehind(r.link)
 	}
-	for q, stack := range stacks {
+	for found, st := range stacks {
 		switch {
-		case slices.ContainsFunc(mounts, func(m mounttree.Mount) bool { return stack.Holds(&m) }):
-			h := proc.holder("open namespace", t.pid)
+		case slices.ContainsFunc(mounts, st.holds):
+			h := p.holder("open namespace", t)
 			h.Namespace = r.path
-			q.add(h)
-		case stack.Nodes[r.path]:
-			q.add(proc.holder(OpenDevice, t.pid))
-		case stack.Numbers[r.device]:
-			q.add(proc.holder(r.how, t.pid))
+			found.record(h)
+		case st.nodes[r.path]:
+			found.record(p.holder(OpenDevice, t))
+		case st.numbers[r.device]:
+			found.record(p.holder(r.how, t))
 		}
 	}
 }
 
 // mountsBehind returns the table of the mount namespace that a link in /proc leads to, or nil if there
 // is no right to enter the namespace.
-func (p *procfs) mountsBehind(link string) (mounts []mounttree.Mount) {
+func (p *reader) mountsBehind(link string) (mounts []mounttree.Mount) {
 	// The descriptor's number may have been reused, for a file that a plain open would disturb.
 	fd, err := p.task.Namespace.OpenProc(link, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY)
 	if p.failedOutside(err) {
@@ -177,9 +155,9 @@ func (p *procfs) mountsBehind(link string) (mounts []mounttree.Mount) {
 	return mounts
 }
 
-// deviceOf returns the device number (st_dev) of the file that a link such as "412/fd/3" leads to,
+// deviceBehind returns the device number (st_dev) of the file that a link such as "412/fd/3" leads to,
 // or 0 if that cannot be determined.
-func (p *procfs) deviceOf(link string) uint64 {
+func (p *reader) deviceBehind(link string) uint64 {
 	pathFD, err := p.task.Namespace.OpenProc(link, unix.O_PATH)
 	if p.failedOutside(err) {
 		return 0

@@ -17,15 +17,19 @@
 //
 // They are built from these parts:
 //
-//	views_linux.go       the first stage: processes, and the mount tables that they see
+//	survey_linux.go      the state of a survey, and its use of other threads
+//	views_linux.go       the first stage: the threads, grouped by the mount table that they see
+//	tables_linux.go      the first stage: those tables
 //	users_linux.go       the second stage: the users of the picked mounts
-//	references_linux.go  each way in which a process or the kernel holds a file
+//	references_linux.go  each way in which a process holds a file
+//	kernel_linux.go      each way in which the kernel holds one
 //	roots_linux.go       recognizes the files of a root under any path
 //	backing_linux.go     in which of those files each mount stores its data
 //	confirm_linux.go     checks such a file on disk
 //	layers_linux.go      which directories are an overlay's layers, with options_linux.go and ask_linux.go
 //	loops_linux.go       which file or device is behind a loop device
+//	stack_linux.go       which devices are built on a block device
 //	services_linux.go    skips the part of a long table that cannot matter
 //	lookup_linux.go      follows a path that somebody else once gave to the kernel
-//	procfs_linux.go      reads /proc, and sorts its errors
+//	reader_linux.go      reads /proc and /sys, and sorts their errors
 package survey

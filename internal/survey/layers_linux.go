@@ -21,26 +21,15 @@ type overlayKey struct {
 	options string
 }
 
-func (v *view) overlayKey(n *mounttree.Node) overlayKey {
-	return overlayKey{deviceOf(n), v.overlays[n.ID]}
-}
+func (m mount) overlayKey() overlayKey { return overlayKey{deviceOf(m.Node), m.view.overlays[m.ID]} }
 
 // An overlay is one overlay filesystem, and what is known of its layers.
 type overlay struct {
 	key     overlayKey
-	mounts  []site
+	mounts  []mount
 	layers  []layer // the top layer comes first
 	guesses []guess
-	// mayChange is set if a guess went through a mount on an entry of a root. After the unmount, the same
-	// path may lead into the root.
-	mayChange bool
-	answer    answer // guarded by resultsMu
-}
-
-// A site is a mount, with the view that lists it.
-type site struct {
-	view *view
-	node *mounttree.Node
+	answer  answer // guarded by resultsMu
 }
 
 // A layer is a path in an overlay's options.
@@ -54,29 +43,22 @@ func (l layer) isListed() bool { return l.option == "upperdir" || l.option == "l
 
 // A guess is an entry of a root that a layer's path leads to.
 type guess struct {
-	backing backing
-	layer   layer
-	view    *view // the view in which the path leads there
-	top     *file // what the top layer's path leads to in that view, or nil
+	backing
+	layer layer
+	view  *view // the view in which the path leads there
+	top   *file // what the top layer's path leads to in that view, or nil
 }
 
 // findLayers returns, for each overlay, its layers in the roots.
 func (r *removal) findLayers() map[overlayKey][]backing {
-	var doubtful []*overlay
-	for _, o := range r.overlaysToCheck() {
-		if r.guessLayers(o) {
-			r.cleared[o.key] = !o.mayChange
-		} else {
-			doubtful = append(doubtful, o)
-		}
-	}
-	watched := r.askOverlays(doubtful)
-	allWatched := !slices.ContainsFunc(r.roots.all, func(root *root) bool { return !watched[root.mountID] })
+	doubtful := slices.DeleteFunc(r.overlaysToCheck(), r.clearByPaths)
+	r.askOverlays(doubtful)
+	allWatched := !slices.ContainsFunc(r.roots, func(root *root) bool { return !r.watched[root.MountID] })
 	found := map[overlayKey][]backing{}
 	for _, o := range doubtful {
 		var told answer
 		withResults(func() { told = o.answer })
-		found[o.key] = r.combine(o, told, watched)
+		found[o.key] = r.combine(o, told)
 		r.cleared[o.key] = len(found[o.key]) == 0 && told.listed && allWatched
 	}
 	return found
@@ -87,69 +69,76 @@ func (r *removal) findLayers() map[overlayKey][]backing {
 func (r *removal) overlaysToCheck() (overlays []*overlay) {
 	var earlier []*removal
 	for _, q := range r.queries {
-		if q.request.Dependents && !slices.Contains(earlier, q.earlier().survey) {
-			earlier = append(earlier, q.earlier().survey)
+		if e := q.earlier().survey; q.Dependents && !slices.Contains(earlier, e) {
+			earlier = append(earlier, e)
 		}
 	}
 	byKey := map[overlayKey]*overlay{}
-	r.survey.eachMount(func(v *view, n *mounttree.Node) {
-		if n.FSType != "overlay" {
-			return
+	for _, m := range r.mounts {
+		if m.FSType != "overlay" {
+			continue
 		}
-		key := v.overlayKey(n)
+		key := m.overlayKey()
 		if !slices.ContainsFunc(earlier, func(e *removal) bool { return e == nil || !e.cleared[key] }) {
 			r.cleared[key] = true
-			return
+			continue
 		}
-		if byKey[key] == nil {
-			byKey[key] = &overlay{key: key, layers: parseLayers(key.options)}
-			overlays = append(overlays, byKey[key])
+		o := byKey[key]
+		if o == nil {
+			o = &overlay{key: key, layers: parseLayers(key.options)}
+			byKey[key], overlays = o, append(overlays, o)
 		}
-		byKey[key].mounts = append(byKey[key].mounts, site{v, n})
-	})
+		o.mounts = append(o.mounts, m)
+	}
 	return overlays
 }
 
-// guessLayers sets o.guesses. It reports whether every layer plainly lies outside the roots.
-func (r *removal) guessLayers(o *overlay) (plain bool) {
+// clearByPaths sets o.guesses. It reports whether every layer plainly lies outside the roots.
+func (r *removal) clearByPaths(o *overlay) bool {
 	located := make([][]*file, len(o.layers))
 	for _, v := range r.viewsThatMayHaveMounted(o) {
 		var near []string
 		var top *file
 		for _, m := range o.mounts {
 			if m.view == v {
-				near = append(near, path.Dir(m.node.Path))
+				near = append(near, path.Dir(m.Path))
 			}
 		}
 		for i, l := range o.layers {
 			for _, f := range r.locate(v, l.path, near) {
 				if i == 0 {
-					top = f
-					near = slices.Insert(near, 0, f.path)
+					top, near = f, slices.Insert(near, 0, f.path)
 				}
 				for _, b := range r.backingsAt(f, Layer) {
 					o.guesses = append(o.guesses, guess{b, l, v, top})
 				}
-				o.mayChange = o.mayChange || r.passesMountOnEntry(f)
 				located[i] = append(located[i], f)
 			}
 		}
 	}
-	plain = len(o.guesses) == 0
 	for i, l := range o.layers {
-		plain = plain && path.IsAbs(l.path) && slices.ContainsFunc(located[i], func(f *file) bool { return r.looksLike(f, l) })
+		if len(o.guesses) > 0 || !path.IsAbs(l.path) || !slices.ContainsFunc(located[i], func(f *file) bool { return r.looksLike(f, l) }) {
+			return false
+		}
 	}
-	return plain
+	r.cleared[o.key] = !slices.ContainsFunc(slices.Concat(located...), r.passesMountOnEntry)
+	return true
+}
+
+// passesMountOnEntry reports whether the way to f leads through a mount on an entry of a root. After the
+// unmount, the same path may lead into the root.
+func (r *removal) passesMountOnEntry(f *file) bool {
+	passes := func(path string) bool { return len(r.onEntries[f.view.MountAt(path)]) > 0 }
+	return passes(f.path) || slices.ContainsFunc(f.links, passes)
 }
 
 // viewsThatMayHaveMounted returns the views in which o's paths may have been given. A container may
 // have mounted o for itself, or for the host under a shared mount, but never as its own root.
 func (r *removal) viewsThatMayHaveMounted(o *overlay) []*view {
-	views := r.survey.hostViews()
-	hostHasIt := slices.ContainsFunc(o.mounts, func(m site) bool { return r.survey.isHostWide(m.view) })
+	views := r.hostViews()
+	hostHasIt := slices.ContainsFunc(o.mounts, func(m mount) bool { return m.view.isHostWide })
 	for _, m := range o.mounts {
-		parent := m.node.Parent
-		if m.view.isContainer && parent != nil && (parent.PeerGroup != 0 || !hostHasIt) && !slices.Contains(views, m.view) {
+		if m.view.isContainer && m.Parent != nil && (m.Parent.PeerGroup != 0 || !hostHasIt) && !slices.Contains(views, m.view) {
 			views = append(views, m.view)
 		}
 	}
@@ -165,29 +154,27 @@ func (r *removal) looksLike(f *file, l layer) bool {
 	case l.option != "lowerdir", f.stat.Nlink > 2: // Each subdirectory adds a link.
 		return true
 	}
-	empty, err := sys.IsEmptyDir(r.survey.reach(f))
-	return !r.survey.proc.failedOutside(err) && !empty
+	empty, err := sys.IsEmptyDir(r.reach(f))
+	return !r.failedOutside(err) && !empty
 }
 
 // combine returns the layers that the kernel has named, and the guesses that it has not disproved.
-func (r *removal) combine(o *overlay, told answer, watched map[uint64]bool) (found []backing) {
+func (r *removal) combine(o *overlay, told answer) (found []backing) {
 	for _, l := range told.layers {
-		hits := r.roots.atPath(l.Path)
-		if n := r.survey.own.table.Node(l.MountID); n != nil {
-			hits = nil
-			if l.Path != "/" && mounttree.Within(l.Path, n.Path) {
-				hits = r.roots.on(n, l.Path)
-			}
+		var hits []hit
+		switch n := r.own.Node(l.MountID); {
+		case n == nil:
+			hits = r.byPath.find(l.Path)
+		case l.Path != "/" && mounttree.Within(l.Path, n.Path):
+			hits = r.hitsOn(n, l.Path)
 		}
-		for _, h := range hits {
-			found = append(found, backing{hit: h, role: Layer})
-		}
+		found = append(found, asBackings(hits, Layer, nil)...)
 	}
 	// An answer without any layer disproves nothing: the kernel may have answered from a cached listing.
 	isComplete := told.listed && len(told.layers) > 0
 	for _, g := range o.guesses {
-		isNamed := slices.ContainsFunc(found, func(b backing) bool { return b.hit == g.backing.hit })
-		isUnnamed := isComplete && g.layer.isListed() && watched[g.backing.hit.root.mountID]
+		isNamed := slices.ContainsFunc(found, func(b backing) bool { return b.hit == g.hit })
+		isUnnamed := isComplete && g.layer.isListed() && r.watched[g.MountID]
 		if isNamed || !isUnnamed && !r.isLookalike(o, g, told) {
 			found = append(found, g.backing)
 		}
@@ -204,13 +191,13 @@ func (r *removal) combine(o *overlay, told answer, watched map[uint64]bool) (fou
 // top layer's path leads to another directory. That says little if it may be the mount point of a
 // temporary bind.
 func (r *removal) isLookalike(o *overlay, g guess, told answer) bool {
-	slash := g.view.table.MountAt("/")
+	slash := g.view.MountAt("/")
 	isSlash := slash != nil && deviceOf(slash) == o.key.device
 	if g.top == nil || g.top.stat == nil {
 		return isSlash && g.top == nil
 	}
-	fd, err := r.survey.open(g.top, unix.O_PATH)
-	if r.survey.proc.failedOutside(err) {
+	fd, err := r.openFile(g.top, unix.O_PATH)
+	if r.failedOutside(err) {
 		return false
 	}
 	defer fd.Close()

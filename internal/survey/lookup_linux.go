@@ -29,44 +29,38 @@ type file struct {
 	fence string
 }
 
-// lookups is the state of lookUp for one view.
-type lookups struct {
-	known  map[string]*file  // the results so far; nil for a path that does not exist
-	fences map[string]string // the filesystem type at each mount point that is never entered
-}
-
 // hostViews returns the caller's view, and PID 1's if that is another. Most paths were given in those.
 func (s *survey) hostViews() []*view { return slices.Compact([]*view{s.own, s.init}) }
 
 // lookUp returns the file at an absolute path in v, or nil if there is none. It examines each prefix
 // of a path only once.
 func (s *survey) lookUp(v *view, absolute string) *file {
-	if v.lookups.known == nil {
+	if v.files == nil {
 		s.prepareLookups(v)
 	}
-	if f, known := v.lookups.known[absolute]; known {
+	if f, known := v.files[absolute]; known {
 		return f
 	}
 	// Note the path as missing while it is being resolved, so that a loop of symlinks ends here.
-	v.lookups.known[absolute] = nil
+	v.files[absolute] = nil
 	slash := strings.LastIndexByte(absolute, '/')
 	dir := s.lookUp(v, absolute[:slash])
-	if dir == nil || s.proc.result() != nil {
+	if dir == nil || s.err() != nil {
 		return nil
 	}
 	f := s.examine(dir, absolute[slash+1:])
-	v.lookups.known[absolute] = f
+	v.files[absolute] = f
 	return f
 }
 
-// prepareLookups sets v.lookups.
+// prepareLookups sets v.fences, and begins v.files.
 func (s *survey) prepareLookups(v *view) {
-	v.lookups.fences = map[string]string{}
-	for n := range v.table.Nodes() {
+	v.fences = map[string]string{}
+	for n := range v.Nodes() {
 		// Network and FUSE mounts may block, and so may an overlay with a layer on one. autofs would
 		// mount something. A link in procfs, such as /proc/self/fd/3, meant something else to its giver.
 		if n.Path != "/" && (n.IsNetwork() || slices.Contains([]string{"overlay", "autofs", "proc"}, n.FSType)) {
-			v.lookups.fences[n.Path] = n.FSType
+			v.fences[n.Path] = n.FSType
 		}
 	}
 	// lookUp recurses on the text before the last slash, and the entry for "" ends that. A container's
@@ -75,21 +69,21 @@ func (s *survey) prepareLookups(v *view) {
 	if v != s.own && v != s.init {
 		slash.fence = "overlay"
 	}
-	v.lookups.known = map[string]*file{"": slash}
+	v.files = map[string]*file{"": slash}
 }
 
 // examine returns the file that name in dir leads to, or nil if there is none.
 func (s *survey) examine(dir *file, name string) *file {
 	v := dir.view
 	f := &file{view: v, path: path.Join(dir.path, name), links: dir.links}
-	f.fence = cmp.Or(dir.fence, v.lookups.fences[f.path])
+	f.fence = cmp.Or(dir.fence, v.fences[f.path])
 	if f.fence != "" {
 		return f
 	}
 	st, err := sys.Lstat(s.reach(f))
 	if err == unix.ENOENT || err == unix.ENOTDIR {
 		return nil
-	} else if s.proc.failedOutside(err) {
+	} else if s.failedOutside(err) {
 		return f
 	}
 	if st.Mode&unix.S_IFMT != unix.S_IFLNK {
@@ -97,7 +91,7 @@ func (s *survey) examine(dir *file, name string) *file {
 		return f
 	}
 	target, err := sys.Readlink(s.reach(f))
-	if s.proc.failedOutside(err) {
+	if s.failedOutside(err) {
 		return f
 	}
 	if !path.IsAbs(target) {
@@ -112,16 +106,14 @@ func (s *survey) examine(dir *file, name string) *file {
 	return &through
 }
 
-// reach returns the directory descriptor and the path by which a system call reaches f.
+// reach returns the directory descriptor and the path by which a system call reaches f. In the caller's
+// view the path is absolute, and the kernel ignores the descriptor.
 func (s *survey) reach(f *file) (dir sys.FD, path string) {
-	if f.view == s.own {
-		return sys.Cwd, f.path
-	}
-	return s.task.Namespace.ProcDir(), f.view.dir + "/root" + f.path
+	return s.task.Namespace.ProcDir(), f.view.rootLink + f.path
 }
 
-// open opens f with flags. It does not follow a symlink in the last element.
-func (s *survey) open(f *file, flags int) (sys.FD, error) {
+// openFile opens f with flags. It does not follow a symlink in the last element.
+func (s *survey) openFile(f *file, flags int) (sys.FD, error) {
 	dir, path := s.reach(f)
 	return sys.Open(dir, path, flags|unix.O_NOFOLLOW)
 }

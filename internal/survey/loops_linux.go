@@ -4,9 +4,7 @@ package survey
 // given in a container that has ended. The device itself gives the file's device and inode number.
 
 import (
-	"cmp"
 	"fmt"
-	"path"
 	"slices"
 	"strings"
 
@@ -22,91 +20,91 @@ const loopMajor = 7
 
 // A loop is an attached loop device.
 type loop struct {
-	sysfs sys.Loop
+	name string // the kernel's name, such as "loop0"
+	// path is the file's path through the mount by which the file was opened. That mount may be in
+	// another namespace. If it has been detached, path starts at that mount's root.
+	path string
+	size int64 // the device's size in bytes, which is at most the file's
+
+	// identifyLoops fills in the remaining fields.
+
 	// id is the identity of the loop's file, and device the file's own number if it is a block device.
 	// id is zero if the loop could not be asked: its node is out of reach, or its file's server hangs.
-	id     sys.FileID
-	device uint64
-	// file is the loop's file, or nil if the path in /sys does not lead to it.
+	id         sys.FileID
+	device     uint64
+	isDetached bool // it has been detached since /sys was read
+	// file is the loop's file, or nil if path does not lead to it.
 	file *file
+}
+
+func (l *loop) node() string      { return "/dev/" + l.name }
+func (l *loop) holder() Holder    { return Holder{How: LoopDevice, Device: l.node()} }
+func (l *loop) hasAnswered() bool { return l.id != sys.FileID{} }
+
+// listLoops returns the machine's attached loop devices. It never waits for the filesystems of their files.
+func (p *reader) listLoops() (loops []loop) {
+	for _, name := range p.listDevices("/sys/block", "loop") {
+		if path := p.read(blockDir + name + "/loop/backing_file"); path != "" {
+			loops = append(loops, loop{name: name, path: path, size: p.sizeOf(name)})
+		}
+	}
+	return loops
 }
 
 // identifyLoops returns the attached loop devices, with what could be learned of their files.
 func (s *survey) identifyLoops() (loops []*loop) {
 	var steps []worker.Step
-	answers := make([]loop, len(s.loops())) // guarded by resultsMu
-	detached := make([]bool, len(answers))
-	for i, l := range s.loops() {
-		answers[i].sysfs = l
-		node := s.loopNode(l.Name)
-		if node == nil {
-			continue
+	answers := slices.Clone(s.loops()) // guarded by resultsMu
+	for i, l := range answers {
+		for _, v := range s.hostViews() { // A container's /dev often lacks the node.
+			if node := s.lookUp(v, l.node()); unix.Major(node.blockDevice()) == loopMajor {
+				steps = append(steps, s.step("file of "+l.name, func(p *reader) {
+					p.failedOutside(s.askLoop(&l, node))
+					withResults(func() { answers[i] = l })
+				}))
+				break
+			}
 		}
-		steps = append(steps, worker.Step{Name: "file of " + l.Name, Run: func(t *worker.Task) error {
-			id, device, err := s.askLoop(node, l.Name)
-			withResults(func() {
-				answers[i] = loop{sysfs: l, id: id, device: device}
-				detached[i] = err == unix.ENXIO
-			})
-			proc := procfs{task: t}
-			proc.failedOutside(err)
-			return proc.err
-		}})
 	}
 	// Little patience is safe, because a loop that gives no answer matches more files, not fewer.
 	s.runSteps(steps, worker.BlockedAfter)
-	withResults(func() {
-		for i, l := range answers {
-			if !detached[i] {
-				loops = append(loops, &l)
-			}
+	for i := range answers {
+		var l loop
+		if withResults(func() { l = answers[i] }); !l.isDetached {
+			s.confirmPath(&l)
+			loops = append(loops, &l)
 		}
-	})
-	for _, l := range loops {
-		s.confirmPath(l)
 	}
 	return loops
 }
 
-// loopNode returns the node of the named loop device, or nil. A container's /dev often lacks it.
-func (s *survey) loopNode(name string) *file {
-	for _, v := range s.hostViews() {
-		if node := s.lookUp(v, "/dev/"+name); unix.Major(node.blockDevice()) == loopMajor {
-			return node
+// askLoop fills in what the device itself tells of l. It blocks if the server of the loop's file hangs.
+func (s *survey) askLoop(l *loop, node *file) error {
+	fd, err := s.openFile(node, unix.O_RDONLY|unix.O_NONBLOCK)
+	if err == nil {
+		defer fd.Close()
+		var status *unix.LoopInfo64
+		// A container may have been given another device under this name.
+		if status, err = unix.IoctlLoopGetStatus64(fd.Int()); err == nil && fmt.Sprint("loop", status.Number) == l.name {
+			l.id, l.device = sys.FileID{Device: status.Device, Inode: status.Inode}, status.Rdevice
 		}
 	}
-	return nil
+	l.isDetached = err == unix.ENXIO
+	return err
 }
 
-// askLoop returns the values for the fields id and device of the named loop.
-func (s *survey) askLoop(node *file, name string) (sys.FileID, uint64, error) {
-	fd, err := s.open(node, unix.O_RDONLY|unix.O_NONBLOCK)
-	if err != nil {
-		return sys.FileID{}, 0, err
-	}
-	defer fd.Close()
-	number, id, device, err := sys.LoopBacking(fd)
-	if fmt.Sprint("loop", number) != name { // A container may have been given another device under this name.
-		return sys.FileID{}, 0, err
-	}
-	return id, device, err
-}
-
-// confirmPath sets l.file if the path in /sys leads to the loop's file, as far as can be told.
+// confirmPath sets l.file if l.path leads to the loop's file, as far as can be told.
 func (s *survey) confirmPath(l *loop) {
 	for _, v := range s.hostViews() {
-		switch f := s.lookUp(v, l.sysfs.Path); {
+		switch f := s.lookUp(v, l.path); {
 		case f == nil, l.file != nil:
 		case !l.hasAnswered() && (f.blockDevice() != 0 || mounttree.IsNetwork(f.fence)):
-			l.file = f
-			l.device = f.blockDevice()
+			l.file, l.device = f, f.blockDevice()
 		case f.stat != nil && l.mayHaveImage(f.stat):
 			l.file = f
 		}
 	}
 }
-
-func (l *loop) hasAnswered() bool { return l.id != sys.FileID{} }
 
 // mayHaveImage reports whether the file with that status can be the loop's image. If the loop has not
 // answered, any regular file that is large enough can.
@@ -114,55 +112,17 @@ func (l *loop) mayHaveImage(st *unix.Stat_t) bool {
 	if l.hasAnswered() {
 		return l.id == sys.FileID{Device: uint64(st.Dev), Inode: st.Ino} //nolint:unconvert // Dev has 32 bits on MIPS.
 	}
-	return st.Mode&unix.S_IFMT == unix.S_IFREG && st.Size >= l.sysfs.Size
-}
-
-// imageNames returns the names that the loop's image may have. The last element of the path in /sys is
-// always current, unless the image alone was bound into a container. If that container has ended, the
-// name is "/", which stands for any.
-func (s *survey) imageNames(l *loop) []string {
-	names := []string{path.Base(l.sysfs.Path)}
-	for _, v := range s.views {
-		if v.table.IsMountPoint(l.sysfs.Path) {
-			names = append(names, path.Base(v.table.MountAt(l.sysfs.Path).FSRoot))
-		}
-	}
-	return names
+	return st.Mode&unix.S_IFMT == unix.S_IFREG && st.Size >= l.size
 }
 
 // isOn reports whether the loop is attached to a device of the stack.
-func (l *loop) isOn(stack sys.BlockStack) bool {
-	return stack.Numbers[l.device] || !l.hasAnswered() && stack.Nodes[l.sysfs.Path]
+func (l *loop) isOn(st *stack) bool {
+	return st.numbers[l.device] || !l.hasAnswered() && st.nodes[l.path]
 }
 
 // mayBeOn is isOn with the doubtful cases. If nothing is known of a loop's file, it may be a bind of the
 // node of any other device that has the loop's size.
-func (l *loop) mayBeOn(stack sys.BlockStack) bool {
-	isUnknown := !l.hasAnswered() && l.file == nil && !strings.HasPrefix(l.sysfs.Path, "/dev/")
-	return l.isOn(stack) || isUnknown && stack.Sizes[l.sysfs.Size] && !stack.Nodes["/dev/"+l.sysfs.Name]
-}
-
-// stackOn returns the named block device with everything that is built on it. That includes the loop
-// devices for which isOn returns true, whose names it also returns.
-func (s *survey) stackOn(name string, loops []*loop, isOn func(*loop, sys.BlockStack) bool) (stack sys.BlockStack, above []string) {
-	loops = slices.Clone(loops)
-	for {
-		s.proc.err = cmp.Or(s.proc.err, stack.Add(name))
-		i := slices.IndexFunc(loops, func(l *loop) bool { return isOn(l, stack) })
-		if i < 0 {
-			return stack, above
-		}
-		name = loops[i].sysfs.Name
-		above = append(above, name)
-		loops = slices.Delete(loops, i, i+1)
-	}
-}
-
-// isStoredOn reports whether the filesystem of n is on a device of the stack. The table
-// tells a btrfs mount's device only by the path that it was mounted by, which may be a symlink.
-func (s *survey) isStoredOn(n *mounttree.Node, stack sys.BlockStack) bool {
-	if n.FSType != "btrfs" || !path.IsAbs(n.Source) || stack.Holds(&n.Mount) {
-		return stack.Holds(&n.Mount)
-	}
-	return slices.ContainsFunc(s.hostViews(), func(v *view) bool { return stack.Numbers[s.lookUp(v, n.Source).blockDevice()] })
+func (l *loop) mayBeOn(st *stack) bool {
+	isUnknown := !l.hasAnswered() && l.file == nil && !strings.HasPrefix(l.path, "/dev/")
+	return l.isOn(st) || isUnknown && st.sizes[l.size] && !st.nodes[l.node()]
 }

@@ -1,11 +1,10 @@
 package survey
 
-// This file lists the references that keep a mount busy: first those of a thread, then those that the
-// kernel holds without any process. proc(5) describes most of the files that are read here.
+// This file lists the references by which a thread keeps a mount busy. proc(5) describes most of the
+// files that are read here.
 
 import (
 	"path"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -13,7 +12,6 @@ import (
 
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/sys"
-	"github.com/teardown/teardown/internal/worker"
 )
 
 // unknownPath is how /proc shows a file that has been moved out of the bind mount through which it was
@@ -36,9 +34,12 @@ type reference struct {
 	onlyReads bool
 }
 
+// A visitor is called for one reference of a thread, with the reader of the calling goroutine.
+type visitor func(*reader, *thread, reference)
+
 // identify fills in r.mountID, unless the kernel will not tell, and a descriptor's r.onlyReads. It
 // does not access the file, so a hung server does not block it.
-func (p *procfs) identify(r *reference) {
+func (p *reader) identify(r *reference) {
 	switch {
 	case r.fdinfo != "":
 		info := p.read(r.fdinfo)
@@ -57,35 +58,50 @@ func (p *procfs) identify(r *reference) {
 	}
 }
 
-// eachLink calls visit for t's working directory, root directory, program and descriptors. It leaves
-// out what t is known to share with the thread that stands for its process.
-func (s *survey) eachLink(t thread, visit func(reference)) {
-	follow := func(name, how string, onlyReads bool) {
+// eachLink calls visit for t's links, and reports whether there was the right to read them all.
+func (s *survey) eachLink(t *thread, visit visitor) bool {
+	s.denied = false
+	s.visitLinks(t, func(r reference) { visit(s.reader, t, r) })
+	if !s.denied {
+		return true
+	}
+	// /proc also gives EACCES for a thread that is just ending (proc_fd_access_allowed in fs/proc/base.c).
+	// Such a thread has no mount table any more.
+	s.denied = false
+	fd, lives := s.open(t.dir + "/mountinfo")
+	fd.Close()
+	return !lives && !s.denied
+}
+
+// visitLinks visits t's working directory, root directory, program and descriptors. It leaves out what t
+// is known to share with the thread that stands for its process.
+func (s *survey) visitLinks(t *thread, visit func(reference)) {
+	follow := func(name, how string) {
 		link := t.dir + "/" + name
-		if target := s.proc.readlink(link); target != "" {
-			visit(reference{how: how, path: target, link: link, onlyReads: onlyReads})
+		if target := s.readlink(link); target != "" {
+			visit(reference{how: how, path: target, link: link, onlyReads: name == "exe"})
 		}
 	}
 	if !t.sharesDirs {
-		follow("cwd", "working directory", false)
-		follow("root", "root directory", false)
+		follow("cwd", "working directory")
+		follow("root", "root directory")
 	}
 	if t.firstTID == 0 {
-		follow("exe", "mapping", true) // The kernel keeps the program open even if none of it is mapped.
+		follow("exe", "mapping") // The kernel keeps the program open even if none of it is mapped.
 	} else if s.canUsePIDs && sys.SameFDTable(t.firstTID, t.tid) {
 		return
 	}
-	for _, fd := range s.proc.list(t.dir + "/fd") {
-		link := t.dir + "/fd/" + fd
-		switch target := s.proc.readlink(link); {
-		case s.proc.result() != nil:
+	for _, fd := range s.list(t.dir + "/fd") {
+		link, fdinfo := t.dir+"/fd/"+fd, t.dir+"/fdinfo/"+fd
+		switch target := s.readlink(link); {
+		case s.err() != nil:
 			return
 		case strings.HasPrefix(target, "socket:["):
 			s.visitSocket(t, fd, target, visit)
 		case target == "anon_inode:[io_uring]":
-			s.visitRing(t.dir+"/fdinfo/"+fd, visit)
+			s.visitRing(fdinfo, visit)
 		case path.IsAbs(target), strings.HasPrefix(target, "mnt:["):
-			visit(reference{how: "open file", path: target, link: link, fdinfo: t.dir + "/fdinfo/" + fd})
+			visit(reference{how: "open file", path: target, link: link, fdinfo: fdinfo})
 		}
 	}
 }
@@ -94,10 +110,10 @@ func (s *survey) eachLink(t thread, visit func(reference)) {
 // after the file's own descriptor is closed. Older kernels list only each file's base name, which does
 // not identify a mount and is ignored.
 func (s *survey) visitRing(fdinfo string, visit func(reference)) {
-	_, files, _ := strings.Cut(s.proc.read(fdinfo), "\nUserFiles:")
-	for line := range strings.Lines(files) {
+	_, files, _ := strings.Cut(s.read(fdinfo), "\nUserFiles:")
+	for line := range strings.SplitSeq(files, "\n") {
 		if _, file, found := strings.Cut(line, ": /"); found {
-			visit(reference{how: "open file", path: "/" + mounttree.Unescape(strings.TrimSuffix(file, "\n"))})
+			visit(reference{how: "open file", path: "/" + mounttree.Unescape(file)})
 		}
 	}
 }
@@ -107,7 +123,7 @@ func (s *survey) visitRing(fdinfo string, visit func(reference)) {
 //
 // Where possible, the file comes from the socket itself. The path that the socket was bound to is only
 // a fallback, because that path may be relative, lead through symlinks, or have been deleted since.
-func (s *survey) visitSocket(t thread, fd, target string, visit func(reference)) {
+func (s *survey) visitSocket(t *thread, fd, target string, visit func(reference)) {
 	s.readNetworkNamespace(t.dir)
 	name, isBound := s.network.socketNames[target]
 	if !isBound {
@@ -120,89 +136,34 @@ func (s *survey) visitSocket(t thread, fd, target string, visit func(reference))
 		if err == unix.EBADF { // The process has closed the socket in the meantime.
 			return
 		}
-		s.proc.failedOutside(err)
+		s.failedOutside(err)
 		r.mountID = id
 	}
 	if r.mountID == 0 {
-		s.users.addLimitation(limitSocketsByName)
+		s.addLimitation(limitSocketsByName)
 		if !path.IsAbs(name) {
-			name = s.proc.readlink(t.dir+"/cwd") + "/" + name
+			name = s.readlink(t.dir+"/cwd") + "/" + name
 		}
 		r.path = path.Clean(name)
 	}
 	visit(r)
 }
 
-// networkNamespaces holds the two tables that exist once for each network namespace.
-type networkNamespaces struct {
-	// seen has the names of the namespaces that have been read, and the threads that were asked for theirs.
-	seen map[string]bool
-	// socketNames maps a descriptor's link in /proc, such as "socket:[1234]", to the path that the Unix
-	// socket was bound to.
-	socketNames map[string]string
-	exports     []string // the directories that the kernel's NFS server has exported
-}
-
-func newNetworkNamespaces() networkNamespaces {
-	return networkNamespaces{seen: map[string]bool{}, socketNames: map[string]string{}}
-}
-
-// readNetworkNamespace adds to s.network the tables of the thread whose directory in /proc is dir.
-func (s *survey) readNetworkNamespace(dir string) {
-	if s.network.seen[dir] {
-		return
-	}
-	s.network.seen[dir] = true
-	namespace := s.proc.readlink(dir + "/ns/net")
-	if s.network.seen[namespace] {
-		return
-	}
-	sockets := s.proc.read(dir + "/net/unix")
-	s.network.seen[namespace] = sockets != "" // If the thread has just ended, another has to be asked.
-	for line := range strings.Lines(sockets) {
-		const (
-			inodeColumn = 6
-			pathColumn  = 7
-		)
-		// An unbound socket has no path. An abstract socket, shown with a leading '@', has no file.
-		fields := strings.Fields(line)
-		if len(fields) <= pathColumn || fields[pathColumn][0] == '@' {
-			continue
-		}
-		// The path may contain spaces, so take the whole rest of the line after the inode number.
-		inode := fields[inodeColumn]
-		_, name, _ := strings.Cut(strings.TrimSuffix(line, "\n"), " "+inode+" ")
-		s.network.socketNames["socket:["+inode+"]"] = name
-	}
-	// An entry in the NFS server's export cache keeps a mount busy, whatever /etc/exports says. That
-	// includes entries that were refused or are still unanswered, which have a leading "# ". Only root
-	// may read the cache, which says nothing of the right to inspect the thread.
-	wasDenied := s.proc.denied
-	cache := s.proc.read(dir + "/net/rpc/nfsd.export/content")
-	s.proc.denied = wasDenied
-	s.network.exports = append(s.network.exports, leadingPaths(strings.ReplaceAll(cache, "\n# /", "\n/"))...)
-}
-
 // eachMapping calls visit for the files that t has mapped into memory. It blocks while the process
 // waits for a hung mount with its memory map locked.
-func (p *procfs) eachMapping(t thread, visit func(reference)) {
+func (p *reader) eachMapping(t *thread, visit visitor) {
 	var previous reference
-	for line := range strings.Lines(p.read(t.dir + "/maps")) {
+	for line := range strings.SplitSeq(p.read(t.dir+"/maps"), "\n") {
 		// A line looks like "00400000-00452000 r-xp 00000000 08:02 173521  /usr/bin/app".
 		head, listed, isFile := strings.Cut(line, " /")
 		fields := strings.Fields(head)
 		if !isFile || len(fields) < 4 {
 			continue
 		}
-		hex := func(digits string) uint32 {
-			number, _ := strconv.ParseUint(digits, 16, 32)
-			return uint32(number)
-		}
-		major, minor, _ := strings.Cut(fields[3], ":")
 		r := reference{
 			how:    "mapping",
-			path:   "/" + strings.ReplaceAll(strings.TrimSuffix(listed, "\n"), `\012`, "\n"),
-			device: unix.Mkdev(hex(major), hex(minor)),
+			path:   "/" + strings.ReplaceAll(listed, `\012`, "\n"),
+			device: parseDevice(fields[3], 16),
 			// Only a mapping that is both writable and shared changes the file.
 			onlyReads: !strings.Contains(fields[1], "w") || !strings.Contains(fields[1], "s"),
 		}
@@ -213,45 +174,14 @@ func (p *procfs) eachMapping(t thread, visit func(reference)) {
 		// The name of a link in map_files has no leading zeros.
 		start, end, _ := strings.Cut(fields[0], "-")
 		r.link = t.dir + "/map_files/" + strings.TrimLeft(start, "0") + "-" + strings.TrimLeft(end, "0")
-		visit(r)
+		visit(p, t, r)
 	}
 }
 
-// eachKernelReference calls visit with the path of each file that the kernel keeps open without any
-// process: the files of loop devices, the sources of EROFS and eCryptfs mounts, swap files, and NFS
-// exports. The kernel does not say in which mount namespace such a path was given.
-func (s *survey) eachKernelReference(visit func(path string, h Holder)) {
-	for _, l := range s.loops() {
-		visit(l.Path, Holder{How: LoopDevice, Device: "/dev/" + l.Name})
-	}
-	for n := range s.own.table.Nodes() {
-		if n.IsFileBacked() {
-			visit(n.Source, Holder{How: FileBackedMount, Device: n.Path})
-		}
-	}
-	for _, path := range s.proc.swapFiles() {
-		visit(path, Holder{How: SwapFile, Device: path})
-	}
-	s.readNetworkNamespace("self")
-	for _, path := range s.network.exports {
-		visit(path, Holder{How: NFSExport, Device: path})
-	}
-}
-
-// IsSwapFile reports whether the file at path is seen to be in use for swap.
-func IsSwapFile(t *worker.Task, path string) bool {
-	return slices.Contains((&procfs{task: t}).swapFiles(), path)
-}
-
-func (p *procfs) swapFiles() []string { return leadingPaths(p.read("swaps")) }
-
-// leadingPaths returns the absolute paths in the first column of a kernel table such as /proc/swaps.
-// It decodes the octal escapes, such as \040, that the kernel writes for spaces and tabs in a path.
-func leadingPaths(table string) (paths []string) {
-	for line := range strings.Lines(table) {
-		if end := strings.IndexAny(line, " \t"); end > 0 && line[0] == '/' {
-			paths = append(paths, mounttree.Unescape(line[:end]))
-		}
-	}
-	return paths
+// parseDevice parses a device number such as "8:1". It returns 0 for an empty text.
+func parseDevice(text string, base int) uint64 {
+	before, after, _ := strings.Cut(text, ":")
+	major, _ := strconv.ParseUint(before, base, 32)
+	minor, _ := strconv.ParseUint(after, base, 32)
+	return unix.Mkdev(uint32(major), uint32(minor))
 }

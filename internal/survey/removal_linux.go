@@ -3,6 +3,7 @@ package survey
 // This file has the steps of a survey before a deletion. rule_linux.go decides which mounts count.
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -14,9 +15,9 @@ import (
 
 // A removalQuery is one call of ForRemoval or InListing.
 type removalQuery struct {
-	request Request
-	// These are the results. A survey replaces them when it ends.
-	entries    map[string]Finding
+	Request
+	// These are the results. Each survey starts them afresh, since the one before may have failed.
+	picks      map[string][]*pick // the mounts that deleting each entry would detach
 	candidates []candidate
 	memory     memory
 }
@@ -28,34 +29,37 @@ type memory struct {
 	ownIsClear bool
 }
 
-func (q *removalQuery) earlier() memory {
-	if q.request.Earlier == nil {
-		return memory{}
-	}
-	return q.request.Earlier.memory
-}
+func (q *removalQuery) earlier() memory { return cmp.Or(q.Earlier, new(Report)).memory }
 
 // A removal is a survey for the queries of ForRemoval.
 type removal struct {
-	survey  *survey
+	*survey
+	rootIndex
 	queries []*removalQuery
-	roots   rootIndex
 	// isListingOnly is set by InListing.
 	isListingOnly bool
-	// newestID is the Listing.NewestID of the caller's table, and ownIsOld is set if that table is from an
-	// earlier survey.
-	newestID uint64
-	ownIsOld bool
-
-	// testing lets one of the tests of enoughOf run at a time, since tables are read side by side.
+	// testing lets one test of isEnough run at a time, since tables are read side by side.
 	testing sync.Mutex
 
-	onEntries  map[*mounttree.Node][]onEntry
-	uses       map[hit][]use // the mounts that deleting each entry would detach
-	candidates map[*removalQuery][]candidate
-	unseen     unseen
+	onEntries map[*mounttree.Node][]onEntry
+	// watched has the IDs of the roots' mounts on which the kernel would name an overlay's layer.
+	watched map[uint64]bool
 	// cleared has the overlays that have no layer in any root, whatever is unmounted.
 	cleared map[overlayKey]bool
+	// picked has the namespaceKey of each view that has a pick.
+	picked map[string]bool
+	unseen unseen
+}
+
+func newRemoval(t *worker.Task, queries ...*removalQuery) *removal {
+	return &removal{
+		survey:    newSurvey(t),
+		queries:   queries,
+		onEntries: map[*mounttree.Node][]onEntry{},
+		watched:   map[uint64]bool{},
+		cleared:   map[overlayKey]bool{},
+		picked:    map[string]bool{},
+	}
 }
 
 var removalQueries worker.Shared[*removalQuery]
@@ -63,13 +67,13 @@ var removalQueries worker.Shared[*removalQuery]
 // ForRemoval reports what would be lost if the request's roots were deleted. No timeout applies but
 // ctx and the pool's stall timeout. If the survey cannot finish, ForRemoval returns an error.
 func ForRemoval(ctx context.Context, pool *worker.Pool, request Request) (*Report, error) {
-	q := &removalQuery{request: request}
-	return q.run(ctx, pool, func(t *worker.Task) error {
-		answer := func(queries []*removalQuery) error { return newRemoval(t, queries).answer() }
+	q := &removalQuery{Request: request}
+	return q.report(ctx, pool, func(t *worker.Task) error {
+		answer := func(queries []*removalQuery) error { return newRemoval(t, queries...).answer() }
 		err := removalQueries.Ask(t, q, answer)
-		if err == nil && q.memory.survey.ownIsOld && !q.memory.ownIsClear {
+		if err == nil && q.memory.survey.own.isOld && !q.memory.ownIsClear {
 			// A dependent mount has turned up in the old table, but it may have been unmounted since.
-			q.request.Earlier = nil
+			q.Earlier = nil
 			err = removalQueries.Ask(t, q, answer)
 		}
 		return err
@@ -79,109 +83,79 @@ func ForRemoval(ctx context.Context, pool *worker.Pool, request Request) (*Repor
 // InListing is ForRemoval for the mounts in request.Listing alone, which came from a custom mounter.
 // The roots' mount IDs must be those of that listing. Only Report.Dependents is filled in.
 func InListing(ctx context.Context, pool *worker.Pool, request Request) (*Report, error) {
-	q := &removalQuery{request: request}
-	return q.run(ctx, pool, func(t *worker.Task) error {
-		r := newRemoval(t, []*removalQuery{q})
+	q := &removalQuery{Request: request}
+	return q.report(ctx, pool, func(t *worker.Task) error {
+		r := newRemoval(t, q)
 		r.isListingOnly = true
-		r.survey.own.setTable(request.Listing)
-		r.roots = newRootIndex(r.queries, r.survey.own.table)
-		r.pickMounts()
-		return r.finish()
+		return r.answer()
 	})
-}
-
-// run runs the survey, and then confirms its findings on disk. That is left to each call, so that a
-// root on a hung server holds up no other call.
-func (q *removalQuery) run(ctx context.Context, pool *worker.Pool, survey func(*worker.Task) error) (*Report, error) {
-	if err := pool.Run(ctx, survey); err != nil {
-		return nil, err
-	}
-	dependents, err := q.confirm(ctx, pool)
-	if err != nil {
-		return nil, err
-	}
-	return &Report{Entries: q.entries, Dependents: dependents, memory: q.memory}, nil
-}
-
-func newRemoval(t *worker.Task, queries []*removalQuery) *removal {
-	return &removal{
-		survey:     newSurvey(t),
-		queries:    queries,
-		onEntries:  map[*mounttree.Node][]onEntry{},
-		uses:       map[hit][]use{},
-		candidates: map[*removalQuery][]candidate{},
-		cleared:    map[overlayKey]bool{},
-	}
 }
 
 // answer makes the survey.
 func (r *removal) answer() error {
-	s := r.survey
 	if err := r.loadOwnTable(); err != nil {
 		return err
 	}
-	r.roots = newRootIndex(r.queries, s.own.table)
-	s.listThreads()
-	s.readOtherTables(r.enoughOf)
+	r.rootIndex = newRootIndex(r.queries, r.own)
+	if !r.isListingOnly {
+		r.listThreads()
+		r.readOtherTables(r.isEnough)
+	}
+	r.listMounts()
 	r.pickMounts()
 	// Look only at the processes of namespaces that have a picked mount. A large, healthy process can keep
 	// its memory map locked for a while, so wait longer for each than a survey that only names holders.
-	picked := slices.DeleteFunc(slices.Clone(s.views), func(v *view) bool { return !s.users.namespaces[v.namespaceKey] })
-	r.unseen = s.findUsers(picked, time.Second)
-	return r.finish()
+	views := slices.DeleteFunc(slices.Clone(r.views), func(v *view) bool { return !r.picked[v.namespaceKey] })
+	r.unseen = r.findUsers(views, time.Second)
+	for _, q := range r.queries {
+		hasOwn := slices.ContainsFunc(q.candidates, func(c candidate) bool { return c.IsOwn })
+		q.memory = memory{r, q.Dependents && r.own.newestID != 0 && !hasOwn}
+	}
+	return r.err()
 }
 
 // loadOwnTable gives the survey the caller's table. A query that is alone may have brought one that will do.
 func (r *removal) loadOwnTable() error {
-	s := r.survey
-	listing := r.queries[0].request.Listing
-	earlier := r.queries[0].earlier()
-	switch alone := len(r.queries) == 1; {
-	case alone && listing.All != nil:
-		s.own.setTable(listing)
-	case alone && earlier.ownIsClear && s.task.Namespace.HasNoMountAfter(earlier.survey.newestID):
+	q := r.queries[0]
+	switch earlier := q.earlier(); {
+	case len(r.queries) > 1:
+	case q.Listing.All != nil || r.isListingOnly:
+		r.own.table = newTable(q.Listing)
+		return nil
+	case earlier.ownIsClear && r.task.Namespace.HasNoMountAfter(earlier.survey.own.newestID):
 		// No mount has been added to a table that had no dependent mount, and unmounts cannot make one.
-		s.own.table = earlier.survey.survey.own.table
-		s.own.overlays = earlier.survey.survey.own.overlays
-		listing.NewestID = earlier.survey.newestID
-		r.ownIsOld = true
-	default:
-		var err error
-		if listing, err = s.readOwnTable(); err != nil {
-			return err
-		}
+		r.own.table = earlier.survey.own.table
+		r.own.isOld = true
+		return nil
 	}
-	r.newestID = listing.NewestID
-	return nil
+	return r.readOwnTable()
 }
 
-// finish stores the results in the queries, unless the survey is incomplete.
-func (r *removal) finish() error {
-	if err := r.survey.proc.result(); err != nil {
-		return err
+// report runs the survey, and then confirms its findings on disk. That is left to each call, so that a
+// root on a hung server holds up no other call.
+func (q *removalQuery) report(ctx context.Context, pool *worker.Pool, survey func(*worker.Task) error) (*Report, error) {
+	if err := pool.Run(ctx, survey); err != nil {
+		return nil, err
 	}
-	for _, q := range r.queries {
-		q.entries = map[string]Finding{}
-		q.candidates = nil
-		q.memory = memory{survey: r, ownIsClear: q.request.Dependents && r.newestID != 0}
-		for _, c := range r.candidates[q] {
-			q.memory.ownIsClear = q.memory.ownIsClear && !c.dependent.IsOwn
-			if c.use != nil {
-				found := r.usersOf(*c.use)
-				c.dependent.IsIdle = len(found.Holders) == 0
-				c.dependent.Users.Add(found)
-			}
-			if c.countsIdle || !c.dependent.IsIdle {
-				q.candidates = append(q.candidates, c)
-			}
+	r := q.memory.survey
+	entries := map[string]Finding{}
+	for entry, picks := range q.picks {
+		entries[entry] = r.usersOf(picks...)
+	}
+	var counted []candidate
+	for _, c := range q.candidates {
+		if c.pick != nil {
+			found := r.usersOf(c.pick)
+			c.IsIdle = len(found.Holders) == 0
+			c.Users.Add(found)
+		}
+		if c.countsIdle || !c.IsIdle {
+			counted = append(counted, c)
 		}
 	}
-	for h, uses := range r.uses {
-		found := h.root.query.entries[h.entry]
-		for _, u := range uses {
-			found.Add(r.usersOf(u))
-		}
-		h.root.query.entries[h.entry] = found
+	dependents, err := q.confirm(ctx, pool, counted)
+	if err != nil {
+		return nil, err
 	}
-	return nil
+	return &Report{Entries: entries, Dependents: dependents, memory: q.memory}, nil
 }

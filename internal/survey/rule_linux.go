@@ -19,158 +19,134 @@ package survey
 // A process that cannot be inspected may be a user, except of a stale copy. A bind of a whole root is
 // just another path to the root, and counts only while another process uses it.
 
-import (
-	"slices"
-
-	"github.com/teardown/teardown/internal/mounttree"
-)
+import "slices"
 
 // A candidate is a Dependent whose entry has not been confirmed on disk yet.
 type candidate struct {
-	dependent Dependent
-	backing   backing
-	// use, if set, has the users of the mount. Without any, the mount is idle, and does not count unless
+	Dependent
+	image *image // set if the entry is a loop device's image
+	// pick, if set, has the users of the mount. Without any, the mount is idle, and does not count unless
 	// countsIdle is set.
-	use        *use
+	pick       *pick
 	countsIdle bool
-}
-
-// A use stands for those users of a picked mount that count.
-type use struct {
-	pick        *pick
-	path        string // the mount's path in its own view
-	writersOnly bool
-	othersOnly  bool // the calling process does not count
 }
 
 // An onEntry says that a mount is on an entry of a root, or inside a mount that is.
 type onEntry struct {
-	hit     hit
+	hit
 	isStale bool // the mount on the entry itself is a stale copy
+}
+
+// isContainersOwn reports whether m is a container's root, or is straight on that. The parent of such a
+// root is not listed. In a chroot that is no mount point, nor is the mount that contains it.
+func (m mount) isContainersOwn() bool {
+	return m.view.isContainer && (m.Parent == nil || m.Parent.Path == "/")
+}
+
+// isStale reports whether m is a stale copy.
+func (m mount) isStale() bool {
+	hasPrivateParent := m.Parent != nil && m.Parent.PeerGroup == 0 && m.Parent.Master == 0
+	return hasPrivateParent && !m.view.isHostWide && !m.isContainersOwn()
 }
 
 // pickMounts finds the mounts that deleting the roots would harm, and picks those whose users matter.
 func (r *removal) pickMounts() {
-	s := r.survey
-	s.eachMount(func(v *view, n *mounttree.Node) {
-		if n.Parent == nil {
-			return
+	needsDependents := false
+	for _, q := range r.queries {
+		q.picks, q.candidates = map[string][]*pick{}, nil
+		needsDependents = needsDependents || q.Dependents
+		r.pickDeferred(q)
+	}
+	for _, m := range r.mounts {
+		if m.Parent == nil {
+			continue
 		}
-		on := r.onEntries[n.Parent]
-		for _, h := range r.roots.on(n.Parent, n.Path) {
+		on := r.onEntries[m.Parent]
+		for _, h := range r.hitsOn(m.Parent, m.Path) {
 			if !slices.ContainsFunc(on, func(outer onEntry) bool { return outer.hit == h }) {
-				on = append(slices.Clip(on), onEntry{h, r.isStale(v, n)})
+				on = append(slices.Clip(on), onEntry{h, m.isStale()})
 			}
 		}
 		for _, e := range on {
-			r.onEntries[n] = on
-			if e.hit.root.query.request.Entries && v.namespaceKey != s.own.namespaceKey {
-				r.uses[e.hit] = append(r.uses[e.hit], r.useOf(v, n, e.isStale))
+			r.onEntries[m.Node] = on
+			if q := e.query; q.Entries && m.view.namespaceKey != r.own.namespaceKey {
+				q.picks[e.entry] = append(q.picks[e.entry], r.pickUsers(m, e.isStale))
 			}
 		}
-	})
-	for _, root := range r.roots.all {
-		r.pickDeferred(root)
 	}
-	if slices.ContainsFunc(r.queries, func(q *removalQuery) bool { return q.request.Dependents }) {
+	if needsDependents {
 		r.findDependents()
 	}
 }
 
-// pickDeferred picks the caller's own mounts on the deferred mount points of root's query, if root is
-// that query's first.
-func (r *removal) pickDeferred(root *root) {
-	own := r.survey.own
-	if root.path != root.query.request.Roots[0].Path {
-		return
-	}
-	for _, point := range root.query.request.Deferred {
+// pickDeferred picks the caller's own mounts on q's deferred mount points.
+func (r *removal) pickDeferred(q *removalQuery) {
+	for _, point := range q.Deferred {
 		for id := range point.MountIDs() {
-			if n := own.table.Node(id); n != nil && point.Detaches(n.Mount) {
-				entry := hit{root, point.Path}
-				r.uses[entry] = append(r.uses[entry], r.useOf(own, n, false))
+			if n := r.own.Node(id); n != nil && point.Detaches(n.Mount) {
+				q.picks[point.Path] = append(q.picks[point.Path], r.pickUsers(mount{n, r.own}, false))
 			}
 		}
 	}
 }
 
-func (r *removal) useOf(v *view, n *mounttree.Node, isStale bool) use {
-	return use{pick: r.survey.users.pick(v, n), path: n.Path, writersOnly: isStale}
+// pickUsers picks m, for the users that count.
+func (r *removal) pickUsers(m mount, isStale bool) *pick {
+	r.picked[m.view.namespaceKey] = true
+	k := r.pick(m, new(Finding))
+	k.writersOnly = isStale
+	return k
 }
 
-// isContainersOwn reports whether n is a container's root, or is straight on that. The parent of such a
-// root is not listed. In a chroot that is no mount point, nor is the mount that contains it.
-func isContainersOwn(v *view, n *mounttree.Node) bool {
-	return v.isContainer && (n.Parent == nil || n.Parent.Path == "/")
-}
-
-// isStale reports whether n, a mount in v, is a stale copy.
-func (r *removal) isStale(v *view, n *mounttree.Node) bool {
-	hasPrivateParent := n.Parent != nil && n.Parent.PeerGroup == 0 && n.Parent.Master == 0
-	return hasPrivateParent && !r.survey.isHostWide(v) && !isContainersOwn(v, n)
-}
-
-// entryUnder returns the outermost entry of q's roots whose deletion would detach n, if there is one.
-func (r *removal) entryUnder(n *mounttree.Node, q *removalQuery) (onEntry, bool) {
-	for _, e := range r.onEntries[n] {
-		if e.hit.root.query == q {
-			return e, true
-		}
+// judge applies the table at the top of this file to m, which stores its data in b.
+func (r *removal) judge(m mount, b backing) {
+	c := candidate{Dependent: Dependent{Mount: m.Node, IsOwn: m.view == r.own}}
+	isStale := m.isStale()
+	// The outermost entry whose deletion would detach m comes first.
+	i := slices.IndexFunc(r.onEntries[m.Node], func(e onEntry) bool { return e.query == b.query })
+	isOnEntry := i >= 0
+	if isOnEntry {
+		on := r.onEntries[m.Node][i]
+		c.On, isStale = on.entry, on.isStale
 	}
-	return onEntry{}, false
-}
-
-// judge applies the table at the top of this file to n, a mount in v that stores its data in b.
-func (r *removal) judge(v *view, n *mounttree.Node, b backing) {
-	s := r.survey
-	request := &b.hit.root.query.request
-	c := candidate{backing: b, dependent: Dependent{Mount: n, IsOwn: v == s.own}}
-	on, isOnEntry := r.entryUnder(n, b.hit.root.query)
-	c.dependent.On = on.hit.entry
-	isStale := on.isStale || !isOnEntry && r.isStale(v, n)
-	isWholeRoot := b.role == Source && b.hit.entry == b.hit.root.path
+	isWholeRoot := b.role == Source && b.entry == b.Path
 	// A loop device that is still attached may write to its image, whatever uses the mount.
 	keepsLoop := b.image != nil && !isStale
-	c.countsIdle = !isWholeRoot && (s.isHostWide(v) || isContainersOwn(v, n) || keepsLoop)
+	c.countsIdle = !isWholeRoot && (m.view.isHostWide || m.isContainersOwn() || keepsLoop)
 	switch {
-	case isWholeRoot && (isOnEntry || b.hit.root.isOwnMount(n) || r.isListingOnly):
+	case isWholeRoot && (isOnEntry || b.isOwnMount(m) || r.isListingOnly):
 		return
-	case v == s.own && !isWholeRoot, keepsLoop, c.countsIdle && !isOnEntry: // Its users make no difference.
-	case isOnEntry && !request.Entries: // The caller has yet to unmount, which may well take this mount.
-		c.dependent.IsIdle = true
+	case c.IsOwn && !isWholeRoot, keepsLoop, c.countsIdle && !isOnEntry: // Its users make no difference.
+	case isOnEntry && !b.query.Entries: // The caller has yet to unmount, which may well take this mount.
+		c.IsIdle = true
 	default:
-		u := r.useOf(v, n, isStale)
-		u.othersOnly = isWholeRoot
-		c.use = &u
+		c.pick = r.pickUsers(m, isStale)
+		if isWholeRoot {
+			c.pick.ignoredPID = r.selfPID
+		}
 	}
-	c.dependent.Users.addHolder(s.mountHolder(v, n))
-	r.add(c)
+	r.addCandidate(c, b, r.mountHolder(m))
 }
 
-// add adds a candidate to the results of its query.
-func (r *removal) add(c candidate) {
-	h := c.backing.hit
-	c.dependent.Entry = h.entry
-	c.dependent.Role = c.backing.role
-	c.dependent.Links = c.backing.links
-	c.dependent.IsHidden = r.survey.own.table.MountAt(h.entry) != h.root.mount && !r.ownIsOld
-	r.candidates[h.root.query] = append(r.candidates[h.root.query], c)
+// addCandidate adds c, which stores its data in b, to the results of b's query. h names c.
+func (r *removal) addCandidate(c candidate, b backing, h Holder) {
+	c.Entry, c.Role, c.Links, c.image = b.entry, b.role, b.links, b.image
+	c.IsHidden = r.own.MountAt(b.entry) != b.mount && !r.own.isOld
+	c.Users.addHolder(h)
+	b.query.candidates = append(b.query.candidates, c)
 }
 
-// usersOf returns the users that count. If none was seen, but a process of the mount's namespace could
+// usersOf returns the users of the picks. If none was seen for a pick, but a process of its namespace could
 // not be inspected, it names the mount and that process, and the limitations say why.
-func (r *removal) usersOf(u use) (found Finding) {
-	resultsMu.Lock()
-	defer resultsMu.Unlock()
-	if u.writersOnly {
-		found.Add(u.pick.writers)
-	} else {
-		found.Add(u.pick.all)
-	}
-	found.Holders = slices.DeleteFunc(found.Holders, func(h Holder) bool { return u.othersOnly && h.PID == r.survey.selfPID })
-	if unseen := r.unseen[u.pick.view.namespaceKey]; len(found.Holders) == 0 && len(unseen.Holders) > 0 && !u.writersOnly {
-		found.Add(unseen)
-		found.Holders[0].Device = u.path
+func (r *removal) usersOf(picks ...*pick) (found Finding) {
+	for _, k := range picks {
+		users := k.users.snapshot()
+		if s := r.unseen[k.view.namespaceKey]; s != nil && len(users.Holders) == 0 && !k.writersOnly {
+			h := s.holder
+			h.Namespace, h.Device = k.view.namespace, k.Path
+			users = Finding{Holders: []Holder{h}, Limitations: []string{s.reason}}
+		}
+		found.Add(users)
 	}
 	return found
 }

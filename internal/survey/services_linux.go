@@ -16,45 +16,40 @@ import (
 // longTable is the number of mounts from which a look at a service's processes costs less than the table.
 const longTable = 256
 
-// enoughOf returns the test by which the read of v's table may stop early. The test is made once.
-func (r *removal) enoughOf(v *view) func([]mounttree.Mount) bool {
-	tested := false
-	return func(soFar []mounttree.Mount) bool {
-		if tested || len(soFar) < longTable {
-			return false
-		}
-		tested = true
-		table := mounttree.NewTable(soFar)
-		r.testing.Lock()
-		defer r.testing.Unlock()
-		return !r.survey.isHostWide(v) && r.survey.hasRootOfInit(table) && !r.kernelMayUseAnEntry() && r.usesOnly(v, table)
+// isEnough is the enoughFunc of a removal. It makes its test once, when the table turns out to be long.
+func (r *removal) isEnough(v *view, soFar []mounttree.Mount) bool {
+	if len(soFar) != longTable || v.isHostWide {
+		return false
 	}
+	part := mounttree.NewTable(soFar)
+	r.testing.Lock()
+	defer r.testing.Unlock()
+	return r.hasRootOfInit(part) && !r.kernelMayUseAnEntry() && r.usesOnly(v, part)
 }
 
 // kernelMayUseAnEntry reports whether a loop device, a swap file or the like has a path in a root. Such
 // a reference would keep a mount in use without any process.
 func (r *removal) kernelMayUseAnEntry() (found bool) {
-	r.survey.eachKernelReference(func(path string, _ Holder) { found = found || len(r.roots.atPath(path)) > 0 })
+	r.eachKernelReference(func(path string, _ Holder) { found = found || len(r.byPath.find(path)) > 0 })
 	return found
 }
 
 // usesOnly reports whether the processes of v's namespace are seen to use only mounts that are known:
 // those of the caller's table, of PID 1's, and those in part that are listed with all the mounts above.
 func (r *removal) usesOnly(v *view, part *mounttree.Table) bool {
-	s := r.survey
 	isKnown := func(id uint64) bool {
 		n := part.Node(id)
 		for n != nil && n.Parent != nil {
 			n = n.Parent
 		}
-		return n != nil && n.Path == "/" || s.own.table.Node(id) != nil && !r.ownIsOld || s.init != s.own && s.init.table.Node(id) != nil
+		return n != nil && n.Path == "/" || r.own.Node(id) != nil && !r.own.isOld || r.init.Node(id) != nil && !r.init.isOld
 	}
 	var usesOthers atomic.Bool
-	views := slices.DeleteFunc(slices.Clone(s.views), func(other *view) bool { return other.namespaceKey != v.namespaceKey })
+	views := slices.DeleteFunc(slices.Clone(r.views), func(other *view) bool { return other.namespaceKey != v.namespaceKey })
 	// A process that is slow to answer only means that the table is read after all.
-	unseen := s.eachReference(views, worker.BlockedAfter, func(proc *procfs, _ *view, _ thread, ref reference) {
+	unseen := r.eachReference(views, worker.BlockedAfter, func(p *reader, _ *thread, ref reference) {
 		if !usesOthers.Load() && !strings.HasPrefix(ref.path, "mnt:[") {
-			proc.identify(&ref)
+			p.identify(&ref)
 			usesOthers.CompareAndSwap(false, !isKnown(ref.mountID))
 		}
 	})

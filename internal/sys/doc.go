@@ -15,7 +15,7 @@
 //	process_linux.go     inspects other processes
 //	readdir_linux.go     lists directories
 //	inodeflags_linux.go  reads the immutable and append-only flags
-//	block_linux.go       reads the block devices in /sys
+//	block_linux.go       names a block device
 //	layers_linux.go      asks the kernel for the layers of an overlay
 //
 // Unless its comment says otherwise, a function retries a lookup or read that a signal interrupts,
