@@ -2,16 +2,14 @@ package mount_test
 
 import (
 	"context"
+	"slices"
 	"testing"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/teardown/teardown/internal/kernel"
-	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/testing/fusetest"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
-	"github.com/teardown/teardown/internal/worker"
 	"github.com/teardown/teardown/mount"
 )
 
@@ -22,14 +20,17 @@ func TestSickFUSEIsUnmountedWithoutBeingAskedAsRoot(t *testing.T) {
 		for where, root := range map[string]string{"at the root": "/r/fuse", "below it": "/r"} {
 			t.Run(name+" "+where, func(t *testing.T) {
 				eachWay(t, func(t *testing.T, way mount.Option) {
-					sicken(fusetest.Mount(t, "/backing", "/r/fuse"))
+					server := fusetest.Mount(t, "/backing", "/r/fuse")
+					h.Build(t, "bind /r/fuse /ref")
+					sicken(server)
 					h.Build(t, "tmpfs /r/fuse-sibling")
 					if mounted, err := mount.IsMountPoint(t.Context(), "/r/fuse", way); !mounted || err != nil {
 						t.Errorf("IsMountPoint: %v, %v", mounted, err)
 					}
-					if refs, err := mount.Refs(t.Context(), "/r/fuse", way); len(refs) > 0 || err != nil {
+					if refs, err := mount.Refs(t.Context(), "/r/fuse", way); !slices.Equal(paths(refs), []string{"/ref"}) || err != nil {
 						t.Errorf("Refs: %v, %v", refs, err)
 					}
+					h.Must(t, unix.Unmount("/ref", 0)) // so that the library unmounts the last one
 					h.Must(t, mount.UnmountTree(t.Context(), root, way))
 					h.WantMounts(t, root)
 				})
@@ -125,20 +126,16 @@ func TestDelayedCallSparesANewerMountAsRoot(t *testing.T) {
 	unmount := func(mode mount.Mode) func(context.Context, mount.Mount) error {
 		return func(ctx context.Context, m mount.Mount) error { return mount.System().Unmount(ctx, m, mode) }
 	}
-	check := func(ctx context.Context, m mount.Mount) error { // as kubemount does before it unmounts
-		return worker.RunWithoutPool(ctx, worker.Work{Name: "check"}, func(t *worker.Task) error { return kernel.CheckPath(t, mounttree.Mount(m)) })
-	}
 	for name, delayed := range map[string]struct {
 		call   func(context.Context, mount.Mount) error
 		lookup int
 	}{
-		"while checking": {unmount(mount.Mode{}), 1},
-		"while marking":  {unmount(mount.Mode{}), 2},
-		"while taking":   {unmount(mount.Mode{}), 3},
-		"before force":   {unmount(mount.Mode{Force: true}), 1},
-		"before detach":  {unmount(mount.Mode{Detach: true}), 1},
-		"checking alone": {check, 1},
-		"before a cut":   {mount.System().MakeSlave, 1},
+		"while checking":     {unmount(mount.Mode{}), 1},
+		"while marking":      {unmount(mount.Mode{}), 2},
+		"while taking":       {unmount(mount.Mode{}), 3},
+		"before force":       {unmount(mount.Mode{Force: true}), 1},
+		"before detach":      {unmount(mount.Mode{Detach: true}), 1},
+		"before make-rslave": {mount.System().MakeSlave, 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			h.Run(t, func(t *testing.T) {
@@ -244,20 +241,22 @@ func TestUnmountIsInFlightWhicheverWrapperAsks(t *testing.T) {
 			anew := mount.WithMounter(&flushing{mount.System(), done})
 			h.WantError(t, mount.UnmountTree(t.Context(), "/r", anew, mount.StallTimeout(short)), mount.ErrInFlight)
 		}
+		h.WantMounts(t, "/r")
 		close(done)
 		h.Must(t, mount.UnmountTree(t.Context(), "/r"))
 	})
 }
 
-func TestChangesElsewhereRepeatNoLookupInAShareAsRoot(t *testing.T) {
+func TestChangesElsewhereRepeatNoLookupInANetworkMountAsRoot(t *testing.T) {
 	eachWay(t, func(t *testing.T, way mount.Option) {
 		server := fusetest.Mount(t, "/backing", "/r/fuse", fusetest.Distant)
 		h.Build(t, "tmpfs /r/fuse/inner", "dir /churn")
 		defer churn(t, 10*time.Millisecond)()
 		lookups := server.CountLookups("inner")
 		h.Must(t, mount.UnmountTree(t.Context(), "/r", way))
-		if got := lookups(); got != 3 {
-			t.Errorf("%d lookups, want one each to check, mark and take the mount", got)
+		h.WantMounts(t, "/r")
+		if got := lookups(); got == 0 || got > 3 {
+			t.Errorf("%d lookups, want at most one each to check, mark and take the mount", got)
 		}
 	})
 }

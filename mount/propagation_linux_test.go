@@ -129,12 +129,13 @@ func TestHostKeepsItsMountsWhenTheOrderIsLost(t *testing.T) {
 		layouts.InClone(t, func() {
 			h.Build(t, "tmpfs /out/pts")
 			h.Must(t, mount.UnmountTree(t.Context(), "/r"))
+			h.WantMounts(t, "/r")
 		})
 		h.WantMounts(t, "/out", "/out", "/out/pts", "/out/pts", "/out/pts")
 	})
 }
 
-func TestUncuttableCoverIsRefused(t *testing.T) {
+func TestOvermountWhoseUnmountWouldPropagateIsRefused(t *testing.T) {
 	eachWay(t, func(t *testing.T, way mount.Option) {
 		h.Build(t, "tmpfs /out", "bind /out /r/v", "tmpfs /out", "tmpfs /r/other")
 		_, listErr := mount.List(t.Context(), "/r", way)
@@ -147,7 +148,7 @@ func TestUncuttableCoverIsRefused(t *testing.T) {
 	})
 }
 
-func TestCoverMadeThroughAnotherViewOfTheSourceIsForeign(t *testing.T) {
+func TestOvermountMadeThroughAnotherBindOfTheSourceIsForeign(t *testing.T) {
 	eachWay(t, func(t *testing.T, way mount.Option) {
 		h.Build(t, "bind /out/src /r/v", "bind /out /view", "tmpfs /view/src", "private /view")
 		h.WantError(t, mount.UnmountTree(t.Context(), "/r", way), mount.ErrPropagation)
@@ -193,7 +194,7 @@ func TestStrictIsolationSparesAnOriginalOutOfSight(t *testing.T) {
 	})
 }
 
-func TestStrictIsolationRefusesWhatItCannotCut(t *testing.T) {
+func TestStrictIsolationRefusesWhereNoMountCanBeMadeASlave(t *testing.T) {
 	eachWay(t, func(t *testing.T, way mount.Option) {
 		h.Build(t, "tmpfs /out", "bind /out /r/v", "tmpfs /r/v")
 		h.WantError(t, mount.UnmountTree(t.Context(), "/r", way, mount.StrictIsolation()), mount.ErrPropagation)
@@ -258,6 +259,7 @@ func TestSourceThatIsSeenOnlyPrivatelyCountsAsOutOfSight(t *testing.T) {
 		host, _ := h.Namespace(t, "")
 		h.Must(t, unix.Mount("", "/data", "", unix.MS_REC|unix.MS_PRIVATE, ""))
 		h.Must(t, mount.UnmountTree(t.Context(), "/r", way))
+		h.WantMounts(t, "/r")
 		h.In(t, host, func() { h.WantMounts(t, "/data", "/data", "/data/sub/disk") })
 	})
 }
@@ -265,7 +267,10 @@ func TestSourceThatIsSeenOnlyPrivatelyCountsAsOutOfSight(t *testing.T) {
 func TestWholeMountBoundOnTheRootKeepsItsOwnWhenTheOrderIsLost(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "tmpfs /k", "tmpfs /out", "tmpfs /out/m", "rbind /out /k/r")
-		layouts.InClone(t, func() { h.Must(t, mount.UnmountTree(t.Context(), "/k/r")) })
+		layouts.InClone(t, func() {
+			h.Must(t, mount.UnmountTree(t.Context(), "/k/r"))
+			h.WantMounts(t, "/k/r")
+		})
 		h.WantMounts(t, "/out", "/out", "/out/m")
 	})
 }

@@ -6,6 +6,7 @@ import (
 	"os/exec"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 	mountutils "k8s.io/mount-utils"
@@ -58,6 +59,30 @@ func TestRealMounterIsNotGivenAPathThatLeadsElsewhere(t *testing.T) {
 	})
 }
 
+// The adapter checks the mount before it gives the path to the mounter, and that lookup hangs.
+func TestDelayedCheckSparesANewerMountAsRoot(t *testing.T) {
+	eachRealMounter(t, func(t *testing.T, m mount.Mounter) {
+		server := fusetest.Mount(t, "/backing", "/r/fuse")
+		h.Build(t, "tmpfs /r/fuse/inner")
+		listed, err := mount.List(t.Context(), "/r/fuse/inner", mount.WithMounter(m))
+		if len(listed) != 1 || err != nil {
+			t.Fatalf("got %v, %v", listed, err)
+		}
+		release := server.HangLookup("inner", 1)
+		result := make(chan error, 1)
+		go func() { result <- m.Unmount(t.Context(), listed[0], mount.Mode{}) }()
+		server.AwaitHang("inner")
+
+		// The newer mount is likely to get the ID of the older.
+		h.Must(t, unix.Unmount("/r/fuse/inner", 0))
+		h.Build(t, "bind /newer /r/fuse/inner")
+		time.Sleep(300 * time.Millisecond)
+		release()
+		h.WantError(t, <-result, unix.EINVAL)
+		h.WantMounts(t, "/r", "/r/fuse", "/r/fuse/inner")
+	})
+}
+
 func TestRealMounterInAnotherNamespace(t *testing.T) {
 	eachRealMounter(t, func(t *testing.T, m mount.Mounter) {
 		h.Build(t, "tmpfs /r/both")
@@ -67,6 +92,7 @@ func TestRealMounterInAnotherNamespace(t *testing.T) {
 			defer h.WantMounts(t, "/r")
 			return mount.UnmountTree(ctx, "/r", mount.WithMounter(m))
 		}))
+		h.In(t, other, func() { h.WantMounts(t, "/r") })
 		h.WantMounts(t, "/r", "/r/both", "/r/ours")
 	})
 }
@@ -95,6 +121,9 @@ func TestFakeLeavesTheMachinesMountsAlone(t *testing.T) {
 		fake, with := fakeWith("/r/v")
 		fake.UnmountFunc = func(string) error { return nil }
 		h.Must(t, mount.UnmountTree(t.Context(), "/r", with))
+		if len(fake.MountPoints) > 0 {
+			t.Errorf("the fake still has %v", fake.MountPoints)
+		}
 		for i, m := range h.Table(t) {
 			if *m != *before[i] {
 				t.Errorf("%v became %v", before[i], m)
@@ -146,7 +175,10 @@ func TestMounterThatWorksInAnotherNamespace(t *testing.T) {
 					h.WantGone(t, "/r")
 					return
 				}
-				h.WantError(t, err, unix.EBUSY)
+				h.WantError(t, err, unix.EBUSY, mount.ErrMountsRemain)
+				if failure := h.WantFailures(t, err, "/r/v")[0]; failure.Op != "unmount" {
+					t.Errorf("got %v, want a failure to unmount", failure)
+				}
 				h.WantFiles(t, "/r/vol_data.json")
 				h.In(t, other, func() { h.WantMounts(t, "/r", "/r/v") })
 			})
