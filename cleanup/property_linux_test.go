@@ -70,8 +70,9 @@ func (hi *history) expendable() map[int]bool {
 	return mayGo
 }
 
+// orderLost reports whether even the host's table has only copies of m, in any order.
 func (hi *history) orderLost(m *mountinfo.Info) bool {
-	return hi.cloned || hi.steps[hi.madeBy[m.ID]].FromPeer
+	return hi.steps[hi.madeBy[m.ID]].FromPeer
 }
 
 // isRedundant reports whether m shows the very directory that it covers, and hides no mount.

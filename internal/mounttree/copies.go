@@ -14,6 +14,7 @@ import (
 // copies. That evidence can be wrong in two ways. A new mount namespace lists the mounts that it
 // inherited depth first, whatever their age (copy_mnt_ns and copy_tree in fs/namespace.c). And if a
 // mount was made in another namespace, all the mounts in this table are copies, in any order.
+// host.go makes up for the first, where the host's table can be read.
 
 // markCopies sets judgedCopy on each foreign twin that isCopy accepts, and removes the twin from
 // its set's foreign list. It reports whether it removed any.
@@ -48,6 +49,9 @@ func (tree *Tree) isCopy(twin, n *Node, isOriginalOvermount bool) bool {
 		return false
 	case isOnRootDirByOtherPath(twin, n):
 		return true
+	case n.twins.hostObjects:
+		// The rules below rely on the order of this table, and the host's table knows better.
+		return false
 	case twin.Parent == nil:
 		// The rules below need the twin's parent, which a chroot's table may omit.
 		return false

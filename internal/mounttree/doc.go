@@ -33,6 +33,7 @@
 //	copies.go       which twins are copies that may be unmounted, and which are foreign
 //	stacks.go       overmounts whose propagation no make-rslave can stop
 //	unlisted.go     binds whose source is not in this mount table, as in a pod
+//	host.go         a second opinion from the host's table, for a pod or a cloned namespace
 //	aliases.go      which aliases are the caller's to unmount
 //	outside.go      adding aliases and copies to the tree if propagation will not unmount them
 //	deferred.go     deferred mount points

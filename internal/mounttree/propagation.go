@@ -43,6 +43,7 @@ func (tree *Tree) decidePropagation() {
 		if n.isOvermount() && n.isNested() {
 			n.removableMountPoint = n.Parent.removableMountPoint
 		}
+		tree.askHost(n)
 	}
 
 	// A twin can count as a copy because its parent is a copy, and the parent may be judged later,
@@ -119,7 +120,7 @@ func (tree *Tree) findOuterMount(n *Node) *Node {
 // unmountHarmsForeign reports whether letting the set's unmounts propagate would unmount a kept
 // mount, or change what the path of a foreign mount shows.
 func (set *twinSet) unmountHarmsForeign() bool {
-	return slices.ContainsFunc(set.foreign, (*Node).isHarmedByUnmount) || set.makesOvermountsTwins()
+	return set.hostObjects || slices.ContainsFunc(set.foreign, (*Node).isHarmedByUnmount) || set.makesOvermountsTwins()
 }
 
 // isHarmedByUnmount reports whether an unmount that propagates to the foreign twin n does harm.

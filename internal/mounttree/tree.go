@@ -3,6 +3,7 @@ package mounttree
 import (
 	"cmp"
 	"slices"
+	"sync"
 )
 
 // A Root is a directory whose mounts are to be unmounted.
@@ -36,6 +37,9 @@ type Selection struct {
 	// Removes reports whether the caller is going to remove the entry at path, which is in a root. It
 	// is nil for a caller that only unmounts.
 	Removes func(path string) bool
+	// HostMounts, if not nil, returns the host's mount table, or nil if that is the caller's own or
+	// cannot be seen. Select calls it at most once, and only for a mount that is stacked or nested.
+	HostMounts func() []Mount
 }
 
 // A Tree holds the mounts at and below some roots, and the decisions about them. It also includes
@@ -61,6 +65,7 @@ type Tree struct {
 	// that addOutsideMounts has added.
 	outermost []*Node
 	deferred  map[string]DeferredMountPoint // the deferred mount points by path
+	onHost    func() *Tree                  // the result of selectOnHost, computed on first use
 
 	unforceable    map[device]bool // MayForce's cache of the filesystems that must not be forced
 	unlistedRbinds map[*Node]bool  // mayBeUnlistedRbind's cache of its results
@@ -78,6 +83,7 @@ func (t *Table) Select(s Selection, earlier *Tree) *Tree {
 		deferred:       map[string]DeferredMountPoint{},
 		unlistedRbinds: map[*Node]bool{},
 	}
+	tree.onHost = sync.OnceValue(tree.selectOnHost)
 
 	// Find and order the mounts under the roots' own paths.
 	for _, siblings := range tree.findTopLevel() {

@@ -30,6 +30,8 @@ type twinSet struct {
 	// propagates is set if some mount in inside will be unmounted with no make-rslave before it,
 	// or is refused because it has no outer mount. See markReceivers.
 	propagates bool
+	// hostObjects is set if the host's table shows that the unmounts must not propagate. See host.go.
+	hostObjects, hostAsked bool
 }
 
 // A twinKey identifies a twinSet.

@@ -25,5 +25,8 @@ func FindHolders(context.Context, *worker.Pool, []mounttree.Mount) map[uint64]Fi
 // FindClaims finds nothing.
 func FindClaims(context.Context, *worker.Pool, string) Finding { return Finding{} }
 
+// MountsOfInit finds nothing.
+func MountsOfInit(context.Context, *worker.Pool) ([]mounttree.Mount, error) { return nil, nil }
+
 // HasLoopOn finds nothing.
 func HasLoopOn(context.Context, *worker.Pool, string) (bool, error) { return false, nil }

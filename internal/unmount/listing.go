@@ -10,6 +10,7 @@ import (
 	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/rootpath"
+	"github.com/teardown/teardown/internal/survey"
 	"github.com/teardown/teardown/internal/worker"
 )
 
@@ -50,7 +51,18 @@ func (j *Job) loadTree(depth kernel.Depth) error {
 	j.reportReplaced(table)
 	// Select calls the caller's Keep functions, so it runs on the calling goroutine and not on a
 	// worker.
-	j.Tree = table.Select(j.selection(), j.Tree)
+	s := j.selection()
+	if j.Mounter.Fake().Name == "" {
+		s.HostMounts = func() (mounts []mounttree.Mount) {
+			mounts, err = survey.MountsOfInit(j.ctx, j.first.Pool)
+			return mounts
+		}
+	}
+	tree := table.Select(s, j.Tree)
+	if err != nil {
+		return fault.Prefix("reading the mount table of PID 1", err)
+	}
+	j.Tree = tree
 	return nil
 }
 
