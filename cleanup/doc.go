@@ -32,8 +32,7 @@
 //
 // # Reading the source
 //
-// Read call.go first: its function tearDown lists the steps of a teardown in order. This package
-// decides what may be unmounted or deleted, and makes no system calls itself. The destructive work
-// is done by the internal packages unmount and remove. The package also uses package mount and the
-// internal packages rootpath, mounttree, survey, diagnose, worker, fault and sys.
+// This package only turns its options into a request, and makes no system calls itself. The internal
+// package engine decides what may be unmounted or deleted. Read internal/engine/call.go first: its
+// function tearDown lists the steps of a teardown in order.
 package cleanup

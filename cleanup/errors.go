@@ -1,7 +1,7 @@
 package cleanup
 
 import (
-	"github.com/teardown/teardown/internal/diagnose"
+	"github.com/teardown/teardown/internal/engine"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/mount"
 )
@@ -19,15 +19,6 @@ var (
 	ErrGuardRefused = fault.ErrGuardRefused
 )
 
-// newError turns an internal error into a *mount.Error, with the holders and the hint that the
-// internal error carries. fault.Wrap keeps the result from matching fs.ErrNotExist, which callers
-// tend to treat as success.
 func newError(op, path string, cause error) error {
-	return &mount.Error{
-		Op:      op,
-		Path:    path,
-		Err:     fault.Wrap(cause),
-		Holders: diagnose.HoldersFromError[mount.Holder](cause),
-		Hint:    fault.Hint(cause),
-	}
+	return (*mount.Error)(engine.Describe[mount.Holder](op, path, cause))
 }

@@ -3,8 +3,6 @@ package cleanup
 import (
 	"fmt"
 	"log/slog"
-
-	"github.com/teardown/teardown/internal/remove"
 )
 
 // An EventKind says what happened to a file or directory. Later versions may add kinds.
@@ -30,22 +28,4 @@ func (e Event) String() string { return fmt.Sprintf("%s %q", e.Kind, e.Path) }
 // LogValue implements [slog.LogValuer]. It returns a group with the fields kind and path.
 func (e Event) LogValue() slog.Value {
 	return slog.GroupValue(slog.String("kind", string(e.Kind)), slog.String("path", e.Path))
-}
-
-// eventHandler returns a function that passes the events of package remove to the OnEvent
-// listeners. It returns nil if there are no listeners, so that the removal does not have to build
-// a path for every entry.
-func (c *config) eventHandler() func(remove.Event) {
-	if len(c.listeners) == 0 {
-		return nil
-	}
-	return func(step remove.Event) {
-		event := Event{Removed, step.Path}
-		if step.Unlocked {
-			event.Kind = Unlocked
-		}
-		for _, listen := range c.listeners {
-			listen(event)
-		}
-	}
 }

@@ -1,10 +1,11 @@
 package cleanup
 
 import (
+	"cmp"
 	"context"
-	"io/fs"
 	"slices"
 
+	"github.com/teardown/teardown/internal/engine"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/remove"
 	"github.com/teardown/teardown/internal/unmount"
@@ -15,45 +16,33 @@ import (
 // that take it. Any other function returns an error matching [io/fs.ErrInvalid] before it changes
 // anything. The functions of package kubemount take no options.
 type Option struct {
-	name  string // the name of the function that made the option
-	apply func(*config) error
+	name string // the name of the function that made the option, or "" for the zero value
+	adds engine.Options
 }
 
-// A config is the result of applying a list of options.
-type config struct {
-	removal    remove.Request
-	unmounting unmount.Config
-	// unmounts is true for every function but SafeRemoveAll. If it is false, WithUnmount refuses most
-	// options of package mount.
-	unmounts bool
-
-	followRoot             bool
-	emptyIfMountedOrLinked bool
-	ignoreDependents       bool
-	keep                   []string // the paths to keep, as the caller gave them
-	guards                 []func(context.Context) error
-	listeners              []func(Event)
-}
-
-// applyOptions returns a copy of c with opts applied. The options may override the settings in c,
-// as the options of a Target override those of the whole call.
-func (e entryPoint) applyOptions(c config, opts []Option) (*config, error) {
-	c.unmounts = !e.neverUnmounts
-	// Clip the slice, so that targets which append listeners do not write to the same array.
-	c.listeners = slices.Clip(c.listeners)
-	c.unmounting.AllowOverrides()
+// combine returns the sum of the options. refused names those that the calling function does not take.
+func combine(opts []Option, refused ...string) (all engine.Options) {
 	for _, opt := range opts {
-		if opt.apply == nil {
-			return nil, fault.Invalid("an Option is the zero value")
+		switch {
+		case opt.name == "":
+			opt.adds.Invalid = fault.Invalid("an Option is the zero value")
+		case slices.Contains(refused, opt.name):
+			opt.adds.Invalid = fault.Invalid("the option " + opt.name + " does not apply to this function")
 		}
-		if slices.Contains(e.refusedOptions, opt.name) {
-			return nil, fault.Invalid("the option " + opt.name + " does not apply to this function")
-		}
-		if err := opt.apply(&c); err != nil {
-			return nil, err
-		}
+		all.Flags |= opt.adds.Flags
+		all.Keep = append(all.Keep, opt.adds.Keep...)
+		all.Guards = append(all.Guards, opt.adds.Guards...)
+		all.Listeners = append(all.Listeners, opt.adds.Listeners...)
+		all.Unmount = append(all.Unmount, opt.adds.Unmount...)
+		all.Invalid = cmp.Or(all.Invalid, opt.adds.Invalid)
 	}
-	return &c, nil
+	return all
+}
+
+func flag(name string, flags engine.Flags) Option { return Option{name, engine.Options{Flags: flags}} }
+
+func givenNil(name string) Option {
+	return Option{name, engine.Options{Invalid: fault.Invalid(name + " was given a nil function")}}
 }
 
 // KeepDir deletes the contents of the root and leaves the root as an empty directory.
@@ -66,12 +55,7 @@ func (e entryPoint) applyOptions(c config, opts []Option) (*config, error) {
 //
 // [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
 // refuses it.
-func KeepDir() Option {
-	return Option{"KeepDir", func(c *config) error {
-		c.removal.KeepDir = true
-		return nil
-	}}
-}
+func KeepDir() Option { return flag("KeepDir", engine.KeepDir) }
 
 // EmptyMountedRoot is [KeepDir] for a root on which the operator may have mounted a disk.
 //
@@ -89,11 +73,7 @@ func KeepDir() Option {
 // [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
 // refuses it.
 func EmptyMountedRoot() Option {
-	return Option{"EmptyMountedRoot", func(c *config) error {
-		c.removal.KeepDir = true
-		c.removal.EmptyMountedRoot = true
-		return nil
-	}}
+	return flag("EmptyMountedRoot", engine.KeepDir|engine.EmptyMountedRoot)
 }
 
 // EmptyIfMountedOrLinked deletes an ordinary root, but only empties a root that the operator has
@@ -107,10 +87,7 @@ func EmptyMountedRoot() Option {
 // [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
 // refuses it.
 func EmptyIfMountedOrLinked() Option {
-	return Option{"EmptyIfMountedOrLinked", func(c *config) error {
-		c.emptyIfMountedOrLinked = true
-		return nil
-	}}
+	return flag("EmptyIfMountedOrLinked", engine.EmptyIfMountedOrLinked)
 }
 
 // FollowRoot follows the given path if it is a symlink. Symlinks below the root are never followed.
@@ -124,12 +101,7 @@ func EmptyIfMountedOrLinked() Option {
 // that they treat a dangling link as an ordinary file.
 //
 // [Teardown], [TeardownAll], [RemoveMountPoint], [SafeRemoveAll] and [Preview] take this option.
-func FollowRoot() Option {
-	return Option{"FollowRoot", func(c *config) error {
-		c.followRoot = true
-		return nil
-	}}
-}
+func FollowRoot() Option { return flag("FollowRoot", engine.FollowRoot) }
 
 // Keep names paths below the root that are neither unmounted nor deleted. A kept path leads to the
 // same data after the call as before, so the following stay as well:
@@ -145,13 +117,7 @@ func FollowRoot() Option {
 //
 // [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
 // refuses it.
-func Keep(paths ...string) Option {
-	paths = slices.Clone(paths)
-	return Option{"Keep", func(c *config) error {
-		c.keep = append(c.keep, paths...)
-		return nil
-	}}
-}
+func Keep(paths ...string) Option { return Option{"Keep", engine.Options{Keep: slices.Clone(paths)}} }
 
 // EmptyDirsOnly deletes only empty directories, including those that become empty, and never a
 // file. Each file that it finds is reported with [syscall.ENOTEMPTY].
@@ -164,12 +130,7 @@ func Keep(paths ...string) Option {
 //
 // [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
 // refuses it.
-func EmptyDirsOnly() Option {
-	return Option{"EmptyDirsOnly", func(c *config) error {
-		c.removal.EmptyDirsOnly = true
-		return nil
-	}}
-}
+func EmptyDirsOnly() Option { return flag("EmptyDirsOnly", engine.EmptyDirsOnly) }
 
 // Unlock makes read-only directories and btrfs snapshots writable, and clears immutable and
 // append-only flags, where these prevent a deletion. It never changes another mount, anything above
@@ -177,12 +138,7 @@ func EmptyDirsOnly() Option {
 // unlocked and then could not be deleted stays unlocked.
 //
 // [Teardown], [TeardownAll], [RemoveMountPoint], [SafeRemoveAll] and [Preview] take this option.
-func Unlock() Option {
-	return Option{"Unlock", func(c *config) error {
-		c.removal.Unlock = true
-		return nil
-	}}
-}
+func Unlock() Option { return flag("Unlock", engine.Unlock) }
 
 // AllowNetwork allows a root that is on a network or FUSE filesystem. It is for callers that mean
 // to delete files on the server, such as a volume provisioner. The removal still does not enter the
@@ -190,12 +146,7 @@ func Unlock() Option {
 //
 // [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
 // takes it too, but does not need it.
-func AllowNetwork() Option {
-	return Option{"AllowNetwork", func(c *config) error {
-		c.removal.AllowNetwork = true
-		return nil
-	}}
-}
+func AllowNetwork() Option { return flag("AllowNetwork", engine.AllowNetwork) }
 
 // IgnoreDependentMounts deletes files even if a mount that stays mounted stores its data in them:
 // the source directory of a bind mount, the layers of an overlay, or the image of a loop device.
@@ -208,10 +159,7 @@ func AllowNetwork() Option {
 // [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
 // refuses it.
 func IgnoreDependentMounts() Option {
-	return Option{"IgnoreDependentMounts", func(c *config) error {
-		c.ignoreDependents = true
-		return nil
-	}}
+	return flag("IgnoreDependentMounts", engine.IgnoreDependentMounts)
 }
 
 // Guard makes the call depend on a condition of the caller's. The function check is called before
@@ -222,13 +170,10 @@ func IgnoreDependentMounts() Option {
 // [Teardown], [TeardownAll] and [RemoveMountPoint] take this option. So do [SafeRemoveAll], which
 // calls check only once, and [Preview], which never calls it.
 func Guard(check func(context.Context) error) Option {
-	return Option{"Guard", func(c *config) error {
-		if check == nil {
-			return fault.Invalid("Guard was given a nil function")
-		}
-		c.guards = append(c.guards, check)
-		return nil
-	}}
+	if check == nil {
+		return givenNil("Guard")
+	}
+	return Option{"Guard", engine.Options{Guards: []func(context.Context) error{check}}}
 }
 
 // WithUnmount passes options of package mount to the unmount step. [mount.StallTimeout] applies to
@@ -241,32 +186,11 @@ func Guard(check func(context.Context) error) Option {
 // option of package mount. [SafeRemoveAll] takes it only with mount.StallTimeout,
 // [mount.WithMounter] and [mount.Detach].
 func WithUnmount(opts ...mount.Option) Option {
-	opts = slices.Clone(opts)
-	return Option{"WithUnmount", func(c *config) error {
-		for _, opt := range opts {
-			// SafeRemoveAll refuses the options that are about unmounting, except for Detach: deleting
-			// an entry detaches the mounts that other namespaces have on it.
-			allowTreeOption := c.unmounts || unmount.Option(opt).Name() == "Detach"
-			if err := c.unmounting.Apply(unmount.Option(opt), allowTreeOption); err != nil {
-				return err
-			}
-		}
-		switch {
-		case c.unmounting.KeepRoot:
-			return unmountOnlyError("KeepRoot", "EmptyMountedRoot")
-		case c.unmounting.FollowRoot:
-			return unmountOnlyError("FollowRoot", "FollowRoot")
-		case len(c.unmounting.Keep) > 0:
-			return unmountOnlyError("Keep", "Keep")
-		}
-		return nil
-	}}
-}
-
-// unmountOnlyError returns the error for an option of package mount that WithUnmount refuses. Its
-// hint names the option of this package to use instead.
-func unmountOnlyError(given, instead string) error {
-	return fault.New(fs.ErrInvalid, "mount."+given+" would apply to the unmount alone", "use cleanup."+instead)
+	option := Option{name: "WithUnmount"}
+	for _, opt := range opts {
+		option.adds.Unmount = append(option.adds.Unmount, unmount.Option(opt))
+	}
+	return option
 }
 
 // OnEvent reports the progress of the removal to f. The function f is called on the calling
@@ -276,11 +200,15 @@ func unmountOnlyError(given, instead string) error {
 // [Teardown], [TeardownAll], [RemoveMountPoint] and [SafeRemoveAll] take this option. So does
 // [Preview], which reports no events.
 func OnEvent(f func(Event)) Option {
-	return Option{"OnEvent", func(c *config) error {
-		if f == nil {
-			return fault.Invalid("OnEvent was given a nil function")
+	if f == nil {
+		return givenNil("OnEvent")
+	}
+	listen := func(step remove.Event) {
+		event := Event{Removed, step.Path}
+		if step.Unlocked {
+			event.Kind = Unlocked
 		}
-		c.listeners = append(c.listeners, f)
-		return nil
-	}}
+		f(event)
+	}
+	return Option{"OnEvent", engine.Options{Listeners: []func(remove.Event){listen}}}
 }

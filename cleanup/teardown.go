@@ -1,6 +1,10 @@
 package cleanup
 
-import "context"
+import (
+	"context"
+
+	"github.com/teardown/teardown/internal/engine"
+)
 
 // Teardown unmounts everything at or below root and then deletes root. It calls the functions
 // given to [Guard], unmounts as [mount.UnmountTree] does, verifies that no mount is left, calls
@@ -29,8 +33,7 @@ import "context"
 // With a fake mounter, a path counts as mounted if either the fake or the kernel lists it.
 // Deletion is never faked: the files are really deleted.
 func Teardown(ctx context.Context, root string, opts ...Option) error {
-	entry := entryPoint{op: "tear down"}
-	return entry.run(ctx, []Target{{Path: root}}, opts, (*call).tearDown)
+	return newRequest("tear down", opts).TearDown(ctx, engine.Target{Path: root})
 }
 
 // A Target is one root for [TeardownAll].
@@ -67,8 +70,13 @@ type Target struct {
 // If a root is on a mount that another target unmounts, nothing on that mount is deleted. The root
 // is simply no longer visible after the unmount.
 func TeardownAll(ctx context.Context, targets []Target, opts ...Option) error {
-	entry := entryPoint{op: "tear down", manyRoots: true}
-	return entry.run(ctx, targets, opts, (*call).tearDown)
+	var all []engine.Target
+	for _, t := range targets {
+		all = append(all, engine.Target{Path: t.Path, Options: combine(t.Options)})
+	}
+	request := newRequest("tear down", opts)
+	request.KeepsWholeRoots = true
+	return request.TearDown(ctx, all...)
 }
 
 // RemoveMountPoint unmounts all the mounts that are stacked on path, and the mounts inside those,
@@ -98,9 +106,10 @@ func TeardownAll(ctx context.Context, targets []Target, opts ...Option) error {
 // RemoveMountPoint takes every option except [KeepDir], [EmptyMountedRoot],
 // [EmptyIfMountedOrLinked], [Keep], [EmptyDirsOnly] and [IgnoreDependentMounts].
 func RemoveMountPoint(ctx context.Context, path string, opts ...Option) error {
-	refused := []string{"KeepDir", "EmptyMountedRoot", "EmptyIfMountedOrLinked", "Keep", "EmptyDirsOnly", "IgnoreDependentMounts"}
-	entry := entryPoint{op: "remove mount point", refusedOptions: refused, mountPointOnly: true}
-	return entry.run(ctx, []Target{{Path: path}}, opts, (*call).tearDown)
+	request := newRequest("remove mount point", opts,
+		"KeepDir", "EmptyMountedRoot", "EmptyIfMountedOrLinked", "Keep", "EmptyDirsOnly", "IgnoreDependentMounts")
+	request.MountPointOnly = true
+	return request.TearDown(ctx, engine.Target{Path: path})
 }
 
 // SafeRemoveAll deletes path and everything below it that can be deleted safely. It never
@@ -120,6 +129,10 @@ func RemoveMountPoint(ctx context.Context, path string, opts ...Option) error {
 // to the mounts of other namespaces, and [mount.WithMounter]. Only the List method of that mounter
 // is called, and a path counts as mounted if either the mounter or the kernel lists it.
 func SafeRemoveAll(ctx context.Context, path string, opts ...Option) error {
-	entry := entryPoint{op: "remove", neverUnmounts: true}
-	return entry.run(ctx, []Target{{Path: path}}, opts, (*call).safeRemoveAll)
+	return newRequest("remove", opts).RemoveAll(ctx, engine.Target{Path: path})
+}
+
+// newRequest returns the request for a function that takes opts, other than those named in refused.
+func newRequest(op string, opts []Option, refused ...string) engine.Request {
+	return engine.Request{Op: op, NewError: newError, Options: combine(opts, refused...)}
 }

@@ -23,22 +23,18 @@ type Config struct {
 	// Mounter is the custom mounter, or nil to call the kernel directly.
 	Mounter *Mounter
 
-	// The next four fields have no exported option. Packages cleanup and kubemount set them.
+	// The next three fields have no exported option.
 
 	// MountPointOnly limits the tree to the mounts whose mount point is the root itself, and the
 	// mounts inside those.
 	MountPointOnly bool
-	// AsMountUtils imitates k8s.io/mount-utils in two ways. Job.Unmount fails as soon as a listing
-	// shows a mount inside one of the mounts on the root. And package cleanup refuses a root that is
-	// a dangling symlink, because mount-utils does not remove such a link.
-	AsMountUtils bool
+	// RefuseInnerMounts makes Job.Unmount fail as soon as a listing shows a mount inside one of the
+	// mounts on the root.
+	RefuseInnerMounts bool
 	// Removes, if set, reports whether the caller is going to remove the entry at path afterwards.
 	// Job.Unmount may then succeed with stacked mounts still on that entry, because the removal will
 	// detach them. See mounttree.DeferredMountPoint.
 	Removes func(path string) bool
-	// AfterCall, if set, is called by package cleanup after its work on a root, even if the work
-	// failed.
-	AfterCall func(pool *worker.Pool, root string)
 
 	// settingsGiven has the names of the settings that options have set so far, for CheckConflict.
 	settingsGiven []string
@@ -63,7 +59,7 @@ const (
 	IfBlocked
 )
 
-// An Option is the underlying type of mount.Option. It is declared here so that package cleanup can
+// An Option is the underlying type of mount.Option. It is declared here so that package engine can
 // apply a mount.Option too.
 type Option struct {
 	name     string // the name of the function that made the option, for error messages
@@ -98,8 +94,7 @@ func (c *Config) Apply(opt Option, onTree bool) error {
 }
 
 // AllowOverrides lets later options change the settings of earlier options without a conflict.
-// Package cleanup calls it on a copy of the call's Config, before it applies the options of one
-// target.
+// It is for a copy of a call's Config, before the options of one target are applied.
 func (c *Config) AllowOverrides() {
 	c.settingsGiven = nil
 	// Clip the slice, so that appending a listener cannot write to the array of another copy of c.

@@ -180,9 +180,8 @@ func (l *loop) refresh() error {
 		return err
 	}
 
-	// k8s.io/mount-utils fails on a target that has another mount inside, so AsMountUtils does too.
 	isInner := func(n *mounttree.Node) bool { return n.OuterMount != nil }
-	if i := slices.IndexFunc(l.Tree.UnmountOrder, isInner); i >= 0 && l.first.Config.AsMountUtils {
+	if i := slices.IndexFunc(l.Tree.UnmountOrder, isInner); i >= 0 && l.first.Config.RefuseInnerMounts {
 		l.records = nil // This makes Job.Unmount report the error below and nothing else.
 		return diagnose.MountInsideError(l.Tree.UnmountOrder[i])
 	}

@@ -11,7 +11,7 @@ import (
 
 	mountutils "k8s.io/mount-utils"
 
-	"github.com/teardown/teardown/cleanup"
+	"github.com/teardown/teardown/internal/engine"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/rootpath"
@@ -24,7 +24,8 @@ import (
 // then removes that one empty directory or empty file. A file that contains data is refused. A missing
 // path is success. If mountPath is a symlink, its target is unmounted and the link is removed.
 //
-// Mounts that the kernel has on mountPath are handled as by [cleanup.RemoveMountPoint]:
+// Mounts that the kernel has on mountPath are handled as by
+// [github.com/teardown/teardown/cleanup.RemoveMountPoint]:
 //
 //   - All mounts that are stacked on the path are unmounted.
 //   - A hung mount is never passed to stat.
@@ -118,10 +119,10 @@ func (j *job) run() (err error) {
 		// A test with a FakeMounter may use a path such as /dev, whose real mount must be left alone.
 		return j.callMountUtils(context.Background(), j.path)
 	case isStockMounter(j.mounter):
-		// This is the usual case, and RemoveMountPoint resolves the path itself. Only a symlink, which
-		// RemoveMountPoint refuses, needs the code below.
+		// This is the usual case, and removeMountPoint resolves the path itself. Only a symlink, which
+		// removeMountPoint refuses, needs the code below.
 		if err := j.removeMountPoint(); !errors.Is(err, rootpath.ErrSymlink) {
-			return withoutOptionAdvice(err)
+			return err
 		}
 	}
 	j.pool, err = worker.Open(j.stallTimeout)
@@ -145,10 +146,13 @@ func (j *job) run() (err error) {
 		return j.failure(errNoMounter)
 	}
 	if j.resolved.Followed {
-		return withoutOptionAdvice(j.unmountTargetAndRemoveLink())
+		return j.unmountTargetAndRemoveLink()
 	}
-	return withoutOptionAdvice(j.removeMountPoint())
+	return j.removeMountPoint()
 }
+
+// opRemove is the Op of the errors that are about the call as a whole.
+const opRemove = "remove mount point"
 
 var errNoMounter = fault.Invalid("the mounter is nil")
 
@@ -166,45 +170,32 @@ func (j *job) runOnWorker(name string, f func(*worker.Task) error) error {
 }
 
 // failure wraps cause in a *mount.Error for j.path.
-func (j *job) failure(cause error) error {
-	return withoutOptionAdvice(&mount.Error{Op: "remove mount point", Path: j.path, Err: fault.Wrap(cause), Hint: fault.Hint(cause)})
-}
+func (j *job) failure(cause error) error { return newError(opRemove, j.path, cause) }
 
-// options returns the unmount options for the job. The first is an internal option, because the
-// settings that imitate mount-utils have no exported equivalent.
-func (j *job) options() []mount.Option {
-	asMountUtils := unmount.NewOption("kubemount", true, func(c *unmount.Config) error {
-		c.MountPointOnly = true
-		c.AsMountUtils = true
-		c.AfterCall = updateUtab
-		// Removes matters only when the path is a symlink; otherwise package cleanup overwrites it. It
-		// returns false because a symlink's target is not removed. It is set nevertheless, because a
-		// non-nil Removes selects the stricter rule that spares the mounts stacked on other pods' targets.
-		c.Removes = func(string) bool { return false }
-		return nil
-	})
-	mounter := mount.System()
+// request returns what package engine is to do with a mount point, so that the result is that of
+// mount-utils. That fails on a target with another mount inside, and does not remove a dangling symlink.
+func (j *job) request(op string) engine.Request {
+	request := engine.Request{
+		Op:                 op,
+		NewError:           newError,
+		MountPointOnly:     true,
+		RefuseInnerMounts:  true,
+		RefuseDanglingLink: true,
+		Finally:            updateUtab,
+	}
+	request.Unmount = []unmount.Option{unmount.Option(mount.StallTimeout(j.stallTimeout)), unmount.Option(mount.Force(j.force))}
 	if !isStockMounter(j.mounter) {
-		mounter = customUnmounter{system: mounter, job: j}
+		request.Unmount = append(request.Unmount, unmount.Option(mount.WithMounter(customUnmounter{mount.System(), j})))
+		request.Confirm = j.requireMounterAgrees
 	}
-	return []mount.Option{
-		mount.Option(asMountUtils), mount.WithMounter(mounter), mount.StallTimeout(j.stallTimeout), mount.Force(j.force),
-	}
+	return request
 }
 
 // customUnmounter is a mount.Mounter that unmounts through the job's custom mounter. It lists mounts
 // and changes propagation with system calls, so the kernel decides whether an unmount has worked.
 type customUnmounter struct {
-	system mount.Mounter
-	job    *job
-}
-
-func (c customUnmounter) List(ctx context.Context, q mount.Query) ([]mount.Mount, error) {
-	return c.system.List(ctx, q)
-}
-
-func (c customUnmounter) MakeSlave(ctx context.Context, m mount.Mount) error {
-	return c.system.MakeSlave(ctx, m)
+	mount.Mounter // mount.System
+	job           *job
 }
 
 // Unmount has the custom mounter unmount m. That mounter is given only a path, so Unmount first checks
@@ -219,22 +210,16 @@ func (c customUnmounter) Unmount(ctx context.Context, m mount.Mount, _ mount.Mod
 	return withErrno(c.job.mounter.Unmount(m.Path), m.Path)
 }
 
-// removeMountPoint unmounts and removes j.path with cleanup.RemoveMountPoint. A custom mounter must
-// also agree that the path is unmounted. A guard checks that, because guards run again between the
-// unmount and the removal.
+// removeMountPoint unmounts and removes j.path, as cleanup.RemoveMountPoint does.
 func (j *job) removeMountPoint() error {
-	opts := []cleanup.Option{cleanup.WithUnmount(j.options()...)}
-	if !isStockMounter(j.mounter) {
-		opts = append(opts, cleanup.Guard(func(context.Context) error { return j.requireMounterAgrees() }))
-	}
-	return cleanup.RemoveMountPoint(context.Background(), j.path, opts...)
+	return j.request(opRemove).TearDown(context.Background(), engine.Target{Path: j.path})
 }
 
 // unmountTargetAndRemoveLink handles a j.path that is a symlink, as mount-utils does: it unmounts the
 // link's target and removes the link. The target directory or file stays.
 func (j *job) unmountTargetAndRemoveLink() error {
-	defer updateUtab(j.pool, j.resolved.Path)
-	if err := mount.UnmountTree(context.Background(), j.path, append(j.options(), mount.FollowRoot())...); err != nil {
+	target := engine.Target{Path: j.path, Options: engine.Options{Flags: engine.FollowRoot}}
+	if err := j.request("unmount").UnmountOnly(context.Background(), target); err != nil {
 		return err
 	}
 	if j.resolved.Missing {

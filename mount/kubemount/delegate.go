@@ -8,8 +8,8 @@ import (
 
 	mountutils "k8s.io/mount-utils"
 
+	"github.com/teardown/teardown/internal/engine"
 	"github.com/teardown/teardown/internal/fault"
-	"github.com/teardown/teardown/internal/remove"
 	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/worker"
 	"github.com/teardown/teardown/mount"
@@ -36,7 +36,7 @@ func (j *job) delegate() error {
 		// mount-utils would delete a file that contains data. That includes the case where an earlier
 		// call unmounted the file and refused to delete it, and this call is the retry.
 		if info, err := os.Lstat(j.absolute); err == nil && info.Mode().IsRegular() && info.Size() > 0 {
-			return remove.ErrHasData
+			return engine.ErrHasData
 		}
 		result = j.callMountUtils(t.Ctx, j.pathForWorker())
 		return nil
@@ -81,8 +81,8 @@ func (j *job) requireMounterAgrees() error {
 	if isStockMounter(j.mounter) {
 		return nil
 	}
-	// While the kernel has a mount on the path, there is nothing to ask. This is the case when the
-	// function runs as a guard before the unmount.
+	// While the kernel has a mount on the path, there is nothing to ask. This is the case for a stacked
+	// mount that is to be detached by removing its mount point.
 	if now, err := j.resolve(); err != nil || now.Mounted {
 		return err
 	}

@@ -42,9 +42,8 @@
 //
 // # Reading the source
 //
-// Read cleanup.go first for the two cleanup functions, and adapter.go for New. The package may call
-// cleanup, mount and the internal packages. It unmounts through package mount or the given mounter,
-// and removes mount points through package cleanup or mount-utils. It changes only two things
-// directly: it unlinks a symlink that is given as the path (cleanup.go), and it rewrites
-// /run/mount/utab (utab_linux.go).
+// Read cleanup.go first for the two cleanup functions, and adapter.go for New. The cleanup functions
+// unmount and remove with one request to the internal package engine, as package cleanup does, or
+// else through mount-utils (delegate.go). The package changes only two things directly: it unlinks a
+// symlink that is given as the path (cleanup.go), and it rewrites /run/mount/utab (utab_linux.go).
 package kubemount

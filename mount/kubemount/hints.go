@@ -4,8 +4,7 @@ import (
 	"regexp"
 	"strings"
 
-	"go.uber.org/multierr"
-
+	"github.com/teardown/teardown/internal/engine"
 	"github.com/teardown/teardown/mount"
 )
 
@@ -14,14 +13,10 @@ import (
 // after "pass", "use" or "do without".
 var optionAdvice = regexp.MustCompile(`(^|; |, or )(pass|use|do without) [A-Z][a-z][^;]*`)
 
-// withoutOptionAdvice removes the advice about options from the hints in err, in place, and returns
-// err. Callers of the two cleanup functions cannot pass options. The rest of each hint is kept, because
-// it is useful in a driver's log.
-func withoutOptionAdvice(err error) error {
-	for _, each := range multierr.Errors(err) {
-		if failure, ok := each.(*mount.Error); ok { //nolint:errorlint // this library never wraps a *mount.Error
-			failure.Hint = strings.TrimPrefix(optionAdvice.ReplaceAllString(failure.Hint, ""), "; ")
-		}
-	}
-	return err
+// newError returns the *mount.Error for one failure, without the advice about options in its hint. Callers
+// of the two cleanup functions cannot pass options. The rest of the hint is useful in a driver's log.
+func newError(op, path string, cause error) error {
+	failure := (*mount.Error)(engine.Describe[mount.Holder](op, path, cause))
+	failure.Hint = strings.TrimPrefix(optionAdvice.ReplaceAllString(failure.Hint, ""), "; ")
+	return failure
 }
