@@ -13,9 +13,11 @@ import (
 // Neither the name that the server lists nor its inode number is that of the kept path.
 func TestKeepInAnotherCaseHoldsWhereEachSpellingHasItsOwnInodeAsRoot(t *testing.T) {
 	for name, keep := range map[string]string{
-		"a file":                "/File",
-		"a directory":           "/DIR",
-		"a file in a directory": "/dir/File",
+		"a file":                     "/File",
+		"a directory":                "/DIR",
+		"a file in a directory":      "/dir/File",
+		"the directory above a file": "/Dir/file",
+		"a file and its directory":   "/Dir/File",
 	} {
 		t.Run(name, func(t *testing.T) {
 			h.Run(t, func(t *testing.T) {
