@@ -40,11 +40,11 @@ func Preview(ctx context.Context, root string, opts ...Option) (Plan, error) {
 	found, err := request.Preview(ctx, engine.Target{Path: root})
 	// These failures mean that the preview itself is incomplete or the arguments are invalid. Any
 	// other failure is a prediction of what Teardown would refuse.
-	if err != nil && (!found.Listed || ctx.Err() != nil || fault.IsAny(err, fault.ErrInFlight, errors.ErrUnsupported, fs.ErrInvalid)) {
+	if err != nil && (!found.IsValid || ctx.Err() != nil || fault.IsAny(err, fault.ErrInFlight, errors.ErrUnsupported, fs.ErrInvalid)) {
 		return Plan{}, err
 	}
-	for _, n := range found.Unmount {
-		plan.Unmount = append(plan.Unmount, mount.Mount(n.Mount))
+	for _, m := range found.Unmount {
+		plan.Unmount = append(plan.Unmount, mount.Mount(m))
 	}
 	plan.Refused = multierr.Errors(err)
 	return plan, nil

@@ -43,7 +43,7 @@ func (c *call) tearDown() error {
 
 	// Trace the paths given to Keep again. The unmount may have taken minutes, and a kept symlink may
 	// point somewhere else by now. (keep.go)
-	if err := c.retraceKeptPaths(); err != nil {
+	if err := c.traceKeptPaths(); err != nil {
 		return err
 	}
 
@@ -109,9 +109,13 @@ func (r Request) UnmountOnly(ctx context.Context, target Target) error {
 type call struct {
 	Request
 	neverUnmounts bool
-	ctx           context.Context
-	pool          *worker.Pool // runs the system calls that may block
-	errorPath     string       // the first root's path, for errors that concern no particular root
+	// dryRun is set for a preview. A step that changes anything must then do no more than add to prediction.
+	dryRun     bool
+	prediction Prediction
+
+	ctx       context.Context
+	pool      *worker.Pool // runs the system calls that may block
+	errorPath string       // the first root's path, for errors that concern no particular root
 
 	// targets has the roots that are still to be worked on. An outer root comes before the roots
 	// inside it. A root that turns out to be kept is dropped from the list.

@@ -22,21 +22,6 @@ import (
 //
 // Package survey finds them. This file knows which of them the call is going to unmount or keep.
 
-// A phase says at which point of the call the dependent mounts are checked.
-type phase int
-
-const (
-	// beforeUnmount is the check before the first unmount. A dependent mount that may yet be unmounted,
-	// directly or by propagation, is not refused until the beforeRemoval check. This check leaves no
-	// marks, because they would also keep the mounts inside a marked directory from being unmounted.
-	beforeUnmount phase = iota
-	// inPreview is the only check of a preview. It refuses the same mounts as beforeUnmount, and leaves
-	// marks for the dry run of the removal.
-	inPreview
-	// beforeRemoval is the check just before deleting, when no more unmounts will follow.
-	beforeRemoval
-)
-
 // needsDependents reports whether the call has to look for dependent mounts. The data of a kept mount
 // stays even under IgnoreDependentMounts, so it has to unless a walk has shown that no mount is kept.
 func (c *call) needsDependents(known listing) bool {
@@ -49,8 +34,11 @@ func (c *call) needsDependents(known listing) bool {
 func isIntact(t *target) bool { return !t.Replaced }
 
 // checkAhead refuses the entries in which other mounts store their data, as far as that can be known
-// before the unmount. left has the listing of the call's only job.
-func (s *surveyor) checkAhead(left *remains, when phase) (err error) {
+// before the unmount.
+func (s *surveyor) checkAhead(left *remains) (err error) {
+	if len(left.jobs) != 1 {
+		return nil // With several mounters, one job may unmount a mount that another leaves.
+	}
 	known := listingOf(left.jobs[0])
 	if !s.needsDependents(known) {
 		return nil
@@ -65,14 +53,17 @@ func (s *surveyor) checkAhead(left *remains, when phase) (err error) {
 		return err
 	}
 	var refused failures
-	refused.add(s.protectDependents(report, left, known, when, &refused))
+	refused.add(s.protectDependents(report, left, known, false, &refused))
 	return refused.orNil()
 }
 
 // protectDependents marks each entry in which a dependent mount stores its data, for the mounts in the
 // report and in the listings of custom mounters. If the mount is kept, that is all. Otherwise it also adds
 // a failure to refused, unless isSpared says so. It returns an error if the mounts could not be judged.
-func (c *call) protectDependents(report *survey.Report, left *remains, known listing, when phase, refused *failures) (err error) {
+//
+// isFinal says that no more unmounts will follow. Until then, a mount that may yet be unmounted, directly
+// or by propagation, is not refused.
+func (c *call) protectDependents(report *survey.Report, left *remains, known listing, isFinal bool, refused *failures) (err error) {
 	found := slices.DeleteFunc(slices.Clone(report.Dependents), known.unmountsUnderRoot)
 	// Only the mount table shows which mounts outside the root an unmount can take with it.
 	if len(found) > 0 && known.answer.All == nil {
@@ -80,7 +71,7 @@ func (c *call) protectDependents(report *survey.Report, left *remains, known lis
 			return err
 		}
 	}
-	kept, atRisk := c.judge(found, known, left, when)
+	kept, atRisk := c.judge(found, known, left, isFinal)
 	for _, job := range left.jobs {
 		if job.Mounter == nil || !c.needsDependents(listingOf(job)) {
 			continue
@@ -89,12 +80,13 @@ func (c *call) protectDependents(report *survey.Report, left *remains, known lis
 		if err != nil {
 			return failure("verify", c.errorPath, err)
 		}
-		moreKept, moreAtRisk := c.judge(listed.Dependents, listingOf(job), left, when)
+		moreKept, moreAtRisk := c.judge(listed.Dependents, listingOf(job), left, isFinal)
 		kept, atRisk = append(kept, moreKept...), append(atRisk, moreAtRisk...)
 	}
 
 	marks := &c.marks
-	if when == beforeUnmount {
+	if !isFinal && !c.dryRun {
+		// The marks are thrown away, or they would keep the mounts in a marked directory from being unmounted.
 		marks = new(rootpath.Marks)
 	}
 	c.markDependents(marks, kept)
@@ -144,7 +136,7 @@ func (known listing) unmountsUnderRoot(d survey.Dependent) bool {
 
 // judge returns those of the dependents that can lose data, given what is to be done to the known mounts:
 // the ones that the caller keeps, and the others.
-func (c *call) judge(found []survey.Dependent, known listing, left *remains, when phase) (kept, atRisk []survey.Dependent) {
+func (c *call) judge(found []survey.Dependent, known listing, left *remains, isFinal bool) (kept, atRisk []survey.Dependent) {
 	if len(found) == 0 {
 		return nil, nil // The table may be long.
 	}
@@ -170,7 +162,7 @@ func (c *call) judge(found []survey.Dependent, known listing, left *remains, whe
 		case c.losesNothing(d, known, left):
 		case isKept:
 			kept = append(kept, d)
-		case mayBeUnmounted && when != beforeRemoval:
+		case mayBeUnmounted && !isFinal:
 		case c.survivesUnlink(d, mayBeUnmounted):
 		default:
 			atRisk = append(atRisk, d)

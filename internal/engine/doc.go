@@ -20,6 +20,6 @@
 //	survey.go      asks who else uses the roots, and spares the mounts on their entries
 //	dependents.go  spares the files in which a mount stores its data
 //	remove.go      the steps that delete
-//	preview.go     the same checks, with a dry run of the removal
+//	preview.go     the same steps as a dry run
 //	failures.go    the error of a step
 package engine

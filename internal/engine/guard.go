@@ -24,7 +24,7 @@ func (c *call) runGuards() error {
 			return failure("guard", t.Root.Path, err)
 		}
 	}
-	return c.retraceKeptPaths()
+	return c.traceKeptPaths()
 }
 
 // askAgain calls Request.Confirm, and the guards for the second time. Something may be mounted while
@@ -44,7 +44,7 @@ func (c *call) askAgain(left *remains, s *surveyor) error {
 }
 
 func (c *call) hasGuards() bool {
-	return len(c.Guards) > 0 || slices.ContainsFunc(c.targets, func(t *target) bool { return len(t.given.Guards) > 0 })
+	return !c.dryRun && (len(c.Guards) > 0 || slices.ContainsFunc(c.targets, func(t *target) bool { return len(t.given.Guards) > 0 }))
 }
 
 // callGuards calls the guards in order, until one fails.

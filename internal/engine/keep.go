@@ -57,27 +57,14 @@ func (c *call) markWhatStays() error {
 	if err := c.identifyRootDirs(); err != nil {
 		return err
 	}
+	all := slices.Clone(c.targets) // The trace drops the roots that are kept.
 	if err := c.traceKeptPaths(); err != nil {
 		return err
 	}
 	for i, kept := range c.keptPaths {
-		c.refuseIfOutside(kept, owners[i], &failed)
+		c.refuseIfOutside(kept, owners[i], all, &failed)
 	}
-	c.dropKeptRoots()
 	return failed.orNil()
-}
-
-// retraceKeptPaths is called after the caller's code has run or after a long wait, when a kept symlink
-// may point somewhere else. The earlier target of such a symlink stays as well.
-func (c *call) retraceKeptPaths() error {
-	if len(c.keptPaths) == 0 {
-		return nil
-	}
-	err := c.traceKeptPaths()
-	if err == nil {
-		c.dropKeptRoots()
-	}
-	return err
 }
 
 // identifyRootDirs fills in the dirs of the targets. Comparing device and inode numbers shows that a
@@ -103,8 +90,13 @@ func (c *call) identifyRootDirs() error {
 }
 
 // traceKeptPaths looks up every kept path, and marks the path itself, each symlink that the lookup
-// follows, and the file or directory at which the lookup ends.
+// follows, and the file or directory at which the lookup ends. It is called again after the caller's code
+// has run or after a long wait, when a kept symlink may point somewhere else. The earlier target of such
+// a symlink stays as well.
 func (c *call) traceKeptPaths() error {
+	if len(c.keptPaths) == 0 {
+		return nil
+	}
 	var roots []rootpath.Root
 	for _, t := range c.targets {
 		roots = append(roots, t.Root)
@@ -126,6 +118,7 @@ func (c *call) traceKeptPaths() error {
 		c.marks.Add(rootpath.KeptWhole, append(names, kept.Targets...)...)
 		c.marks.AddFile(rootpath.KeptWhole, kept.File)
 	}
+	c.dropKeptRoots()
 	return nil
 }
 
@@ -158,13 +151,13 @@ func (t *target) isIn(kept *rootpath.KeptPath) bool {
 // refuseIfOutside adds a failure for a path given to Keep that would keep nothing in the root of its
 // owner, or in any root if it has no owner. Such a path is probably mistyped, and going on would delete
 // the files that the caller meant to keep.
-func (c *call) refuseIfOutside(kept *rootpath.KeptPath, owner *target, failed *failures) {
+func (c *call) refuseIfOutside(kept *rootpath.KeptPath, owner *target, all []*target, failed *failures) {
 	refuse := func(root, problem string) {
 		text := fmt.Sprintf("the path to keep %q %s", kept.Absolute, problem)
 		failed.Add(c.Op, root, fault.New(fs.ErrInvalid, text, "give its whole path, starting with the root's"))
 	}
 	if !c.KeepsWholeRoots {
-		owner = c.targets[0]
+		owner = all[0]
 	}
 	names := c.namesOf(kept)
 	isBelowOwner := func(name string) bool { return name != owner.Root.Path && mounttree.Within(name, owner.Root.Path) }
@@ -175,7 +168,7 @@ func (c *call) refuseIfOutside(kept *rootpath.KeptPath, owner *target, failed *f
 		if !slices.ContainsFunc(names, isBelowOwner) {
 			refuse(owner.given.Path, "is not below the root")
 		}
-	case c.outermostRootAbove(append(names, kept.Targets...)) == nil && !slices.ContainsFunc(c.targets, containsRoot):
+	case c.outermostRootAbove(append(names, kept.Targets...)) == nil && !slices.ContainsFunc(all, containsRoot):
 		refuse(c.errorPath, "is outside every root")
 	}
 }

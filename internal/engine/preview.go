@@ -4,60 +4,40 @@ import (
 	"context"
 
 	"github.com/teardown/teardown/internal/mounttree"
-	"github.com/teardown/teardown/internal/remove"
+	"github.com/teardown/teardown/internal/unmount"
 )
 
 // A Prediction is what a preview has found out about the mounts.
 type Prediction struct {
-	Listed  bool              // the mounts could be listed
-	Unmount []*mounttree.Node // the mounts that would be unmounted, in order
+	// IsValid is set unless the roots could not be resolved or their mounts could not be listed.
+	IsValid bool
+	// Unmount has the mounts that would be unmounted, in order.
+	Unmount []mounttree.Mount
+
+	unmounted map[string]bool // their paths, for the dry run of the removal
 }
 
-// Preview makes the checks of TearDown on a single listing of the mounts, and then does a dry run of the
-// removal, whose events go to the listeners. It changes nothing and calls no guard. The error has what
-// TearDown would refuse, or else what stopped the preview.
-func (r Request) Preview(ctx context.Context, target Target) (found Prediction, err error) {
-	err = (&call{Request: r}).run(ctx, []Target{target}, func(c *call) error { return c.preview(&found) })
-	return found, err
+// Preview runs the steps of TearDown on a single listing of the mounts, and changes nothing: the unmount is
+// only predicted, no guard is called, and the removal is a dry run whose events go to the listeners. The
+// error has what TearDown would refuse, or else what stopped the preview.
+func (r Request) Preview(ctx context.Context, targets ...Target) (Prediction, error) {
+	c := &call{Request: r, dryRun: true}
+	err := c.run(ctx, targets, func(c *call) error {
+		c.prediction = Prediction{IsValid: true, unmounted: map[string]bool{}}
+		return c.tearDown()
+	})
+	return c.prediction, err
 }
 
-func (c *call) preview(found *Prediction) error {
-	var failed failures
-	left := newRemains(c.newJobs(&failed))
-	if len(left.jobs) == 0 {
-		return nil // A kept path leads to the root itself.
+// add takes the place of job.Unmount in a preview. The job gets a failure for each unmount that would be refused.
+func (p *Prediction) add(job *unmount.Job) {
+	if !job.ListTree() {
+		p.IsValid = false
+		return
 	}
-	job := left.jobs[0]
-	c.expectSurvey(true)
-	if found.Listed = job.ListTree(); !found.Listed {
-		return &failed
+	for _, n := range job.Tree.UnmountOrder {
+		p.Unmount = append(p.Unmount, n.Mount)
+		p.unmounted[n.Path] = true
 	}
-	if err := c.checkRoots(); err != nil {
-		return err
-	}
-
-	// This takes the place of unmountAll.
-	found.Unmount = job.Tree.UnmountOrder
 	job.PredictRefusals()
-	if failed.Len() > 0 {
-		return &failed
-	}
-	left.addDeferred(job.Tree)
-
-	if err := c.checkListings(left); err != nil {
-		return err
-	}
-	if err := (&surveyor{call: c}).checkAhead(left, inPreview); err != nil {
-		return err
-	}
-	unmounted := map[string]bool{}
-	for _, n := range found.Unmount {
-		unmounted[n.Path] = true
-	}
-	for _, t := range c.targets { // The survey drops a root if a mount stores its data in all of it.
-		request := *c.removal(t)
-		request.DryRun, request.Unmounted = true, unmounted
-		remove.Run(c.ctx, t.Pool, request, &failed.List)
-	}
-	return failed.orNil()
 }

@@ -23,7 +23,7 @@ import (
 // Afterwards removeDeferred lists the mounts and verifies the roots again, so that the other files
 // are deleted only if these mounts have really gone.
 func (c *call) removeDeferred(left *remains, s *surveyor) error {
-	if len(left.deferred) == 0 {
+	if len(left.deferred) == 0 || c.dryRun {
 		return nil
 	}
 	points := map[*target][]mounttree.DeferredMountPoint{}
@@ -57,7 +57,9 @@ func (c *call) removeRoots(s *surveyor) error {
 	// call in this process began it. Delete nothing if one of those unmounts does not return.
 	var failed failures
 	for _, job := range c.newJobs(&failed) {
-		job.AwaitUnmounts()
+		if !c.dryRun {
+			job.AwaitUnmounts()
+		}
 	}
 	if failed.Len() > 0 {
 		return &failed

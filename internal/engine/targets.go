@@ -184,6 +184,8 @@ func (c *call) removal(t *target) *remove.Request {
 		AllowNetwork:     t.has(AllowNetwork) || c.MountPointOnly, // Removing a mount point deletes no data.
 		RootOnly:         c.MountPointOnly,
 		AfterUnmount:     !c.neverUnmounts,
+		DryRun:           c.dryRun,
+		Unmounted:        c.prediction.unmounted,
 	}
 	// Without OnEvent, the removal does not have to build a path for every entry.
 	if listeners := slices.Concat(c.Listeners, t.given.Listeners); len(listeners) > 0 {

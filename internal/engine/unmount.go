@@ -61,24 +61,27 @@ func (c *call) unmountAll(s *surveyor) (*remains, error) {
 	left := newRemains(c.newJobs(&failed))
 	c.expectSurvey(true)
 	for _, job := range left.jobs {
-		// The loop calls this function after its first listing, and unmounts nothing if the result is true.
-		job.Unmount(func() bool {
-			// With several mounters, another job may unmount a mount that this job leaves, so the check has
-			// to wait until verify. So can the check of a tree that has nothing to unmount.
-			if len(left.jobs) > 1 || len(job.Tree.UnmountOrder) == 0 {
-				return false
+		// The loop calls refuses after its first listing, and unmounts nothing if the result is true.
+		refuses := func() bool {
+			if len(job.Tree.UnmountOrder) == 0 {
+				return false // Nothing is about to change, so the check can wait until verify.
 			}
-			err := s.checkAhead(left, beforeUnmount)
+			err := s.checkAhead(left)
 			c.expectSurvey(false)
 			failed.add(err)
 			return err != nil // A root that the listing found replaced must not stop the others' unmounts.
-		})
+		}
+		if c.dryRun {
+			c.prediction.add(job)
+		} else {
+			job.Unmount(refuses)
+		}
 		if job.Tree != nil {
 			left.addDeferred(job.Tree)
 		}
 	}
 	// With several mounters, the listing of each job is older than the unmounts of the later jobs.
-	if len(left.jobs) > 1 && failed.Len() == 0 {
+	if len(left.jobs) > 1 && failed.Len() == 0 && !c.dryRun {
 		return left, c.relist(left)
 	}
 	return left, failed.orNil()

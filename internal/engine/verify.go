@@ -41,6 +41,9 @@ func (c *call) verify(left *remains, s *surveyor) (err error) {
 	if err := c.checkListings(left); err != nil {
 		return err
 	}
+	if c.dryRun { // The mounts are all still there, so only what can be known ahead counts.
+		return s.checkAhead(left)
+	}
 	var failed failures
 	known := unlisted
 	for _, job := range left.jobs {

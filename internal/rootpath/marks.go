@@ -102,7 +102,8 @@ type Trail struct {
 	RealPath string
 	// Targets holds every known path of the target. The first is its path without symlinks. The others
 	// are its paths through each root that contains it, which differ if the target was reached through a
-	// bind of the root. Targets is empty for a symlink loop.
+	// bind of the root, and the same as a case-insensitive filesystem stores them. Targets may repeat a
+	// path, and is empty for a symlink loop.
 	Targets []string
 	// File identifies the target. It is zero if the target is missing, is "/", or is the root directory
 	// of a network mount.

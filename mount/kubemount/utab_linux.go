@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -13,8 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
-	"github.com/teardown/teardown/mount"
 )
 
 // The mount program records options that the kernel does not know, such as _netdev, in
@@ -38,15 +37,12 @@ func updateUtab(pool *worker.Pool, target string) {
 			return err
 		}
 		defer lock.Close()
-		for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-			err = unix.Flock(int(lock.Fd()), unix.LOCK_EX)
-		}
-		if err != nil {
+		if err := sys.Retry(func() error { return unix.Flock(int(lock.Fd()), unix.LOCK_EX) }); err != nil {
 			return err
 		}
 		// Check for a mount only while holding the lock. Otherwise mount could mount the target again and
 		// add its line right after the check, and that new line would be removed.
-		if mounted, err := mount.IsMountPoint(t.Ctx, target); mounted || err != nil && !errors.Is(err, fs.ErrNotExist) {
+		if mounted, err := isMountPoint(t, target); mounted || err != nil {
 			return err
 		}
 		// Read the file again, since it may have changed before the lock was taken.
@@ -72,6 +68,20 @@ func utabWithout(utab, target string) (rest string, found bool) {
 		}
 	}
 	return kept.String(), kept.Len() < len(text)
+}
+
+// isMountPoint reports whether the kernel has a mount on path, and returns false for a missing path. It
+// sends no request to the mounted filesystem, which may be hung.
+func isMountPoint(t *worker.Task, path string) (mounted bool, err error) {
+	dir, name, err := sys.OpenPathParent(path)
+	if err == nil {
+		defer dir.Close()
+		mounted, err = t.Namespace.IsMountPoint(dir, name)
+	}
+	if errors.Is(err, unix.ENOENT) {
+		return false, nil
+	}
+	return mounted, err
 }
 
 // replaceFile replaces the contents of path atomically, by renaming a new file over it. libmount reads
