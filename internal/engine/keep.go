@@ -84,7 +84,7 @@ func (c *call) identifyRootDirs() error {
 		return err
 	}
 	for i, t := range c.targets {
-		t.dirs = append(parents[i].Dirs, parents[i].File, t.Root.File)
+		t.dirs = slices.Concat(parents[i].Dirs, []sys.FileID{parents[i].File, t.Root.File})
 	}
 	return nil
 }

@@ -105,7 +105,7 @@ func (tr tracer) markSteps(steps []step, targetMark Mark) (trail Trail) {
 			tr.Add(OnKeptPath, paths...)
 		case s.isLast:
 			mark = targetMark
-			trail.Targets, trail.File = append(paths, tr.rootPaths[s.file]...), s.file
+			trail.Targets, trail.File = slices.Concat(paths, tr.rootPaths[s.file]), s.file
 		}
 		if s.isLast { // A symlink's target is a last element too, but RealPath stays the link's path.
 			trail.RealPath = cmp.Or(trail.RealPath, paths[0])
