@@ -69,10 +69,10 @@ func (r *removal) repeatRounds(walk func() error) error {
 // different directory than the one that was resolved. A root that no longer exists is a success.
 func (r *removal) walkRoot() error {
 	parentFD, rootFD, err := r.Root.Open(r.task)
-	defer parentFD.Close()
-	defer rootFD.Close()
 	switch {
 	case err == nil:
+		defer parentFD.Close()
+		defer rootFD.Close()
 		return r.walkFrom(r.Root.Path, parentFD, rootFD)
 	case err != unix.EXDEV:
 		return unlessMissing(err)

@@ -93,9 +93,12 @@ func (w *walker) unlockSnapshot() bool {
 		err = fd.Replace(w.task.Namespace.OpenPathInMount(fd, ".."))
 	}
 	fd, id, err := reopen(fd, err)
+	if err != nil {
+		return false
+	}
 	defer fd.Close()
 	// If a directory has been moved meanwhile, ".." may have led to a subvolume outside the tree.
-	if err != nil || id != subvolume.id {
+	if id != subvolume.id {
 		return false
 	}
 	changed := sys.MakeSubvolumeWritable(fd)
