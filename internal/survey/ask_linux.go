@@ -58,14 +58,13 @@ func (r *removal) askOverlays(overlays []*overlay) {
 
 // watchRoots adds the roots' mounts to watch, and to r.watched those for which that has worked.
 func (r *removal) watchRoots(watch *sys.LayerWatch) {
-	tried := map[uint64]bool{}
 	for _, root := range r.roots {
-		// The root itself may be hidden by a mount that is to be unmounted, so use a directory above it.
+		// The root itself may be hidden by a mount that is to be unmounted, so use a directory above it:
+		// the top of the mount that contains it, or "/" in a chroot, which does not list that mount.
 		n := cmp.Or(root.mount, &mounttree.Node{Mount: mounttree.Mount{ID: root.MountID, Path: "/"}})
-		if tried[n.ID] || n.IsNetwork() {
+		if r.watched[n.ID] || n.IsNetwork() {
 			continue
 		}
-		tried[n.ID] = true
 		fd, err := r.openMount(mount{n, r.own})
 		if err == nil {
 			err = watch.Add(fd, n.ID)

@@ -52,6 +52,9 @@ type removal struct {
 }
 
 func newRemoval(t *worker.Task, queries ...*removalQuery) *removal {
+	for _, q := range queries {
+		q.picks, q.candidates = map[string][]*pick{}, nil
+	}
 	return &removal{
 		survey:    newSurvey(t),
 		queries:   queries,

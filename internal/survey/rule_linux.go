@@ -51,12 +51,6 @@ func (m mount) isStale() bool {
 
 // pickMounts finds the mounts that deleting the roots would harm, and picks those whose users matter.
 func (r *removal) pickMounts() {
-	needsDependents := false
-	for _, q := range r.queries {
-		q.picks, q.candidates = map[string][]*pick{}, nil
-		needsDependents = needsDependents || q.Dependents
-		r.pickDeferred(q)
-	}
 	for _, m := range r.mounts {
 		if m.Parent == nil {
 			continue
@@ -74,7 +68,10 @@ func (r *removal) pickMounts() {
 			}
 		}
 	}
-	if needsDependents {
+	for _, q := range r.queries {
+		r.pickDeferred(q)
+	}
+	if slices.ContainsFunc(r.queries, func(q *removalQuery) bool { return q.Dependents }) {
 		r.findDependents()
 	}
 }
