@@ -85,7 +85,7 @@ func ExamplePreview() {
 	dir := tempTree("pods/a/etc-hosts")
 	fake := mounttest.New(dir + "/pods/a/volume")
 
-	plan, err := cleanup.Preview(context.Background(), dir, cleanup.KeepDir(), cleanup.WithUnmount(mount.WithMounter(fake)))
+	plan, err := cleanup.Preview(context.Background(), dir, cleanup.KeepDir(), cleanup.WithMounter(fake))
 	fmt.Println(len(plan.Unmount), filepath.Base(plan.Delete[0]), plan.Entries, err, left(dir))
 	// Output: 1 pods 3 <nil> [d pods/]
 }
@@ -95,7 +95,7 @@ func ExampleRemoveMountPoint() {
 	dir := tempTree("block-device", "vol_data.json")
 	fake := mounttest.New().Bind("/dev/sdb", dir+"/block-device")
 
-	fmt.Println(cleanup.RemoveMountPoint(context.Background(), dir+"/block-device", cleanup.WithUnmount(mount.WithMounter(fake))), left(dir))
+	fmt.Println(cleanup.RemoveMountPoint(context.Background(), dir+"/block-device", cleanup.WithMounter(fake)), left(dir))
 	// Output: <nil> [- vol_data.json]
 }
 
@@ -111,7 +111,7 @@ func ExampleEmptyMountedRoot() {
 	dir := tempTree("config.yaml")
 	fake := mounttest.New(dir, dir+"/volume")
 
-	err := cleanup.Teardown(context.Background(), dir, cleanup.EmptyMountedRoot(), cleanup.WithUnmount(mount.WithMounter(fake)))
+	err := cleanup.Teardown(context.Background(), dir, cleanup.EmptyMountedRoot(), cleanup.WithMounter(fake))
 	fmt.Println(err, len(fake.Paths()), left(dir))
 	// Output: <nil> 1 []
 }
@@ -119,7 +119,7 @@ func ExampleEmptyMountedRoot() {
 // The same call deletes a plain directory, and only empties a directory that is a mount point.
 func ExampleEmptyIfMountedOrLinked() {
 	plain, disk := tempTree("config.yaml"), tempTree("config.yaml")
-	withFake := cleanup.WithUnmount(mount.WithMounter(mounttest.New(disk)))
+	withFake := cleanup.WithMounter(mounttest.New(disk))
 
 	for _, dir := range []string{plain, disk} {
 		fmt.Println(cleanup.Teardown(context.Background(), dir, cleanup.EmptyIfMountedOrLinked(), withFake), left(dir))
@@ -166,7 +166,7 @@ func ExampleUnlock() {
 // A directory on NFS is refused by default, and is deleted with AllowNetwork.
 func ExampleAllowNetwork() {
 	share := tempTree("pvc-1/data")
-	onNFS := cleanup.WithUnmount(mount.WithMounter(mounttest.New().Mount(share, "nfs4")))
+	onNFS := cleanup.WithMounter(mounttest.New().Mount(share, "nfs4"))
 
 	fmt.Println(errors.Is(cleanup.Teardown(context.Background(), share+"/pvc-1", onNFS), cleanup.ErrNetworkFilesystem))
 	fmt.Println(cleanup.Teardown(context.Background(), share+"/pvc-1", onNFS, cleanup.AllowNetwork()), left(share))
@@ -196,6 +196,14 @@ func ExampleWithUnmount() {
 	// Output: <nil> gone
 }
 
+func ExampleWithMounter() {
+	dir := tempTree()
+	fake := mounttest.New(dir + "/volume")
+
+	fmt.Println(cleanup.Teardown(context.Background(), dir, cleanup.WithMounter(fake)), fake.Paths(), left(dir))
+	// Output: <nil> [] gone
+}
+
 func ExampleOnEvent() {
 	dir := tempTree("pods/etc-hosts")
 	defer os.RemoveAll(dir)
@@ -217,7 +225,7 @@ func ExampleEvent_LogValue() {
 // root unless IgnoreDependentMounts is given.
 func ExampleIgnoreDependentMounts() {
 	dir := tempTree("volume/data")
-	fake := cleanup.WithUnmount(mount.WithMounter(mounttest.New().Bind(dir+"/volume", "/var/lib/longhorn")))
+	fake := cleanup.WithMounter(mounttest.New().Bind(dir+"/volume", "/var/lib/longhorn"))
 
 	err := cleanup.Teardown(context.Background(), dir, fake)
 	fmt.Println(errors.Is(err, cleanup.ErrMountBoundary))

@@ -12,9 +12,23 @@ import (
 	"github.com/teardown/teardown/mount"
 )
 
-// An Option changes what a call does. The documentation of each option ends with the functions
-// that take it. Any other function returns an error matching [io/fs.ErrInvalid] before it changes
-// anything. The functions of package kubemount take no options.
+// An Option changes what a call does. Options compose, so that one slice can serve every call: if an
+// option is given twice, the last value wins, and a call ignores an option that has no bearing on it.
+// [Teardown], [TeardownAll] and [SafeRemoveAll] take every option.
+//
+//	Option                    RemoveMountPoint   Preview
+//	WithMounter, WithUnmount  yes                yes
+//	FollowRoot, Unlock        yes                yes
+//	Guard, OnEvent            yes                ignored
+//	AllowNetwork              ignored            yes
+//	IgnoreDependentMounts     ignored            yes
+//	Keep, KeepDir             refused            yes
+//	EmptyMountedRoot          refused            yes
+//	EmptyIfMountedOrLinked    refused            yes
+//	EmptyDirsOnly             refused            yes
+//
+// A refused option asks to keep something that the call would remove, so the call fails with
+// [io/fs.ErrInvalid] before it changes anything. [mount.Option] has the table for WithUnmount.
 type Option struct {
 	name string // the name of the function that made the option, or "" for the zero value
 	adds engine.Options
@@ -52,9 +66,6 @@ func givenNil(name string) Option {
 //     empties the directory underneath, while [SafeRemoveAll] refuses it.
 //   - A symlink is refused with [io/fs.ErrInvalid]. With [FollowRoot], the link stays and its
 //     target is emptied.
-//
-// [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
-// refuses it.
 func KeepDir() Option { return flag("KeepDir", engine.KeepDir) }
 
 // EmptyMountedRoot is [KeepDir] for a root on which the operator may have mounted a disk.
@@ -69,9 +80,6 @@ func KeepDir() Option { return flag("KeepDir", engine.KeepDir) }
 // fails and leaves the new mount alone. If the root's mount hides other mounts below the root's
 // path, the call fails with [mount.ErrMountsRemain]. A root on a filesystem that is a kernel
 // interface, such as cgroup, proc, sysfs or devtmpfs, is refused with [io/fs.ErrInvalid].
-//
-// [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
-// refuses it.
 func EmptyMountedRoot() Option {
 	return flag("EmptyMountedRoot", engine.KeepDir|engine.EmptyMountedRoot)
 }
@@ -83,9 +91,6 @@ func EmptyMountedRoot() Option {
 //   - A mount point stays mounted and is emptied, as with [EmptyMountedRoot].
 //   - A symlink stays, and its target is emptied and stays, as with [FollowRoot] and
 //     EmptyMountedRoot together.
-//
-// [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
-// refuses it.
 func EmptyIfMountedOrLinked() Option {
 	return flag("EmptyIfMountedOrLinked", engine.EmptyIfMountedOrLinked)
 }
@@ -99,8 +104,6 @@ func EmptyIfMountedOrLinked() Option {
 // Without FollowRoot, [SafeRemoveAll] removes only the link, or refuses it if an option keeps the
 // root or something in it. The other functions refuse a symlink with [io/fs.ErrInvalid], except
 // that they treat a dangling link as an ordinary file.
-//
-// [Teardown], [TeardownAll], [RemoveMountPoint], [SafeRemoveAll] and [Preview] take this option.
 func FollowRoot() Option { return flag("FollowRoot", engine.FollowRoot) }
 
 // Keep names paths below the root that are neither unmounted nor deleted. A kept path leads to the
@@ -114,9 +117,6 @@ func FollowRoot() Option { return flag("FollowRoot", engine.FollowRoot) }
 //
 // A relative path starts at the working directory, as a relative root does. A path outside the
 // root is an error, so that a typing mistake deletes nothing.
-//
-// [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
-// refuses it.
 func Keep(paths ...string) Option { return Option{"Keep", engine.Options{Keep: slices.Clone(paths)}} }
 
 // EmptyDirsOnly deletes only empty directories, including those that become empty, and never a
@@ -127,25 +127,17 @@ func Keep(paths ...string) Option { return Option{"Keep", engine.Options{Keep: s
 //     [SafeRemoveAll] refuses it.
 //   - A symlink counts as a file, so it stays and is reported. If the given path itself is a
 //     symlink, [FollowRoot] follows it; without FollowRoot, Teardown refuses it.
-//
-// [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
-// refuses it.
 func EmptyDirsOnly() Option { return flag("EmptyDirsOnly", engine.EmptyDirsOnly) }
 
 // Unlock makes read-only directories and btrfs snapshots writable, and clears immutable and
 // append-only flags, where these prevent a deletion. It never changes another mount, anything above
 // the root, or a file that has other hard links. The changes are not undone, so an entry that was
 // unlocked and then could not be deleted stays unlocked.
-//
-// [Teardown], [TeardownAll], [RemoveMountPoint], [SafeRemoveAll] and [Preview] take this option.
 func Unlock() Option { return flag("Unlock", engine.Unlock) }
 
 // AllowNetwork allows a root that is on a network or FUSE filesystem. It is for callers that mean
 // to delete files on the server, such as a volume provisioner. The removal still does not enter the
 // mounts below the root.
-//
-// [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
-// takes it too, but does not need it.
 func AllowNetwork() Option { return flag("AllowNetwork", engine.AllowNetwork) }
 
 // IgnoreDependentMounts deletes files even if a mount that stays mounted stores its data in them:
@@ -155,9 +147,6 @@ func AllowNetwork() Option { return flag("AllowNetwork", engine.AllowNetwork) }
 //
 // For a small root the option also saves reading the mount table of every namespace, which matters on
 // a host with many mounts or containers.
-//
-// [Teardown], [TeardownAll], [SafeRemoveAll] and [Preview] take this option. [RemoveMountPoint]
-// refuses it.
 func IgnoreDependentMounts() Option {
 	return flag("IgnoreDependentMounts", engine.IgnoreDependentMounts)
 }
@@ -165,10 +154,7 @@ func IgnoreDependentMounts() Option {
 // Guard makes the call depend on a condition of the caller's. The function check is called before
 // the unmount and again before the removal. If it returns an error, the call stops with
 // [ErrGuardRefused]. check runs on the calling goroutine, and must return when its context ends.
-// Guard may be given more than once.
-//
-// [Teardown], [TeardownAll] and [RemoveMountPoint] take this option. So do [SafeRemoveAll], which
-// calls check only once, and [Preview], which never calls it.
+// Guard may be given more than once. [SafeRemoveAll] calls check only once.
 func Guard(check func(context.Context) error) Option {
 	if check == nil {
 		return givenNil("Guard")
@@ -181,10 +167,6 @@ func Guard(check func(context.Context) error) Option {
 //
 // [mount.KeepRoot], [mount.FollowRoot] and [mount.Keep] are refused, because they would apply to
 // the unmount but not to the removal. Use [EmptyMountedRoot], [FollowRoot] and [Keep] instead.
-//
-// [Teardown], [TeardownAll], [RemoveMountPoint] and [Preview] take this option with any other
-// option of package mount. [SafeRemoveAll] takes it only with mount.StallTimeout,
-// [mount.WithMounter] and [mount.Detach].
 func WithUnmount(opts ...mount.Option) Option {
 	option := Option{name: "WithUnmount"}
 	for _, opt := range opts {
@@ -193,12 +175,12 @@ func WithUnmount(opts ...mount.Option) Option {
 	return option
 }
 
+// WithMounter lists and unmounts with m. It is short for WithUnmount([mount.WithMounter](m)).
+func WithMounter(m mount.Mounter) Option { return WithUnmount(mount.WithMounter(m)) }
+
 // OnEvent reports the progress of the removal to f. The function f is called on the calling
 // goroutine, so it gets one event at a time and none after the call has returned. OnEvent may be
 // given more than once. For the events of the unmount, pass [mount.OnEvent] to [WithUnmount].
-//
-// [Teardown], [TeardownAll], [RemoveMountPoint] and [SafeRemoveAll] take this option. So does
-// [Preview], which reports no events.
 func OnEvent(f func(Event)) Option {
 	if f == nil {
 		return givenNil("OnEvent")

@@ -6,10 +6,14 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/teardown/teardown/cleanup"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
+	"github.com/teardown/teardown/mount/mounttest"
 )
 
 var entryPoints = map[string]func(ctx context.Context, path string) error{
@@ -123,9 +127,11 @@ func TestOptionsThatCannotBeHonoured(t *testing.T) {
 		h.Build(t, "file /r/f", "tmpfs /r/v", "link /link /r/f")
 		ctx := t.Context()
 		for _, err := range []error{
-			cleanup.SafeRemoveAll(ctx, "/r", cleanup.WithUnmount(mount.Force(mount.Never))),
-			cleanup.RemoveMountPoint(ctx, "/r/v", cleanup.IgnoreDependentMounts()),
-			cleanup.SafeRemoveAll(ctx, "/r", cleanup.WithUnmount(mount.OnEvent(func(mount.Event) {}))),
+			cleanup.RemoveMountPoint(ctx, "/r/v", cleanup.Keep("/r/v/f")),
+			cleanup.RemoveMountPoint(ctx, "/r/v", cleanup.EmptyMountedRoot()),
+			cleanup.RemoveMountPoint(ctx, "/r/v", cleanup.EmptyDirsOnly()),
+			cleanup.Teardown(ctx, "/r", cleanup.WithMounter(nil)),
+			cleanup.SafeRemoveAll(ctx, "/r", cleanup.WithUnmount(mount.RetryBusy(-1), mount.RetryBusy(0))),
 			cleanup.SafeRemoveAll(ctx, "/r", cleanup.WithUnmount(mount.FollowRoot())),
 			cleanup.RemoveMountPoint(ctx, "/r/v", cleanup.EmptyIfMountedOrLinked()),
 			cleanup.SafeRemoveAll(ctx, "/r/f", cleanup.KeepDir()),
@@ -143,5 +149,24 @@ func TestOptionsThatCannotBeHonoured(t *testing.T) {
 		}
 		h.WantFiles(t, "/r/f")
 		h.WantMounts(t, "/r", "/r/v")
+	})
+}
+
+func TestOneSliceOfOptionsServesEveryCall(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		var events h.Events
+		opts := []cleanup.Option{
+			cleanup.WithUnmount(mount.RetryBusy(time.Hour), mount.Detach(mount.FromStart)), cleanup.WithMounter(mounttest.New()),
+			cleanup.WithUnmount(mount.RetryBusy(0), mount.Detach(mount.Never), mount.Force(mount.AsFallback), mount.StrictIsolation(), events.Option()),
+			cleanup.WithMounter(mount.System()), cleanup.IgnoreDependentMounts(), cleanup.AllowNetwork(),
+		}
+		h.Build(t, "tmpfs /r/a", "tmpfs /r/b/v", "tmpfs /r/busy", "file /r/c/f")
+		h.Hold(t, "/r/busy")
+		h.Must(t, cleanup.RemoveMountPoint(t.Context(), "/r/a", opts...))
+		h.Must(t, cleanup.Teardown(t.Context(), "/r/b", opts...))
+		h.WantError(t, cleanup.SafeRemoveAll(t.Context(), "/r", opts...), cleanup.ErrMountBoundary)
+		h.WantError(t, cleanup.Teardown(t.Context(), "/r", opts...), unix.EBUSY)
+		h.WantEntries(t, "/r", "busy")
+		events.Want(t, mount.Unmounted, "/r/a", "/r/b/v")
 	})
 }

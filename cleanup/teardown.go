@@ -102,12 +102,8 @@ func TeardownAll(ctx context.Context, targets []Target, opts ...Option) error {
 //
 // A symlink is refused. Pass [FollowRoot] to work on the link's target, or use [SafeRemoveAll] to
 // remove only the link.
-//
-// RemoveMountPoint takes every option except [KeepDir], [EmptyMountedRoot],
-// [EmptyIfMountedOrLinked], [Keep], [EmptyDirsOnly] and [IgnoreDependentMounts].
 func RemoveMountPoint(ctx context.Context, path string, opts ...Option) error {
-	request := newRequest("remove mount point", opts,
-		"KeepDir", "EmptyMountedRoot", "EmptyIfMountedOrLinked", "Keep", "EmptyDirsOnly", "IgnoreDependentMounts")
+	request := newRequest("remove mount point", opts, "KeepDir", "EmptyMountedRoot", "EmptyIfMountedOrLinked", "Keep", "EmptyDirsOnly")
 	request.MountPointOnly = true
 	return request.TearDown(ctx, engine.Target{Path: path})
 }
@@ -125,8 +121,7 @@ func RemoveMountPoint(ctx context.Context, path string, opts ...Option) error {
 //
 // If path is a symlink, only the link is removed, wherever it leads (see [FollowRoot]).
 //
-// Through [WithUnmount], SafeRemoveAll takes [mount.StallTimeout], [mount.Detach], which applies
-// to the mounts of other namespaces, and [mount.WithMounter]. Only the List method of that mounter
+// [mount.Detach] applies to the mounts of other namespaces. Of a custom mounter only the List method
 // is called, and a path counts as mounted if either the mounter or the kernel lists it.
 func SafeRemoveAll(ctx context.Context, path string, opts ...Option) error {
 	return newRequest("remove", opts).RemoveAll(ctx, engine.Target{Path: path})

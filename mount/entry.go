@@ -15,9 +15,6 @@ import (
 type entryPoint struct {
 	op    string         // the Op of the function's errors, such as "unmount"
 	rules rootpath.Rules // how the function resolves its path
-	// onTree is set for UnmountTree and List, which take every option. The other functions refuse
-	// the options made by treeOption.
-	onTree bool
 }
 
 // run applies the options, resolves the given path, and calls work with a job for that path. It
@@ -26,9 +23,13 @@ func (e entryPoint) run(ctx context.Context, given string, opts []Option, work f
 	var failures fault.List
 	target := &unmount.Target{Config: unmount.NewConfig()}
 	for _, opt := range opts {
-		if err := target.Config.Apply(unmount.Option(opt), e.onTree); err != nil {
+		if err := target.Config.Apply(unmount.Option(opt)); err != nil {
 			return newError(e.op, given, err)
 		}
+	}
+	if e.rules.ReadOnly {
+		// Nothing is unmounted, and a mounter that cannot detach or force would refuse to list.
+		target.Config.KeepRoot, target.Config.Policy.Detach, target.Config.Policy.Force = false, unmount.Never, unmount.Never
 	}
 	pool, err := worker.Open(target.Config.Policy.StallTimeout)
 	if err != nil {

@@ -242,20 +242,41 @@ func TestBadOptionsAndListingsTouchNothing(t *testing.T) {
 	for name, opts := range map[string][]mount.Option{
 		"zero": {{}}, "nil mounter": {mount.WithMounter(nil)}, "nil keep": {mount.Keep(nil)}, "nil listener": {mount.OnEvent(nil)},
 		"negative budget": {mount.RetryBusy(-1)}, "no stall time": {mount.StallTimeout(0)}, "unknown when": {mount.Force(7)},
-		"two detaches": {mount.Detach(mount.Never), mount.Detach(mount.FromStart)}, "two mounters": {mount.WithMounter(mounttest.New())},
 	} {
 		t.Run(name, func(t *testing.T) {
 			h.WantError(t, mount.UnmountTree(t.Context(), r, append(opts, mount.WithMounter(fake))...), fs.ErrInvalid)
 		})
 	}
-	_, err := mount.IsMountPoint(t.Context(), r, mount.WithMounter(fake), mount.KeepRoot())
-	h.WantError(t, err, fs.ErrInvalid)
 	for _, mounts := range [][]mount.Mount{{{Path: r + "/a"}, {Path: r + "/b"}}, {{Path: r + "/a/"}}, {{Path: "a"}}} {
 		h.WantError(t, mount.UnmountTree(t.Context(), r, mount.WithMounter(fixedList{fake, mounts})), fs.ErrInvalid)
 	}
 	if calls := fake.Calls(); len(calls) > 0 {
 		t.Errorf("called %v", calls)
 	}
+}
+
+// plainOnly refuses to list for a call that may detach or force.
+type plainOnly struct{ mount.Mounter }
+
+func (p plainOnly) List(ctx context.Context, q mount.Query) ([]mount.Mount, error) {
+	if q.Mode != (mount.Mode{}) {
+		return nil, fs.ErrInvalid
+	}
+	return p.Mounter.List(ctx, q)
+}
+
+func TestQueriesIgnoreTheOptionsForUnmounting(t *testing.T) {
+	opts := []mount.Option{
+		mount.WithMounter(plainOnly{mounttest.New(r).Bind(r, "/elsewhere")}), mount.RetryBusy(0), mount.StrictIsolation(),
+		mount.KeepRoot(), mount.Keep(func(mount.Mount) bool { return true }), mount.Detach(mount.FromStart), mount.Force(mount.FromStart),
+	}
+	if mounted, err := mount.IsMountPoint(t.Context(), r, opts...); !mounted || err != nil {
+		t.Errorf("IsMountPoint: %v, %v", mounted, err)
+	}
+	if refs, err := mount.Refs(t.Context(), r, opts...); len(refs) != 1 || err != nil {
+		t.Errorf("Refs: %v, %v", refs, err)
+	}
+	h.WantError(t, mount.UnmountTree(t.Context(), r, opts...), fs.ErrInvalid)
 }
 
 func TestClusterFilesystemsCountAsNetworkFilesystems(t *testing.T) {
@@ -284,4 +305,16 @@ func TestMountsInsideAStaleNetworkMountAreOneError(t *testing.T) {
 	}
 	failures := h.WantFailures(t, mount.UnmountTree(t.Context(), r, mount.WithMounter(fake)), r+"/local", r+"/share/a")
 	h.WantText(t, failures[1], "3 paths fail this way")
+}
+
+// idle reports success, and unmounts nothing.
+type idle struct{ mount.Mounter }
+
+func (idle) Unmount(context.Context, mount.Mount, mount.Mode) error { return nil }
+
+func TestMounterThatUnmountsNothingIsBlamed(t *testing.T) {
+	err := mount.UnmountTree(t.Context(), "/teardown-fake", mount.WithMounter(idle{mounttest.New("/teardown-fake/v")}), mount.RetryBusy(0))
+	h.WantError(t, err, mount.ErrMountsRemain)
+	h.WantFailures(t, err, "/teardown-fake/v")
+	h.WantText(t, err, "the mounter reported success", "!keep arriving", "!kubelet")
 }

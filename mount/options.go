@@ -1,7 +1,7 @@
 package mount
 
 import (
-	"cmp"
+	"slices"
 	"time"
 
 	"github.com/teardown/teardown/internal/fault"
@@ -9,11 +9,23 @@ import (
 	"github.com/teardown/teardown/internal/unmount"
 )
 
-// An Option changes what a call does. The documentation of each option ends with the functions
-// that take it. The functions of package kubemount take no options.
+// An Option changes what a call does. Options compose, so that one slice can serve every call: if an
+// option is given twice, the last value wins, and a call ignores an option that has no bearing on it.
 //
-// If the function or the mounter does not support an option, or an option is given twice with
-// different values, the call fails with [io/fs.ErrInvalid] before it changes anything.
+//	Option               UnmountTree, List   IsMountPoint, Refs   package cleanup, through WithUnmount
+//	WithMounter          yes                 yes                  yes
+//	StallTimeout         yes                 yes                  yes
+//	Detach               yes                 ignored              yes
+//	RetryBusy, Force     yes                 ignored              yes; SafeRemoveAll ignores them
+//	StrictIsolation      yes                 ignored              yes; SafeRemoveAll ignores it
+//	OnEvent              yes                 ignored              yes; SafeRemoveAll ignores it
+//	FollowRoot           yes                 yes                  refused: use cleanup.FollowRoot
+//	KeepRoot             yes                 ignored              refused: use cleanup.EmptyMountedRoot
+//	Keep                 yes                 ignored              refused: use cleanup.Keep
+//
+// A refused option would apply to the unmount but not to the deletion. With such an option, a bad value,
+// or a [Mode] that the mounter does not support, the call fails with [io/fs.ErrInvalid] before it changes
+// anything. The functions of package kubemount take no options.
 type Option unmount.Option
 
 // KeepRoot unmounts only the mounts strictly below the root, so that a disk which the operator has
@@ -24,11 +36,8 @@ type Option unmount.Option
 //     mounts that are hidden underneath it cannot be reached, and stay too.
 //   - A symlink is refused with [io/fs.ErrInvalid]. With [FollowRoot], the link's target is handled
 //     as above.
-//
-// [UnmountTree] and [List] take this option. cleanup.WithUnmount refuses it; use
-// cleanup.EmptyMountedRoot instead.
 func KeepRoot() Option {
-	return treeOption("KeepRoot", func(c *unmount.Config) error {
+	return option(func(c *unmount.Config) error {
 		c.KeepRoot = true
 		return nil
 	})
@@ -41,11 +50,8 @@ func KeepRoot() Option {
 //
 // Without FollowRoot, [IsMountPoint] returns false for a symlink. The other functions refuse a
 // symlink with [io/fs.ErrInvalid], except that they treat a dangling link as an ordinary file.
-//
-// [UnmountTree], [List], IsMountPoint and [Refs] take this option. cleanup.WithUnmount refuses it;
-// use cleanup.FollowRoot instead.
 func FollowRoot() Option {
-	return commonOption("FollowRoot", func(c *unmount.Config) error {
+	return option(func(c *unmount.Config) error {
 		c.FollowRoot = true
 		return nil
 	})
@@ -58,11 +64,8 @@ func FollowRoot() Option {
 // such as the source of a bind on the root. Before a mount is unmounted through that other path,
 // keep is asked about both paths, and the mount stays if either answer is true. But keep is not
 // asked about a propagated copy there, which the kernel unmounts with the mount below the root.
-//
-// [UnmountTree] and [List] take this option. cleanup.WithUnmount refuses it; use cleanup.Keep
-// instead.
 func Keep(keep func(Mount) bool) Option {
-	return treeOption("Keep", func(c *unmount.Config) error {
+	return option(func(c *unmount.Config) error {
 		c.Keep = append(c.Keep, func(m mounttree.Mount) bool { return keep(Mount(m)) })
 		return require(keep != nil, "Keep was given a nil function")
 	})
@@ -76,51 +79,37 @@ func Keep(keep func(Mount) bool) Option {
 //
 // Any other m is assumed to work on this machine's real mounts. Symlinks are resolved, and an
 // unmount of m's that has not returned counts for every call in this process (see [ErrInFlight]).
-//
-// [UnmountTree], [List], [IsMountPoint] and [Refs] take this option. So do Teardown, TeardownAll,
-// RemoveMountPoint, SafeRemoveAll and Preview in package cleanup, through cleanup.WithUnmount.
 func WithMounter(m Mounter) Option {
 	// Comparing two Mounter values panics if their type is not comparable. The pointer id can always
 	// be compared, and shows that two uses of this Option have the same mounter.
 	id := new(int)
-	return commonOption("WithMounter", func(c *unmount.Config) error {
-		earlier := c.Mounter
+	return option(func(c *unmount.Config) error {
 		// System is represented by nil. The unmount loop then calls package kernel directly, on
 		// workers that are already in the caller's mount namespace.
 		c.Mounter = nil
 		if m != System() {
 			c.Mounter = &unmount.Mounter{Calls: customMounter{m}, OptionID: id}
 		}
-		return cmp.Or(require(m != nil, "WithMounter was given nil"), c.CheckConflict("WithMounter", earlier.Is(c.Mounter)))
+		return require(m != nil, "WithMounter was given nil")
 	})
 }
 
 // RetryBusy sets how long busy mounts are retried. The budget is for the whole call, not for each
 // mount. The default is 2 seconds, and 0 means no retries.
-//
-// [UnmountTree] and [List] take this option. So do Teardown, TeardownAll, RemoveMountPoint and
-// Preview in package cleanup, through cleanup.WithUnmount.
 func RetryBusy(budget time.Duration) Option {
-	return treeOption("RetryBusy", func(c *unmount.Config) error {
-		if budget < 0 {
-			return fault.Invalid("RetryBusy was given a negative time")
-		}
-		return setOnce(c, "RetryBusy", &c.Policy.RetryBusy, budget)
+	return option(func(c *unmount.Config) error {
+		c.Policy.RetryBusy = budget
+		return require(budget >= 0, "RetryBusy was given a negative time")
 	})
 }
 
 // StallTimeout sets how long to wait for one blocked system call, unless the context ends first.
 // The default is 2 minutes. A blocked system call cannot be interrupted, so it keeps running after
 // the timeout, and is reported with [ErrInFlight].
-//
-// [UnmountTree], [List], [IsMountPoint] and [Refs] take this option. So do Teardown, TeardownAll,
-// RemoveMountPoint, SafeRemoveAll and Preview in package cleanup, through cleanup.WithUnmount.
 func StallTimeout(limit time.Duration) Option {
-	return commonOption("StallTimeout", func(c *unmount.Config) error {
-		if limit <= 0 {
-			return fault.Invalid("StallTimeout must be positive")
-		}
-		return setOnce(c, "StallTimeout", &c.Policy.StallTimeout, limit)
+	return option(func(c *unmount.Config) error {
+		c.Policy.StallTimeout = limit
+		return require(limit > 0, "StallTimeout must be positive")
 	})
 }
 
@@ -150,22 +139,16 @@ const (
 //
 // In package cleanup, [AsFallback] and [FromStart] also allow deleting a mount point whose mount in
 // another namespace is in use, which detaches that mount.
-//
-// [UnmountTree] and [List] take this option. So do Teardown, TeardownAll, RemoveMountPoint,
-// SafeRemoveAll and Preview in package cleanup, through cleanup.WithUnmount.
 func Detach(when When) Option {
-	return treeOption("Detach", func(c *unmount.Config) error { return setWhen(c, "Detach", &c.Policy.Detach, when) })
+	return option(func(c *unmount.Config) error { return setWhen("Detach", &c.Policy.Detach, when) })
 }
 
 // Force allows a forced unmount (MNT_FORCE) of network and FUSE mounts. A forced unmount makes the
 // filesystem's pending I/O fail, even if the server is healthy, and ends a FUSE connection
 // permanently. A filesystem that is also mounted outside the root is never forced. If both Force
 // and [Detach] are given [AsFallback], the forced unmount is tried first.
-//
-// [UnmountTree] and [List] take this option. So do Teardown, TeardownAll, RemoveMountPoint and
-// Preview in package cleanup, through cleanup.WithUnmount.
 func Force(when When) Option {
-	return treeOption("Force", func(c *unmount.Config) error { return setWhen(c, "Force", &c.Policy.Force, when) })
+	return option(func(c *unmount.Config) error { return setWhen("Force", &c.Policy.Force, when) })
 }
 
 // StrictIsolation makes every shared mount at or below the root a recursive slave before it
@@ -174,11 +157,8 @@ func Force(when When) Option {
 //
 // This also protects original mounts that only another mount namespace can see. The price is that
 // propagated copies, which would otherwise have been unmounted too, are left behind.
-//
-// [UnmountTree] and [List] take this option. So do Teardown, TeardownAll, RemoveMountPoint and
-// Preview in package cleanup, through cleanup.WithUnmount.
 func StrictIsolation() Option {
-	return treeOption("StrictIsolation", func(c *unmount.Config) error {
+	return option(func(c *unmount.Config) error {
 		c.Strict = true
 		return nil
 	})
@@ -187,42 +167,22 @@ func StrictIsolation() Option {
 // OnEvent reports the progress of the unmount to f. The function f is called on the calling
 // goroutine, so it gets one event at a time and none after the call has returned. OnEvent may be
 // given more than once. List and Preview unmount nothing, and so report no events.
-//
-// [UnmountTree] and [List] take this option. So do Teardown, TeardownAll, RemoveMountPoint and
-// Preview in package cleanup, through cleanup.WithUnmount.
 func OnEvent(f func(Event)) Option {
-	return treeOption("OnEvent", func(c *unmount.Config) error {
-		c.Listeners = append(c.Listeners, func(kind string, m mounttree.Mount, err error) {
+	return option(func(c *unmount.Config) error {
+		// The targets of one call get copies of a Config, which must not append to the same array.
+		c.Listeners = append(slices.Clip(c.Listeners), func(kind string, m mounttree.Mount, err error) {
 			f(Event{EventKind(kind), Mount(m), err})
 		})
 		return require(f != nil, "OnEvent was given a nil function")
 	})
 }
 
-// treeOption returns an option about unmounting a tree, which IsMountPoint and Refs refuse.
-func treeOption(name string, apply func(*unmount.Config) error) Option {
-	return Option(unmount.NewOption(name, true, apply))
-}
+func option(apply func(*unmount.Config) error) Option { return Option(unmount.NewOption(apply)) }
 
-// commonOption returns an option that IsMountPoint and Refs take as well as UnmountTree and List.
-func commonOption(name string, apply func(*unmount.Config) error) Option {
-	return Option(unmount.NewOption(name, false, apply))
-}
-
-// setOnce stores value in field. It returns an error if the named option has already been given
-// with a different value.
-func setOnce[T comparable](c *unmount.Config, name string, field *T, value T) error {
-	same := *field == value
-	*field = value
-	return c.CheckConflict(name, same)
-}
-
-// setWhen is setOnce for a When, and also refuses a value that is none of the constants.
-func setWhen(c *unmount.Config, name string, field *unmount.When, when When) error {
-	if when < Never || when > IfBlocked {
-		return fault.Invalid(name + " takes Never, AsFallback, FromStart or IfBlocked")
-	}
-	return setOnce(c, name, field, unmount.When(when))
+// setWhen stores when in field, and refuses a value that is none of the constants.
+func setWhen(name string, field *unmount.When, when When) error {
+	*field = unmount.When(when)
+	return require(Never <= when && when <= IfBlocked, name+" takes Never, AsFallback, FromStart or IfBlocked")
 }
 
 // require returns nil if ok is true, and otherwise an error with the given text that matches

@@ -17,8 +17,6 @@ import (
 //
 // A symlink, dangling or not, is not a mount point. Pass [FollowRoot] to ask about the link's
 // target. A path that does not exist gives an error matching [io/fs.ErrNotExist].
-//
-// IsMountPoint takes the options FollowRoot, [WithMounter] and [StallTimeout].
 func IsMountPoint(ctx context.Context, path string, opts ...Option) (mounted bool, err error) {
 	entry := entryPoint{op: "check mount point", rules: rootpath.Rules{ReadOnly: true, LinkIsFile: true}}
 	err = entry.run(ctx, path, opts, func(job *unmount.Job) error {
@@ -49,8 +47,6 @@ func IsMountPoint(ctx context.Context, path string, opts ...Option) (mounted boo
 //
 // A path that does not exist gives an error matching [io/fs.ErrNotExist]. A symlink is refused
 // unless FollowRoot is given.
-//
-// Refs takes the options [FollowRoot], [WithMounter] and [StallTimeout].
 func Refs(ctx context.Context, path string, opts ...Option) (mounts []Mount, err error) {
 	entry := entryPoint{op: "find references", rules: rootpath.Rules{ReadOnly: true}}
 	err = entry.run(ctx, path, opts, func(job *unmount.Job) error {

@@ -8,6 +8,7 @@ import (
 	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/unmount"
+	"github.com/teardown/teardown/internal/utab"
 	"github.com/teardown/teardown/internal/worker"
 )
 
@@ -40,7 +41,13 @@ func (system) List(ctx context.Context, q Query) ([]Mount, error) {
 
 func (system) Unmount(ctx context.Context, m Mount, mode Mode) error {
 	work := worker.Work{Name: "unmount", Mount: mounttree.Mount(m), Mode: mounttree.Mode(mode)}
-	return runOnMount(ctx, work, func(t *worker.Task) error { return kernel.Unmount(t, work.Mount, work.Mode) })
+	return runOnMount(ctx, work, func(t *worker.Task) error {
+		err := kernel.Unmount(t, work.Mount, work.Mode)
+		if err == nil && t.Work.Root == "" { // The unmount loop updates the file once, for all its mounts.
+			utab.Forget(t, func(target string) bool { return mounttree.Within(target, m.Path) })
+		}
+		return err
+	})
 }
 
 func (system) MakeSlave(ctx context.Context, m Mount) error {

@@ -44,7 +44,7 @@ func wantContent(t *testing.T, path, want string) {
 func TestAbsentCreatesNothing(t *testing.T) {
 	root := t.TempDir()
 	h.Must(t, os.MkdirAll(root+"/proc/sys/fs", 0o755))
-	want(t, sysctl.Absent, sysctl.WithRoot(root), sysctl.Persist())
+	want(t, sysctl.Absent, sysctl.WithRoot(root+"/overridden"), sysctl.WithRoot(root), sysctl.Persist())
 	h.WantEntries(t, root, "proc")
 	h.WantEntries(t, root+"/proc/sys/fs")
 }
@@ -90,7 +90,7 @@ func TestMissingProcSysIsNotAbsent(t *testing.T) {
 }
 
 func TestBadOptions(t *testing.T) {
-	for _, opts := range [][]sysctl.Option{{{}}, {sysctl.WithRoot("")}, {sysctl.WithRoot("a\x00")}, {sysctl.WithRoot("a"), sysctl.WithRoot("b")}} {
+	for _, opts := range [][]sysctl.Option{{{}}, {sysctl.WithRoot("")}, {sysctl.WithRoot("a\x00")}} {
 		_, err := sysctl.EnsureMayDetachMounts(opts...)
 		h.WantError(t, err, fs.ErrInvalid)
 	}

@@ -84,14 +84,11 @@ type config struct {
 // WithRoot makes [EnsureMayDetachMounts] use dir/proc/sys and dir/etc/sysctl.d instead of /proc/sys
 // and /etc/sysctl.d. Use it in a pod that has the host's filesystem mounted on a path such as /host,
 // or in a test. Unless dir is "/", following a symlink that is absolute or leads out of dir is an
-// error. It is also an error if dir is empty, or if WithRoot is given twice with different values.
+// error. It is also an error if dir is empty. If WithRoot is given twice, the last value wins.
 func WithRoot(dir string) Option {
 	return Option{func(c *config) error {
-		switch {
-		case dir == "" || strings.ContainsRune(dir, 0):
+		if dir == "" || strings.ContainsRune(dir, 0) {
 			return pathError("use root", dir, fault.Invalid("the path is empty or contains a NUL byte"))
-		case c.root != "" && c.root != dir:
-			return pathError("use root", dir, fault.Invalid("WithRoot was given twice, with different values"))
 		}
 		c.root = dir
 		return nil

@@ -177,8 +177,5 @@ func (c *call) resolveAndWork(given []Target, work func(*call) error) error {
 	if err := c.markWhatStays(); err != nil {
 		return err
 	}
-	if c.Finally != nil {
-		defer c.Finally(c.pool, c.errorPath)
-	}
 	return work(c)
 }

@@ -41,7 +41,7 @@ func (c *call) removeDeferred(left *remains, s *surveyor) error {
 		remove.RunOnDeferred(c.ctx, t.Pool, *c.removal(t), points[t], &failed.List)
 	}
 	for _, job := range left.jobs {
-		job.AnnounceDetached()
+		job.NoteDetached()
 	}
 	if failed.Len() > 0 {
 		return &failed

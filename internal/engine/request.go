@@ -1,13 +1,13 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"io/fs"
 
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/remove"
 	"github.com/teardown/teardown/internal/unmount"
-	"github.com/teardown/teardown/internal/worker"
 )
 
 // A Request says what is wanted of one call, whatever its roots are. Its methods, in call.go and
@@ -33,8 +33,6 @@ type Request struct {
 
 	// Confirm, if set, is one more check that the unmount has worked. Its error stops the removal.
 	Confirm func() error
-	// Finally, if set, is called at the end with the first root's path, even if the work on it failed.
-	Finally func(pool *worker.Pool, root string)
 }
 
 // A Target is one path to work on, with the options that apply to it in addition to the request's.
@@ -72,14 +70,12 @@ const (
 // unmountConfig returns config with the unmount options of o on top. They may override its settings, as
 // the options of a target override those of the whole call.
 func (c *call) unmountConfig(config unmount.Config, o Options) (unmount.Config, error) {
-	config.AllowOverrides()
 	err := o.Invalid
 	for _, opt := range o.Unmount {
-		// A call that unmounts nothing refuses the options that are about unmounting, except for Detach:
-		// deleting an entry detaches the mounts that other namespaces have on it.
-		if err == nil {
-			err = config.Apply(opt, !c.neverUnmounts || opt.Name() == "Detach")
-		}
+		err = cmp.Or(err, config.Apply(opt))
+	}
+	if c.neverUnmounts {
+		config.Policy.Force = unmount.Never // A mounter that cannot force would refuse to list.
 	}
 	switch {
 	case err != nil:

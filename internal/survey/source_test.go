@@ -16,7 +16,7 @@ const changeFile = "../sys/change_linux.go"
 
 // harmless are the calls into the system that change no mount and no file.
 var harmless = strings.Fields(`
-	os.Geteuid os.Getpagesize os.Getpid os.Lstat os.NewFile os.ReadDir os.ReadFile
+	os.Getenv os.Geteuid os.Getpagesize os.Getpid os.Lstat os.NewFile os.ReadDir os.ReadFile
 	unix.ByteSliceToString unix.Chroot unix.ClockGettime unix.Close unix.Dup3 unix.Eventfd unix.Faccessat unix.Fchdir unix.FcntlInt
 	unix.Fstat unix.Fstatat unix.Fstatfs unix.Getdents unix.Getpid unix.GetsockoptInt unix.Gettid unix.Getwd unix.IoctlGetUint32
 	unix.IoctlRetInt unix.Major unix.Minor unix.Mkdev unix.NameToHandleAt unix.OpenTree unix.Openat unix.Openat2 unix.PidfdGetfd unix.PidfdOpen unix.Poll

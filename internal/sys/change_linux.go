@@ -1,6 +1,9 @@
 package sys
 
 import (
+	"errors"
+	"os"
+	"path/filepath"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -29,6 +32,40 @@ func Unlink(dir FD, name string) error {
 // succeeds and the kernel detaches those mounts (vfs_rmdir in fs/namei.c).
 func Rmdir(dir FD, name string) error {
 	return Retry(func() error { return unix.Unlinkat(dir.Int(), name, unix.AT_REMOVEDIR) })
+}
+
+// RewriteUtab replaces the file at path with the text that edit returns, unless edit returns false. It
+// follows the rules of libmount, the library behind the programs mount and umount:
+//
+//   - edit is called under a lock on a separate file, because every update replaces the file itself.
+//   - The new file is renamed over the old one, because readers take no lock.
+//   - Monitors, such as systemd's, wait for a third file to be closed after writing. Before util-linux
+//     2.40 they wait for the lock to be closed after reading.
+func RewriteUtab(path string, edit func() (text string, changed bool)) error {
+	lock, err := os.OpenFile(path+".lock", os.O_RDONLY|os.O_CREATE, 0o600)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	if err := Retry(func() error { return unix.Flock(int(lock.Fd()), unix.LOCK_EX) }); err != nil {
+		return err
+	}
+	text, changed := edit()
+	if !changed {
+		return nil
+	}
+	file, err := os.CreateTemp(filepath.Split(path + "."))
+	if err != nil {
+		return err
+	}
+	_, err = file.WriteString(text)
+	if err = errors.Join(err, file.Chmod(0o644), file.Close()); err == nil {
+		err = os.Rename(file.Name(), path)
+	}
+	if err != nil {
+		return errors.Join(err, os.Remove(file.Name()))
+	}
+	return os.WriteFile(path+".event", nil, 0o644)
 }
 
 // GrantOwnerAccess does "chmod u+rwx" on the directory fd, and reports whether it changed the mode.

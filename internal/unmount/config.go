@@ -1,7 +1,6 @@
 package unmount
 
 import (
-	"slices"
 	"time"
 
 	"github.com/teardown/teardown/internal/fault"
@@ -35,9 +34,6 @@ type Config struct {
 	// Job.Unmount may then succeed with stacked mounts still on that entry, because the removal will
 	// detach them. See mounttree.DeferredMountPoint.
 	Removes func(path string) bool
-
-	// settingsGiven has the names of the settings that options have set so far, for CheckConflict.
-	settingsGiven []string
 }
 
 // A Policy says how long a mount is tried, and which umount2 flags may be used.
@@ -61,53 +57,20 @@ const (
 
 // An Option is the underlying type of mount.Option. It is declared here so that package engine can
 // apply a mount.Option too.
-type Option struct {
-	name     string // the name of the function that made the option, for error messages
-	forTrees bool   // whether the option is invalid for functions on a single path, such as IsMountPoint
-	apply    func(*Config) error
-}
+type Option struct{ apply func(*Config) error }
 
-// NewOption returns an option that calls apply. If forTrees is set, only the functions that work on a
-// whole tree of mounts accept the option.
-func NewOption(name string, forTrees bool, apply func(*Config) error) Option {
-	return Option{name, forTrees, apply}
-}
-
-// Name returns the name of the function that made the option, such as "Detach".
-func (o Option) Name() string { return o.name }
+// NewOption returns an option that calls apply.
+func NewOption(apply func(*Config) error) Option { return Option{apply} }
 
 // NewConfig returns a Config with the default settings.
 func NewConfig() Config {
 	return Config{Policy: Policy{RetryBusy: 2 * time.Second, StallTimeout: worker.DefaultStallTimeout}}
 }
 
-// Apply applies opt to c. onTree says whether the calling function works on a whole tree of mounts.
-// If it does not, Apply rejects an option that is only for trees.
-func (c *Config) Apply(opt Option, onTree bool) error {
-	switch {
-	case opt.apply == nil:
+// Apply applies opt to c, in place of any earlier value of the same setting.
+func (c *Config) Apply(opt Option) error {
+	if opt.apply == nil {
 		return fault.Invalid("an Option is the zero value")
-	case opt.forTrees && !onTree:
-		return fault.Invalid("the option " + opt.name + " does not apply to this function")
 	}
 	return opt.apply(c)
-}
-
-// AllowOverrides lets later options change the settings of earlier options without a conflict.
-// It is for a copy of a call's Config, before the options of one target are applied.
-func (c *Config) AllowOverrides() {
-	c.settingsGiven = nil
-	// Clip the slice, so that appending a listener cannot write to the array of another copy of c.
-	c.Listeners = slices.Clip(c.Listeners)
-}
-
-// CheckConflict notes that an option has set the named setting. It returns an error if an earlier
-// option gave the setting a different value. same says whether the new value equals the previous
-// value.
-func (c *Config) CheckConflict(name string, same bool) error {
-	if !same && slices.Contains(c.settingsGiven, name) {
-		return fault.Invalid(name + " was given twice, with different values")
-	}
-	c.settingsGiven = append(c.settingsGiven, name)
-	return nil
 }

@@ -23,6 +23,7 @@
 //	job.go       the roots, and what other packages can ask about them
 //	listing.go   lists the mounts and selects the tree
 //	events.go    tells the caller's listeners
+//	utab.go      updates /run/mount/utab
 //	report.go    turns the mounts that remain into errors
 //	config.go    the options
 //	mounter.go   custom mounters and fakes

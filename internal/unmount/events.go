@@ -93,11 +93,11 @@ func (pairs twinPairs) announceRemaining(table *mounttree.Table) {
 	}
 }
 
-// AnnounceDetached sends the events for the mounts that Unmount left in place and that the caller
-// has since detached by removing their mount points. It sends Detached for each mount of the tree
-// that has left the mount table, and CopyLeft for each of their twins outside the tree that is still
-// mounted.
-func (j *Job) AnnounceDetached() {
+// NoteDetached is for the mounts that Unmount left in place and that the caller has since detached by
+// removing their mount points. It updates utab. It sends Detached for each mount of the tree that has left
+// the mount table, and CopyLeft for each of their twins outside the tree that is still mounted.
+func (j *Job) NoteDetached() {
+	j.forgetInUtab(new(mounttree.Table)) // No hidden mount is left, so lookups tell what is still mounted.
 	if !j.hasListeners() {
 		return
 	}

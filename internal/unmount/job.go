@@ -86,20 +86,25 @@ type Job struct {
 	failures *fault.List
 	first    *Target            // Targets[0], which supplies the settings that all targets have in common
 	byPath   map[string]*Target // the targets by Root.Path and by ListedPath
+	// mountPoints has the path of each mount that Unmount has met. It also has the roots, since an earlier
+	// call may have ended between unmounting one and updating utab.
+	mountPoints map[string]bool
 }
 
 // NewJob returns a job for one or more targets. The job adds whatever goes wrong to failures.
 func NewJob(ctx context.Context, failures *fault.List, targets ...*Target) *Job {
 	j := &Job{
-		Mounter:  targets[0].Config.Mounter,
-		Targets:  targets,
-		ctx:      ctx,
-		failures: failures,
-		first:    targets[0],
-		byPath:   map[string]*Target{},
+		Mounter:     targets[0].Config.Mounter,
+		Targets:     targets,
+		ctx:         ctx,
+		failures:    failures,
+		first:       targets[0],
+		byPath:      map[string]*Target{},
+		mountPoints: map[string]bool{},
 	}
 	for _, t := range targets {
 		j.byPath[t.Root.Path] = t
+		j.mountPoints[t.Root.Path] = true
 	}
 	return j
 }

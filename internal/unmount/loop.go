@@ -74,6 +74,7 @@ func (j *Job) Unmount(refuses func() bool) {
 	if !done {
 		l.report(err)
 	}
+	j.forgetInUtab(j.Tree.Table)
 }
 
 // run makes a pass over the mounts and lists them anew, again and again. It returns done if there is

@@ -26,6 +26,9 @@ const freeArrivals = 3
 var errKeepsArriving = fault.New(nil, "mounts keep arriving, or come back after they are unmounted",
 	"stop whatever mounts them, such as the kubelet or a CSI driver")
 
+var errNotUnmounted = fault.New(nil, "the mounter reported success, but still lists the mount",
+	"check that its Unmount waits for the unmount, returns its error, and works in the namespace that its List shows")
+
 // A record is what the loop knows about one mount of the tree.
 type record struct {
 	node   *mounttree.Node // the mount in the last listing that showed it
@@ -91,7 +94,7 @@ func (l *loop) newRecord(n *mounttree.Node) *record {
 func (l *loop) updateRecords(expectsMore bool) {
 	vanished := l.records
 	l.records = make(map[uint64]*record, len(l.Tree.UnmountOrder))
-	var arrived []*record
+	arrived := map[*record]error{} // with the error for each, in case that has to end
 	for _, n := range l.Tree.UnmountOrder {
 		r := vanished[n.ID]
 		if r != nil && r.node.Path == n.Path {
@@ -100,8 +103,13 @@ func (l *loop) updateRecords(expectsMore bool) {
 		// The kernel gives the ID of an unmounted mount to the next new mount. That gets a fresh record,
 		// so that it is not forced or detached because of the earlier mount's failures.
 		if r == nil || r.gone || !r.node.Is(&n.Mount) {
+			survived := r != nil && r.node.Is(&n.Mount) && l.Mounter != nil
 			r = l.newRecord(n)
-			arrived = append(arrived, r)
+			arrived[r] = errKeepsArriving
+			if survived {
+				arrived[r] = errNotUnmounted
+			}
+			l.mountPoints[n.Path] = true
 		}
 		r.node, r.tried = n, false
 		if l.isOutdated(r) {
@@ -111,9 +119,9 @@ func (l *loop) updateRecords(expectsMore bool) {
 	}
 	if len(arrived) > 0 && !expectsMore {
 		l.arrivals++
-		for _, r := range arrived {
+		for r, err := range arrived {
 			if l.arrivals > freeArrivals && l.budgetLeft(r.policy) <= 0 {
-				r.err = errKeepsArriving
+				r.err = err
 			}
 		}
 	}

@@ -181,7 +181,6 @@ func (j *job) request(op string) engine.Request {
 		MountPointOnly:     true,
 		RefuseInnerMounts:  true,
 		RefuseDanglingLink: true,
-		Finally:            updateUtab,
 	}
 	request.Unmount = []unmount.Option{unmount.Option(mount.StallTimeout(j.stallTimeout)), unmount.Option(mount.Force(j.force))}
 	if !isStockMounter(j.mounter) {

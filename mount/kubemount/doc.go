@@ -44,6 +44,6 @@
 //
 // Read cleanup.go first for the two cleanup functions, and adapter.go for New. The cleanup functions
 // unmount and remove with one request to the internal package engine, as package cleanup does, or
-// else through mount-utils (delegate.go). The package changes only two things directly: it unlinks a
-// symlink that is given as the path (cleanup.go), and it rewrites /run/mount/utab (utab_linux.go).
+// else through mount-utils (delegate.go). The package changes only one thing directly: it unlinks a
+// symlink that is given as the path (cleanup.go).
 package kubemount
