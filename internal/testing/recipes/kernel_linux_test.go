@@ -59,13 +59,20 @@ func TestWholeTrees(t *testing.T) {
 func TestResetK0s(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "tmpfs /var/lib/k0s", "file /var/lib/k0s/bin/kubelet", "file /var/lib/k0s/images/bundle", "tmpfs /run/k0s/rootfs")
+		const kubeletRoot = "/var/lib/k0s/kubelet"
+		h.Build(t, "tmpfs "+kubeletRoot, "file /volume/precious", "bind /volume "+kubeletRoot+"/pods/v")
 		release := h.Hold(t, "/run/k0s/rootfs")
-		h.WantError(t, resetK0s(t.Context()), syscall.EBUSY)
+		h.WantError(t, resetK0s(t.Context(), kubeletRoot), syscall.EBUSY)
 		h.WantFiles(t, "/var/lib/k0s/bin/kubelet")
 		release()
-		h.Must(t, resetK0s(t.Context()))
+		h.Must(t, resetK0s(t.Context(), kubeletRoot))
 		h.WantEntries(t, "/var/lib/k0s", "images")
 		h.WantGone(t, "/run/k0s")
+
+		h.Build(t, "bind /volume "+kubelet+"/pods/v")
+		h.Must(t, resetK0s(t.Context(), kubelet))
+		h.WantGone(t, kubelet)
+		h.WantFiles(t, "/volume/precious")
 	})
 }
 
@@ -84,7 +91,7 @@ func TestLifeOfAVolume(t *testing.T) {
 		const stage, target, subPath = kubelet + "/plugins/stage", kubelet + "/pods/target", kubelet + "/pods/subpath"
 		wantPublished := func(want bool) {
 			t.Helper()
-			if got, err := stillPublished(t.Context(), stage); got != want || err != nil {
+			if got, err := stillPublished(t.Context(), stage, ""); got != want || err != nil {
 				t.Errorf("got %v, %v, want %v", got, err, want)
 			}
 		}
@@ -113,7 +120,7 @@ func TestTwoVolumesThatStageOneExport(t *testing.T) {
 		h.Build(t, "tmpfs "+a, "bind "+a+" "+b, "private "+b, "shared "+b)
 		wantPublished := func(stage string, want bool) {
 			t.Helper()
-			if got, err := stillPublished(t.Context(), stage); got != want || err != nil {
+			if got, err := stillPublished(t.Context(), stage, ""); got != want || err != nil {
 				t.Errorf("%s: got %v, %v, want %v", stage, got, err, want)
 			}
 		}
@@ -136,11 +143,67 @@ func TestDeleteBundle(t *testing.T) {
 		h.Build(t, "file /odd/rootfs/precious")
 		for _, bundle := range []string{"/plain", "/odd"} {
 			h.Build(t, "file "+bundle+"/config.json", "tmpfs "+bundle+"/rootfs", "rbind /dev "+bundle+"/rootfs/dev", "tmpfs "+bundle+"/shm")
+			h.Build(t, "file /state"+bundle+"/log", "link "+bundle+"/work /state"+bundle)
 		}
-		h.Must(t, errors.Join(deleteBundle(t.Context(), "/plain"), deleteBundle(t.Context(), "/plain")))
+		h.Expect("/.plain")
+		release := h.Hold(t, "/plain/shm")
+		h.WantError(t, deleteBundle(t.Context(), "/plain", cleanup.WithUnmount(mount.RetryBusy(0))), syscall.EBUSY)
 		h.WantGone(t, "/plain")
+		release()
+		h.Must(t, errors.Join(deleteBundle(t.Context(), "/plain"), deleteBundle(t.Context(), "/plain")))
+		h.WantGone(t, "/.plain")
+		h.WantEntries(t, "/state", "odd")
 		h.WantError(t, deleteBundle(t.Context(), "/odd"), syscall.ENOTEMPTY)
-		h.WantFiles(t, "/odd/rootfs/precious", "/odd/config.json")
+		h.WantFiles(t, "/odd/rootfs/precious", "/odd/config.json", "/state/odd/log")
+	})
+}
+
+func TestRuntimesOtherMounts(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "tmpfs /b/rootfs", "bind /proc/self/ns/net /run/netns/cni-1", "file /snapshots/1/fs/f", "bind /snapshots/1/fs /leaked")
+		h.Must(t, errors.Join(unmountRootfs(t.Context(), ""), unmountRootfs(t.Context(), "/b/rootfs")))
+		h.WantMounts(t, "/b")
+		h.Hold(t, "/run/netns/cni-1")
+		h.Must(t, errors.Join(removeNetworkNamespace(t.Context(), "/run/netns/cni-1"), removeSnapshot(t.Context(), "/snapshots/1")))
+		h.WantGone(t, "/run/netns/cni-1", "/snapshots/1")
+	})
+}
+
+func TestEnsureRemoveAllNeitherWaitsNorFollowsALink(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "tmpfs /c/shm", "file /volume/precious", "link /link /volume")
+		h.Hold(t, "/c/shm")
+		beforeTheDefaultBudgetEnds := h.Deadline(t, 1900*time.Millisecond)
+		h.Must(t, errors.Join(ensureRemoveAll(beforeTheDefaultBudgetEnds, "/c"), ensureRemoveAll(t.Context(), "/link")))
+		h.WantGone(t, "/c", "/link")
+		h.WantFiles(t, "/volume/precious")
+	})
+}
+
+func TestLifeOfARawBlockVolume(t *testing.T) {
+	onEachNode(t, func(t *testing.T) {
+		const devices = kubelet + "/plugins/kubernetes.io/csi/volumeDevices"
+		const stage, target = devices + "/staging/pv", devices + "/publish/pv/pod"
+		h.Build(t, "dir "+stage, "link /by-id /dev/zero", "bind /dev/zero "+target)
+		for _, want := range []bool{true, false} {
+			if !want {
+				h.Must(t, nodeUnpublishVolume(t.Context(), target))
+			}
+			if got, err := stillPublished(t.Context(), stage, "/by-id"); got != want || err != nil {
+				t.Errorf("got %v, %v, want %v", got, err, want)
+			}
+		}
+		h.WantGone(t, target)
+	})
+}
+
+func TestKubeletsLogNamesTheHolderAndNoOption(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		h.Build(t, "tmpfs /target")
+		h.Hold(t, "/target")
+		for _, recipe := range []func(context.Context, string) error{nodeUnpublishVolume, unpublishNetworkVolume, undoPublish} {
+			h.WantText(t, recipe(t.Context(), "/target"), "held by PID", "stop what uses it", "!Detach")
+		}
 	})
 }
 
@@ -186,7 +249,13 @@ func TestUnstageDiskAsRoot(t *testing.T) {
 		table := h.Table(t)
 		device := table[len(table)-1].Source
 		_, stop := h.Namespace(t, "mount --make-rslave /; mkdir /data; mount --bind "+stage+" /data") // a container that lives on
-		h.WantError(t, unstageDisk(h.Deadline(t, 3*time.Second), stage, device), context.DeadlineExceeded)
+		h.WantText(t, unstageDisk(t.Context(), stage, "/dev/disk/by-id/out-of-sight"), "still attached")
+		h.WantMounts(t, stage, stage)
+		request := h.Deadline(t, time.Minute)
+		err := unstageDisk(request, stage, device)
+		h.WantError(t, err, syscall.EBUSY)
+		h.WantText(t, err, "held by", "/data")
+		h.Must(t, request.Err())
 		h.WantGone(t, stage)
 		stop()
 		h.Must(t, unstageDisk(t.Context(), stage, device))

@@ -48,11 +48,13 @@ func cleanKubeletDir(ctx context.Context, dir string) error {
 	return cleanup.Teardown(ctx, dir, cleanup.FollowRoot(), cleanup.EmptyMountedRoot())
 }
 
-func resetK0s(ctx context.Context) error {
+func resetK0s(ctx context.Context, kubeletRoot string) error {
+	mayBeADisk := cleanup.EmptyIfMountedOrLinked()
 	return cleanup.TeardownAll(ctx, []cleanup.Target{
-		{Path: "/var/lib/k0s", Options: []cleanup.Option{cleanup.Keep("/var/lib/k0s/images")}},
-		{Path: "/run/k0s"},
-	}, cleanup.EmptyIfMountedOrLinked())
+		{Path: kubeletRoot}, // by default /var/lib/k0s/kubelet; unmounted and deleted, wherever it is
+		{Path: "/var/lib/k0s", Options: []cleanup.Option{mayBeADisk, cleanup.Keep("/var/lib/k0s/images")}},
+		{Path: "/run/k0s", Options: []cleanup.Option{mayBeADisk}},
+	})
 }
 
 func nodeUnstageVolume(stagingPath string, mounter mountutils.Interface) error {
@@ -67,15 +69,23 @@ func unpublishNetworkVolume(ctx context.Context, targetPath string) error {
 	return cleanup.RemoveMountPoint(ctx, targetPath, cleanup.WithUnmount(mount.Force(mount.IfBlocked), mount.StallTimeout(30*time.Second)))
 }
 
-func stillPublished(ctx context.Context, stagingPath string) (bool, error) {
-	refs, err := mount.Refs(ctx, stagingPath)
+func stillPublished(ctx context.Context, stagingPath, device string) (bool, error) {
+	published, err := isBoundIn(ctx, "/pods/", stagingPath)
+	if published || err != nil || device == "" {
+		return published, err
+	}
+	return isBoundIn(ctx, "/volumeDevices/publish/", device) // a raw block volume is a bind of its node
+}
+
+func isBoundIn(ctx context.Context, dir, source string) (bool, error) {
+	refs, err := mount.Refs(ctx, source, mount.FollowRoot())
 	if errors.Is(err, fs.ErrNotExist) { // os.IsNotExist does not see through our errors
 		return false, nil
 	}
 	if err != nil {
 		return false, err
 	}
-	staged, err := mount.List(ctx, stagingPath)
+	staged, err := mount.List(ctx, source, mount.FollowRoot())
 	if err != nil && !errors.Is(err, mount.ErrPropagation) { // with that error, the list is still complete
 		return false, err
 	}
@@ -85,27 +95,77 @@ func stillPublished(ctx context.Context, stagingPath string) (bool, error) {
 		isSource := func(m mount.Mount) bool {
 			return m.PeerGroup == ref.PeerGroup || m.PeerGroup != 0 && m.PeerGroup == ref.Master
 		}
-		return strings.Contains(ref.Path, "/pods/") && (len(staged) == 0 || slices.ContainsFunc(staged, isSource))
+		return strings.Contains(ref.Path, dir) && (len(staged) == 0 || slices.ContainsFunc(staged, isSource))
 	}), nil
 }
 
 func unstageDisk(ctx context.Context, stagingPath, device string) error {
-	if err := cleanup.RemoveMountPoint(ctx, stagingPath); err != nil {
+	if err := checkVisible(ctx, stagingPath, device); err != nil {
 		return err
 	}
-	err := mount.WaitReleased(ctx, device) // a name that outlasts the unmount, such as /dev/disk/by-id/…
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil // the disk has been detached already
+	if err := nodeUnpublishVolume(ctx, stagingPath); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, 10*time.Second) // so that the kubelet logs the holder, and retries soon
+	defer cancel()
+	if err := mount.WaitReleased(ctx, device); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil // the disk has been detached already
+}
+
+// A missing device means "detached" only if the kernel has lost the staged disk too.
+func checkVisible(ctx context.Context, stagingPath, device string) error {
+	exists := func(path string) bool { _, err := os.Stat(path); return err == nil }
+	staged, err := mount.List(ctx, stagingPath)
+	for _, m := range staged {
+		attached := exists(fmt.Sprintf("/sys/dev/block/%d:%d", m.Major, m.Minor)) || exists("/sys/class/block/"+filepath.Base(m.Source))
+		if attached && !exists(device) {
+			return fmt.Errorf("the disk is still attached, but this container has no %q; give it the host's /dev", device)
+		}
+	}
+	if errors.Is(err, mount.ErrPropagation) {
+		return nil
 	}
 	return err
 }
 
-func deleteBundle(ctx context.Context, bundle string) error {
-	patiently := cleanup.WithUnmount(mount.RetryBusy(5 * time.Second))
-	if err := cleanup.RemoveMountPoint(ctx, filepath.Join(bundle, "rootfs"), patiently); err != nil {
+func deleteBundle(ctx context.Context, bundle string, opts ...cleanup.Option) error {
+	if err := cleanup.RemoveMountPoint(ctx, filepath.Join(bundle, "rootfs"), opts...); err != nil {
 		return err
 	}
-	return cleanup.Teardown(ctx, bundle, patiently)
+	// The link's target goes first, so that a repeated call still finds the link.
+	if work, _ := os.Readlink(filepath.Join(bundle, "work")); filepath.IsAbs(work) {
+		if err := hideAndDelete(ctx, work, opts...); err != nil {
+			return err
+		}
+	}
+	return hideAndDelete(ctx, bundle, opts...)
+}
+
+// A restarted containerd skips hidden directories, and so never loads half a bundle.
+func hideAndDelete(ctx context.Context, dir string, opts ...cleanup.Option) error {
+	hidden := filepath.Join(filepath.Dir(dir), "."+filepath.Base(dir))
+	err := os.Rename(dir, hidden)
+	if errors.Is(err, fs.ErrNotExist) {
+		err = nil // an earlier call has got this far
+	}
+	return errors.Join(err, cleanup.Teardown(ctx, hidden, opts...))
+}
+
+func unmountRootfs(ctx context.Context, rootfs string) error {
+	if rootfs == "" { // the runc shim's container has no rootfs mount; to us an empty path is an error
+		return nil
+	}
+	return mount.UnmountTree(ctx, rootfs)
+}
+
+func removeNetworkNamespace(ctx context.Context, path string) error {
+	return cleanup.RemoveMountPoint(ctx, path, cleanup.WithUnmount(mount.Detach(mount.FromStart))) // a plugin may have it open
+}
+
+func removeSnapshot(ctx context.Context, dir string) error {
+	return cleanup.Teardown(ctx, dir, cleanup.IgnoreDependentMounts()) // only if the runtime counts its layers' users
 }
 
 func unmountAndRemove(ctx context.Context, dir, prefix string) error {
@@ -134,11 +194,14 @@ func unmountAndRemove(ctx context.Context, dir, prefix string) error {
 }
 
 func recursiveUnmount(ctx context.Context, dir string) error {
-	return mount.UnmountTree(ctx, dir, mount.Detach(mount.AsFallback))
+	return mount.UnmountTree(ctx, dir, mount.RetryBusy(0), mount.Detach(mount.AsFallback))
 }
 
 func ensureRemoveAll(ctx context.Context, dir string) error {
-	return cleanup.Teardown(ctx, dir, cleanup.WithUnmount(mount.Detach(mount.AsFallback)))
+	if _, err := os.Readlink(dir); err == nil {
+		return cleanup.SafeRemoveAll(ctx, dir) // which removes the link alone
+	}
+	return cleanup.Teardown(ctx, dir, cleanup.WithUnmount(mount.RetryBusy(0), mount.Detach(mount.AsFallback)))
 }
 
 func resetHost(ctx context.Context) error {
@@ -205,7 +268,7 @@ func TestWithMountUtils(t *testing.T) {
 	fake := mountutils.NewFakeMounter([]mountutils.MountPoint{{Path: dir + "/data"}})
 	fake.UnmountFunc = func(string) error { return syscall.EIO }
 
-	if err := reset(t.Context(), dir, kubemount.New(fake)); !errors.Is(err, mount.ErrMountsRemain) {
+	if err := reset(t.Context(), dir, kubemount.New(fake)); !errors.Is(err, syscall.EIO) {
 		t.Errorf("got %v", err)
 	}
 }
