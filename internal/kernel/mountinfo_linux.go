@@ -7,7 +7,6 @@ import (
 	"cmp"
 	"errors"
 	"io"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -37,7 +36,7 @@ type parser struct {
 // parse returns the mounts in the text of a mountinfo file, in order.
 func (p parser) parse(text io.Reader) ([]mounttree.Mount, error) {
 	mounts := make([]mounttree.Mount, 0, p.expectedLines)
-	lines := &shortLines{text: bufio.NewReaderSize(text, 2*os.Getpagesize()), held: map[string]string{}}
+	lines := &shortLines{text: bufio.NewReader(text), held: map[string]string{}}
 	_, err := mountinfo.GetMountsFromReader(lines, func(info *mountinfo.Info) (skip, stop bool) {
 		m := mounttree.Mount{
 			ID:       uint64(info.ID),

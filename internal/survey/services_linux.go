@@ -14,7 +14,7 @@ import (
 )
 
 // longTable is the number of mounts from which a look at a service's processes costs less than the table.
-const longTable = 256
+const longTable = 128
 
 // isEnough is the enoughFunc of a removal. It makes its test once, when the table turns out to be long.
 func (r *removal) isEnough(v *view, soFar []mounttree.Mount) bool {
