@@ -35,7 +35,7 @@ type Plan struct {
 // error only if it could not make a plan.
 func Preview(ctx context.Context, root string, opts ...Option) (Plan, error) {
 	var plan Plan
-	request := newRequest("preview", opts)
+	request := newRequest(mount.OpPreview, opts)
 	request.Listeners = []func(remove.Event){plan.addRemoved}
 	found, err := request.Preview(ctx, engine.Target{Path: root})
 	// These failures mean that the preview itself is incomplete or the arguments are invalid. Any

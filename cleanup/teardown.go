@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/teardown/teardown/internal/engine"
+	"github.com/teardown/teardown/mount"
 )
 
 // Teardown unmounts everything at or below root and then deletes root. It calls the functions
@@ -33,7 +34,7 @@ import (
 // With a fake mounter, a path counts as mounted if either the fake or the kernel lists it.
 // Deletion is never faked: the files are really deleted.
 func Teardown(ctx context.Context, root string, opts ...Option) error {
-	return newRequest("tear down", opts).TearDown(ctx, engine.Target{Path: root})
+	return newRequest(mount.OpTearDown, opts).TearDown(ctx, engine.Target{Path: root})
 }
 
 // A Target is one root for [TeardownAll].
@@ -74,7 +75,7 @@ func TeardownAll(ctx context.Context, targets []Target, opts ...Option) error {
 	for _, t := range targets {
 		all = append(all, engine.Target{Path: t.Path, Options: combine(t.Options)})
 	}
-	request := newRequest("tear down", opts)
+	request := newRequest(mount.OpTearDown, opts)
 	request.KeepsWholeRoots = true
 	return request.TearDown(ctx, all...)
 }
@@ -106,7 +107,7 @@ func TeardownAll(ctx context.Context, targets []Target, opts ...Option) error {
 // RemoveMountPoint takes every option except [KeepDir], [EmptyMountedRoot],
 // [EmptyIfMountedOrLinked], [Keep], [EmptyDirsOnly] and [IgnoreDependentMounts].
 func RemoveMountPoint(ctx context.Context, path string, opts ...Option) error {
-	request := newRequest("remove mount point", opts,
+	request := newRequest(mount.OpRemoveMountPoint, opts,
 		"KeepDir", "EmptyMountedRoot", "EmptyIfMountedOrLinked", "Keep", "EmptyDirsOnly", "IgnoreDependentMounts")
 	request.MountPointOnly = true
 	return request.TearDown(ctx, engine.Target{Path: path})
@@ -129,7 +130,7 @@ func RemoveMountPoint(ctx context.Context, path string, opts ...Option) error {
 // to the mounts of other namespaces, and [mount.WithMounter]. Only the List method of that mounter
 // is called, and a path counts as mounted if either the mounter or the kernel lists it.
 func SafeRemoveAll(ctx context.Context, path string, opts ...Option) error {
-	return newRequest("remove", opts).RemoveAll(ctx, engine.Target{Path: path})
+	return newRequest(mount.OpRemove, opts).RemoveAll(ctx, engine.Target{Path: path})
 }
 
 // newRequest returns the request for a function that takes opts, other than those named in refused.

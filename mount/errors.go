@@ -25,9 +25,27 @@ var (
 	ErrInFlight = fault.ErrInFlight
 )
 
+// These are the values of Error.Op. Later versions may add others. The first five are steps that several
+// functions take. A failure outside those steps, such as a bad argument, has the Op of its function.
+const (
+	OpUnmount    = fault.OpUnmount    // "unmount", also for [UnmountTree]
+	OpListMounts = fault.OpListMounts // "list mounts", also for [List]
+	OpRemove     = fault.OpRemove     // "remove", also for cleanup.SafeRemoveAll
+	OpVerify     = fault.OpVerify     // "verify": a check that it is safe to go on
+	OpGuard      = fault.OpGuard      // "guard": a function that was given to cleanup.Guard
+
+	OpTearDown         = "tear down"           // cleanup.Teardown and cleanup.TeardownAll
+	OpRemoveMountPoint = "remove mount point"  // cleanup.RemoveMountPoint, and kubemount's two functions
+	OpPreview          = "preview"             // cleanup.Preview
+	OpCheckMountPoint  = "check mount point"   // [IsMountPoint]
+	OpFindReferences   = "find references"     // [Refs]
+	OpWaitReleased     = "wait for release of" // [WaitReleased]
+	OpEnterNamespace   = "enter namespace"     // [InNamespace]
+)
+
 // An Error describes one cause of a failure, in this package or in package cleanup.
 type Error struct {
-	Op   string // the operation that failed, such as "unmount" or "remove"
+	Op   string // the operation that failed: [OpUnmount] or another of the Op constants
 	Path string // the path that the failure is about
 	// Err is the cause. With [errors.Is] it matches the errno, the Err variables of this package and
 	// of package cleanup, or the context's error.
@@ -84,50 +102,6 @@ func WithoutHints(err error) error {
 		}
 	}
 	return multierr.Combine(failures...)
-}
-
-// A Holder is something that keeps a mount busy.
-type Holder struct {
-	// How says what kind of holder this is. Later versions may add other values.
-	//
-	//   - "open file", "working directory", "root directory", "mapping", "bound socket": a process.
-	//   - "loop device", "swap file", "NFS export": the kernel uses a file on the busy mount. A loop
-	//     device can also be attached to a file that was to be deleted, or to the awaited device.
-	//   - "file-backed mount": an EROFS or eCryptfs mount whose source is on the busy mount.
-	//   - "mount": a mount that needs the files that were to be deleted, or the awaited device; or
-	//     one that may be in use, because a process in its namespace could not be inspected.
-	//   - "stacked device", from [WaitReleased]: a device-mapper or md device built on the device.
-	//   - "open device", from [WaitReleased]: a process that has the device open.
-	//   - "open namespace", from [WaitReleased]: a process that keeps a mount namespace open, in which
-	//     the device is mounted and no process is left.
-	How string
-	// PID and Command identify the process, even if only one of its threads is the holder. For a
-	// "mount" in another mount namespace, they identify some process in that namespace.
-	PID     int
-	Command string
-	// Namespace is set if the mount that is held is in another mount namespace. It names that
-	// namespace, as in "mnt:[4026532301]", unless there is no right to read the name.
-	Namespace string
-	// Device is the path of a holder that is not a process: the loop device, such as "/dev/loop3",
-	// the stacked device, the swap file, the exported directory, or the mount point.
-	Device string
-}
-
-// String describes the holder in a few words, with the command quoted.
-func (h Holder) String() string {
-	switch {
-	case h.Device != "" && h.PID != 0 && h.Namespace == "":
-		return fmt.Sprintf("%s %s of PID %d %q", h.How, fault.Quote(h.Device), h.PID, h.Command)
-	case h.Device != "" && h.PID != 0:
-		return fmt.Sprintf("%s %s in namespace %s, of PID %d %q", h.How, fault.Quote(h.Device), h.Namespace, h.PID, h.Command)
-	case h.Device != "" && h.Namespace != "":
-		return fmt.Sprintf("%s %s, on a copy in namespace %s", h.How, fault.Quote(h.Device), h.Namespace)
-	case h.Device != "":
-		return h.How + " " + fault.Quote(h.Device)
-	case h.Namespace != "":
-		return fmt.Sprintf("PID %d %q (%s, on a copy in namespace %s)", h.PID, h.Command, h.How, h.Namespace)
-	}
-	return fmt.Sprintf("PID %d %q (%s)", h.PID, h.Command, h.How)
 }
 
 // newError turns an internal error into an *Error, with the holders and the hint that the internal

@@ -24,7 +24,7 @@ func InNamespace(ctx context.Context, nsPath string, f func(context.Context) err
 		err = namespace.Run(ctx, nsPath, func() { result = f(ctx) })
 	}
 	if err != nil {
-		return newError("enter namespace", nsPath, err)
+		return newError(OpEnterNamespace, nsPath, err)
 	}
 	return result
 }

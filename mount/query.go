@@ -20,7 +20,7 @@ import (
 //
 // IsMountPoint takes the options FollowRoot, [WithMounter] and [StallTimeout].
 func IsMountPoint(ctx context.Context, path string, opts ...Option) (mounted bool, err error) {
-	entry := entryPoint{op: "check mount point", rules: rootpath.Rules{ReadOnly: true, LinkIsFile: true}}
+	entry := entryPoint{op: OpCheckMountPoint, rules: rootpath.Rules{ReadOnly: true, LinkIsFile: true}}
 	err = entry.run(ctx, path, opts, func(job *unmount.Job) error {
 		t := job.Targets[0]
 		if job.Mounter == nil {
@@ -52,7 +52,7 @@ func IsMountPoint(ctx context.Context, path string, opts ...Option) (mounted boo
 //
 // Refs takes the options [FollowRoot], [WithMounter] and [StallTimeout].
 func Refs(ctx context.Context, path string, opts ...Option) (mounts []Mount, err error) {
-	entry := entryPoint{op: "find references", rules: rootpath.Rules{ReadOnly: true}}
+	entry := entryPoint{op: OpFindReferences, rules: rootpath.Rules{ReadOnly: true}}
 	err = entry.run(ctx, path, opts, func(job *unmount.Job) error {
 		t := job.Targets[0]
 		table, err := job.ReadTable()

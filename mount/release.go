@@ -40,17 +40,16 @@ import (
 // Each check opens the device with O_EXCL (see open(2)), which claims the device for a moment. An
 // attempt to mount the device during that moment fails with EBUSY.
 func WaitReleased(ctx context.Context, device string) error {
-	const op = "wait for release of"
 	switch err := waitReleased(ctx, device); {
 	case err == nil:
 		return nil
 	case err == syscall.ENOENT: //nolint:errorlint // opening a missing path gives the bare errno
 		// This case and the next have to match fs.ErrNotExist, which newError would hide.
-		return &Error{Op: op, Path: device, Err: err}
+		return &Error{Op: OpWaitReleased, Path: device, Err: err}
 	case isDeviceGone(err):
-		return &Error{Op: op, Path: device, Err: fmt.Errorf("the device has gone (%w): %w", err, fs.ErrNotExist)}
+		return &Error{Op: OpWaitReleased, Path: device, Err: fmt.Errorf("the device has gone (%w): %w", err, fs.ErrNotExist)}
 	default:
-		return newError(op, device, err)
+		return newError(OpWaitReleased, device, err)
 	}
 }
 

@@ -29,7 +29,7 @@ import (
 // a bind of a system directory such as /dev. Any other such mount is protected only with
 // [StrictIsolation].
 func UnmountTree(ctx context.Context, root string, opts ...Option) error {
-	entry := entryPoint{op: "unmount", onTree: true}
+	entry := entryPoint{op: OpUnmount, onTree: true}
 	return entry.run(ctx, root, opts, func(job *unmount.Job) error {
 		job.Unmount(nil)
 		return nil
@@ -43,7 +43,7 @@ func UnmountTree(ctx context.Context, root string, opts ...Option) error {
 // If UnmountTree would refuse some of the mounts with [ErrPropagation], List returns those errors
 // together with the complete list.
 func List(ctx context.Context, root string, opts ...Option) (mounts []Mount, err error) {
-	entry := entryPoint{op: "list mounts", onTree: true}
+	entry := entryPoint{op: OpListMounts, onTree: true}
 	err = entry.run(ctx, root, opts, func(job *unmount.Job) error {
 		if job.ListTree() {
 			mounts = exportMounts(job.Tree.UnmountOrder)

@@ -86,7 +86,7 @@ func (r *reset) verifyThat(ctx context.Context, p string, holds func() bool) err
 	if changed, err := look(ctx, r, p, func() bool { return !isMissing(p) && !holds() }); !changed {
 		return err
 	}
-	return &mount.Error{Op: "verify", Path: p, Err: errors.New("it no longer leads where the plan showed"), Hint: "run again, and read the new plan"}
+	return &mount.Error{Op: mount.OpVerify, Path: p, Err: errors.New("it no longer leads where the plan showed"), Hint: "run again, and read the new plan"}
 }
 
 func isMissing(p string) bool {

@@ -60,13 +60,13 @@ func (r *report) fail(ctx context.Context, step string, err error) {
 }
 
 // isMount reports whether a holder is a mount that is stored in what is to be deleted.
-func isMount(h mount.Holder) bool { return h.How == "mount" }
+func isMount(h mount.Holder) bool { return h.How == mount.HowMount }
 
 // isUnverified reports whether TeardownAll failed in neither of its halves.
 func isUnverified(err error) bool {
 	return err != nil && !slices.ContainsFunc(multierr.Errors(err), func(each error) bool {
 		failure := new(mount.Error)
-		return errors.As(each, &failure) && (failure.Op == "unmount" || failure.Op == "remove")
+		return errors.As(each, &failure) && (failure.Op == mount.OpUnmount || failure.Op == mount.OpRemove)
 	})
 }
 

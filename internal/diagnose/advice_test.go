@@ -10,7 +10,7 @@ import (
 )
 
 func TestAdviceFollowsTheHolders(t *testing.T) {
-	process, swap := survey.Holder{How: "open file", PID: 7}, survey.Holder{How: survey.SwapFile, Device: "/v/$(swap)"}
+	process, swap := survey.Holder{How: "open file", PID: 7}, survey.Holder{How: survey.HowSwapFile, Device: "/v/$(swap)"}
 	for _, c := range []struct {
 		found      survey.Finding
 		text, hint string

@@ -17,10 +17,10 @@ const stopUsers = "stop what uses it"
 // The texts contain no path, so that nobody pastes an unquoted path into a shell. The path is in the
 // Holder.
 var releaseAdvice = map[string]string{
-	survey.LoopDevice:      "release the loop device with losetup -d, after unmounting what is on it",
-	survey.SwapFile:        "turn the swap file off with swapoff",
-	survey.FileBackedMount: "unmount the filesystem that is mounted from a file in it",
-	survey.NFSExport: "withdraw the export with exportfs -u; " +
+	survey.HowLoopDevice:      "release the loop device with losetup -d, after unmounting what is on it",
+	survey.HowSwapFile:        "turn the swap file off with swapoff",
+	survey.HowFileBackedMount: "unmount the filesystem that is mounted from a file in it",
+	survey.HowNFSExport: "withdraw the export with exportfs -u; " +
 		"if the server's cache still holds it, run exportfs -f or stop the NFS server",
 }
 
@@ -74,7 +74,7 @@ func ExplainClaimed(found survey.Finding) error {
 	hint := "unmount or stop what uses it, and do not detach its disk before that"
 	// A process that merely has the device open may have no claim on it. If the scan found nothing
 	// else, the error says that the real holder may be one that the scan cannot see.
-	hasCertainHolder := slices.ContainsFunc(found.Holders, func(h survey.Holder) bool { return h.How != survey.OpenDevice })
+	hasCertainHolder := slices.ContainsFunc(found.Holders, func(h survey.Holder) bool { return h.How != survey.HowOpenDevice })
 	if !hasCertainHolder {
 		text += ", perhaps by a holder that the scan cannot see: " + strings.Join(append(found.Limitations,
 			"it may be a filesystem that is frozen (fsfreeze) or is shutting down, "+

@@ -78,7 +78,7 @@ func (c *call) protectDependents(report *survey.Report, left *remains, known lis
 		}
 		listed, err := survey.InListing(c.ctx, c.pool, listingRequest(job))
 		if err != nil {
-			return failure("verify", c.errorPath, err)
+			return failure(fault.OpVerify, c.errorPath, err)
 		}
 		moreKept, moreAtRisk := c.judge(listed.Dependents, listingOf(job), left, isFinal)
 		kept, atRisk = append(kept, moreKept...), append(atRisk, moreAtRisk...)
@@ -215,8 +215,8 @@ func (c *call) refuseDependents(entry string, found []survey.Dependent, left *re
 		hint = "release the loop device with losetup -d; " + hint
 	}
 	if c.neverUnmounts { // Such a call goes on to delete the other entries. Any other stops here.
-		refused.Add("remove", entry, fault.Wrap(diagnose.Held(users, text, hint), fault.ErrMountBoundary))
+		refused.Add(fault.OpRemove, entry, fault.Wrap(diagnose.Held(users, text, hint), fault.ErrMountBoundary))
 	} else {
-		refused.Add("verify", entry, fault.Wrap(diagnose.Held(users, left.withOutcome(text), hint), fault.ErrMountBoundary, fault.ErrMountsRemain))
+		refused.Add(fault.OpVerify, entry, fault.Wrap(diagnose.Held(users, left.withOutcome(text), hint), fault.ErrMountBoundary, fault.ErrMountsRemain))
 	}
 }

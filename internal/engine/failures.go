@@ -27,7 +27,7 @@ func (f *failures) add(err error) {
 	if other := new(failures); errors.As(err, &other) {
 		f.Merge(&other.List)
 	} else {
-		f.Check("verify", "", err)
+		f.Check(fault.OpVerify, "", err)
 	}
 }
 

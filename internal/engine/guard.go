@@ -17,11 +17,11 @@ func (c *call) runGuards() error {
 		return nil
 	}
 	if err := callGuards(c.ctx, c.Guards); err != nil {
-		return failure("guard", c.errorPath, err)
+		return failure(fault.OpGuard, c.errorPath, err)
 	}
 	for _, t := range c.targets {
 		if err := callGuards(c.ctx, t.given.Guards); err != nil {
-			return failure("guard", t.Root.Path, err)
+			return failure(fault.OpGuard, t.Root.Path, err)
 		}
 	}
 	return c.traceKeptPaths()
@@ -32,7 +32,7 @@ func (c *call) runGuards() error {
 func (c *call) askAgain(left *remains, s *surveyor) error {
 	if c.Confirm != nil {
 		if err := c.Confirm(); err != nil {
-			return failure("verify", c.errorPath, err)
+			return failure(fault.OpVerify, c.errorPath, err)
 		}
 	} else if !c.hasGuards() {
 		return nil

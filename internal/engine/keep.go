@@ -102,7 +102,7 @@ func (c *call) traceKeptPaths() error {
 		roots = append(roots, t.Root)
 	}
 	if err := c.marks.Trace(c.ctx, c.pool, roots, c.keptPaths); err != nil {
-		return failure("verify", c.errorPath, fault.Prefix("following the paths to keep", err))
+		return failure(fault.OpVerify, c.errorPath, fault.Prefix("following the paths to keep", err))
 	}
 	for _, kept := range c.keptPaths {
 		if kept.Mark != rootpath.KeptWhole {

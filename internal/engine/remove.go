@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/remove"
 	"github.com/teardown/teardown/internal/rootpath"
@@ -114,13 +115,13 @@ func (c *call) removeAroundMounts() error {
 	job, known := left.jobs[0], unlisted
 	switch {
 	case job.Mounter != nil:
-		if !job.ListTree() || !failed.Check("remove", c.errorPath, c.checkRootInListing(t, job)) {
+		if !job.ListTree() || !failed.Check(fault.OpRemove, c.errorPath, c.checkRootInListing(t, job)) {
 			return &failed
 		}
 		// Treat the listed mounts like real ones: enter none, and report each that is visible and not kept.
 		for _, n := range job.Tree.Staying() {
 			if n.HiddenBy == nil && !c.keeps(n.Path) {
-				failed.Add("remove", c.underRealRoot(n.Path), c.removal(t).BoundaryError())
+				failed.Add(fault.OpRemove, c.underRealRoot(n.Path), c.removal(t).BoundaryError())
 			}
 			c.marks.Add(rootpath.NotEntered, c.underRealRoot(n.Path))
 		}

@@ -61,9 +61,9 @@ func (s *surveyor) checkBeforeRemoval(left *remains, known listing, refused *fai
 		s.inUse = s.errorsByEntry(report)
 	}
 	for _, entry := range slices.Sorted(maps.Keys(s.inUse)) {
-		op := "verify"
+		op := fault.OpVerify
 		if left.deferredPaths[entry] {
-			op = "unmount"
+			op = fault.OpUnmount
 		}
 		if !s.neverUnmounts && s.removes(entry) {
 			refused.Add(op, entry, fault.Wrap(s.inUse[entry], fault.ErrMountsRemain))
@@ -106,9 +106,9 @@ func (s *surveyor) surveyUntilIdle(request survey.Request, known listing) (*surv
 		case <-s.ctx.Done():
 			var failed failures
 			for _, entry := range slices.Sorted(maps.Keys(inUse)) {
-				failed.Add("remove", entry, fault.Wrap(inUse[entry], s.ctx.Err()))
+				failed.Add(fault.OpRemove, entry, fault.Wrap(inUse[entry], s.ctx.Err()))
 			}
-			return nil, cmp.Or(failed.orNil(), failure("verify", s.errorPath, s.ctx.Err()))
+			return nil, cmp.Or(failed.orNil(), failure(fault.OpVerify, s.errorPath, s.ctx.Err()))
 		}
 	}
 }
@@ -134,9 +134,9 @@ func (s *surveyor) survey(request survey.Request, known listing) (_ *survey.Repo
 	case err == nil:
 		return s.last, nil
 	case request.Dependents:
-		return nil, failure("verify", s.errorPath, fault.Prefix("cannot tell whether a mount uses it", err))
+		return nil, failure(fault.OpVerify, s.errorPath, fault.Prefix("cannot tell whether a mount uses it", err))
 	}
-	return nil, failure("remove", s.errorPath, fault.Prefix("cannot tell whether a mount on it is in use", err))
+	return nil, failure(fault.OpRemove, s.errorPath, fault.Prefix("cannot tell whether a mount on it is in use", err))
 }
 
 // walkRoots calls visit for each entry that a removal of the roots can reach, by a dry run of one.

@@ -22,7 +22,7 @@ func (c *call) checkRoots() error {
 	var failed failures
 	for _, t := range c.targets {
 		if !t.removedByOuter {
-			failed.Check("remove", t.Root.Path, c.checkRoot(t))
+			failed.Check(fault.OpRemove, t.Root.Path, c.checkRoot(t))
 		}
 	}
 	return failed.orNil()
@@ -95,7 +95,7 @@ func (c *call) relist(left *remains) error {
 func (left *remains) refuseMounted(tree *mounttree.Tree, failed *failures) {
 	for _, n := range tree.UnmountOrder {
 		if !left.isDeferred(n.Mount) {
-			failed.Add("verify", n.Path, left.stillMountedError())
+			failed.Add(fault.OpVerify, n.Path, left.stillMountedError())
 		}
 	}
 }
@@ -111,7 +111,7 @@ func (c *call) checkListings(left *remains) error {
 		c.refuseObstacles(job.Tree, left, &failed)
 		for _, t := range c.targets {
 			if t.Config.Mounter == job.Mounter {
-				failed.Check("verify", t.Root.Path, c.checkRootInListing(t, job))
+				failed.Check(fault.OpVerify, t.Root.Path, c.checkRootInListing(t, job))
 			}
 		}
 		// The removal recognises only real mounts, so tell it not to enter the remaining mounts of a
@@ -155,7 +155,7 @@ func (c *call) refuseObstacles(tree *mounttree.Tree, left *remains, failed *fail
 		entry := c.underRealRoot(obstacle.Entry)
 		if !reported[entry] && !mounttree.Nearest(left.deferredPaths, entry) && c.removes(entry) {
 			reported[entry] = true
-			failed.Add("verify", entry, c.obstacleError(obstacle, entry, left))
+			failed.Add(fault.OpVerify, entry, c.obstacleError(obstacle, entry, left))
 		}
 	}
 }

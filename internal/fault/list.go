@@ -11,6 +11,16 @@ import (
 	"go.uber.org/multierr"
 )
 
+// These are the operations that internal packages name in a failure. Package mount exports them, with
+// those that only the public packages name.
+const (
+	OpUnmount    = "unmount"
+	OpListMounts = "list mounts"
+	OpRemove     = "remove"
+	OpVerify     = "verify"
+	OpGuard      = "guard"
+)
+
 // MaxListed is the number of failures that a List reports individually. Further ones are only counted.
 const MaxListed = 100
 

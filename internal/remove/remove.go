@@ -186,11 +186,11 @@ func (r *removal) addFailure(path string, cause error) {
 	case fault.Errno(cause) == 0, fault.IsAny(cause, syscall.ENOTEMPTY, rootpath.ErrReplaced, fault.ErrMountBoundary):
 		// These failures are not grouped, because the user needs the path of each mount point and of
 		// each file that the removal refused to delete.
-		r.ofRound.Add("remove", path, cause)
+		r.ofRound.Add(fault.OpRemove, path, cause)
 	case errors.Is(cause, syscall.EROFS):
 		// Here path names the read-only filesystem or btrfs snapshot, and each of those gets one error.
-		r.ofRound.AddGrouped("remove", path, path, cause)
+		r.ofRound.AddGrouped(fault.OpRemove, path, path, cause)
 	default:
-		r.ofRound.AddGrouped("remove", "", path, cause)
+		r.ofRound.AddGrouped(fault.OpRemove, "", path, cause)
 	}
 }

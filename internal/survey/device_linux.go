@@ -102,11 +102,11 @@ func (s *survey) recordClaims(found *Finding, st *stack) {
 		}
 	}
 	for _, node := range st.above {
-		found.record(Holder{How: StackedDevice, Device: node})
+		found.record(Holder{How: HowStackedDevice, Device: node})
 	}
 	for _, path := range s.swapFiles() {
 		if st.nodes[path] {
-			found.record(Holder{How: SwapFile, Device: path})
+			found.record(Holder{How: HowSwapFile, Device: path})
 		}
 	}
 }
@@ -128,11 +128,11 @@ func (s *survey) recordProcessClaims(p *reader, t *thread, r reference, stacks m
 	for found, st := range stacks {
 		switch {
 		case slices.ContainsFunc(mounts, st.holds):
-			h := p.holder("open namespace", t)
+			h := p.holder(HowOpenNamespace, t)
 			h.Namespace = r.path
 			found.record(h)
 		case st.nodes[r.path]:
-			found.record(p.holder(OpenDevice, t))
+			found.record(p.holder(HowOpenDevice, t))
 		case st.numbers[r.device]:
 			found.record(p.holder(r.how, t))
 		}

@@ -20,15 +20,15 @@ func (s *survey) eachKernelReference(visit func(path string, h Holder)) {
 	}
 	for n := range s.own.Nodes() {
 		if n.IsFileBacked() {
-			visit(n.Source, Holder{How: FileBackedMount, Device: n.Path})
+			visit(n.Source, Holder{How: HowFileBackedMount, Device: n.Path})
 		}
 	}
 	for _, path := range s.swapFiles() {
-		visit(path, Holder{How: SwapFile, Device: path})
+		visit(path, Holder{How: HowSwapFile, Device: path})
 	}
 	s.readNetworkNamespace("self")
 	for _, path := range s.network.exports {
-		visit(path, Holder{How: NFSExport, Device: path})
+		visit(path, Holder{How: HowNFSExport, Device: path})
 	}
 }
 

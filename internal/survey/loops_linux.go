@@ -38,7 +38,7 @@ type loop struct {
 }
 
 func (l *loop) node() string      { return "/dev/" + l.name }
-func (l *loop) holder() Holder    { return Holder{How: LoopDevice, Device: l.node()} }
+func (l *loop) holder() Holder    { return Holder{How: HowLoopDevice, Device: l.node()} }
 func (l *loop) hasAnswered() bool { return l.id != sys.FileID{} }
 
 // listLoops returns the machine's attached loop devices. It never waits for the filesystems of their files.

@@ -83,11 +83,11 @@ func (s *survey) visitLinks(t *thread, visit func(reference)) {
 		}
 	}
 	if !t.sharesDirs {
-		follow("cwd", "working directory")
-		follow("root", "root directory")
+		follow("cwd", HowWorkingDirectory)
+		follow("root", HowRootDirectory)
 	}
 	if t.firstTID == 0 {
-		follow("exe", "mapping") // The kernel keeps the program open even if none of it is mapped.
+		follow("exe", HowMapping) // The kernel keeps the program open even if none of it is mapped.
 	} else if s.canUsePIDs && sys.SameFDTable(t.firstTID, t.tid) {
 		return
 	}
@@ -101,7 +101,7 @@ func (s *survey) visitLinks(t *thread, visit func(reference)) {
 		case target == "anon_inode:[io_uring]":
 			s.visitRing(fdinfo, visit)
 		case path.IsAbs(target), strings.HasPrefix(target, "mnt:["):
-			visit(reference{how: "open file", path: target, link: link, fdinfo: fdinfo})
+			visit(reference{how: HowOpenFile, path: target, link: link, fdinfo: fdinfo})
 		}
 	}
 }
@@ -113,7 +113,7 @@ func (s *survey) visitRing(fdinfo string, visit func(reference)) {
 	_, files, _ := strings.Cut(s.read(fdinfo), "\nUserFiles:")
 	for line := range strings.SplitSeq(files, "\n") {
 		if _, file, found := strings.Cut(line, ": /"); found {
-			visit(reference{how: "open file", path: "/" + mounttree.Unescape(file)})
+			visit(reference{how: HowOpenFile, path: "/" + mounttree.Unescape(file)})
 		}
 	}
 }
@@ -129,7 +129,7 @@ func (s *survey) visitSocket(t *thread, fd, target string, visit func(reference)
 	if !isBound {
 		return
 	}
-	r := reference{how: "bound socket", path: unknownPath}
+	r := reference{how: HowBoundSocket, path: unknownPath}
 	if s.canUsePIDs {
 		number, _ := strconv.Atoi(fd)
 		id, err := s.task.Namespace.MountIDOf(sys.OpenPathOfSocket(t.tid, number))
@@ -161,7 +161,7 @@ func (p *reader) eachMapping(t *thread, visit visitor) {
 			continue
 		}
 		r := reference{
-			how:    "mapping",
+			how:    HowMapping,
 			path:   "/" + strings.ReplaceAll(listed, `\012`, "\n"),
 			device: parseDevice(fields[3], 16),
 			// Only a mapping that is both writable and shared changes the file.

@@ -17,19 +17,24 @@ type Holder = struct {
 	Device    string
 }
 
-// These are the values of Holder.How for holders that are not processes.
+// These are the values of Holder.How. Package mount exports and documents them.
 const (
-	LoopDevice      = "loop device"
-	SwapFile        = "swap file"
-	NFSExport       = "NFS export"
-	FileBackedMount = "file-backed mount"
-	MountHolder     = "mount"
-	StackedDevice   = "stacked device"
+	HowOpenFile         = "open file"
+	HowWorkingDirectory = "working directory"
+	HowRootDirectory    = "root directory"
+	HowMapping          = "mapping"
+	HowBoundSocket      = "bound socket"
+	HowLoopDevice       = "loop device"
+	HowSwapFile         = "swap file"
+	HowNFSExport        = "NFS export"
+	HowFileBackedMount  = "file-backed mount"
+	HowMount            = "mount"
+	HowStackedDevice    = "stacked device"
+	HowOpenNamespace    = "open namespace"
+	// Only an open with O_EXCL claims a device, and /proc does not show that flag, so a process that has
+	// the device open may be harmless.
+	HowOpenDevice = "open device"
 )
-
-// OpenDevice is the Holder.How of a process that has a block device open. Only an open with O_EXCL
-// claims the device, and /proc does not show that flag, so such a process may be harmless.
-const OpenDevice = "open device"
 
 // maxHolders is the most holders that are recorded for one mount, mount point or device.
 const maxHolders = 10

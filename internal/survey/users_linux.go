@@ -145,9 +145,9 @@ func (p *reader) holder(how string, t *thread) Holder {
 // mountHolder returns a Holder for m. For another view than the caller's, it also names a process that
 // has the view.
 func (s *survey) mountHolder(m mount) Holder {
-	h := Holder{How: MountHolder}
+	h := Holder{How: HowMount}
 	if m.view != s.own {
-		h = s.holder(MountHolder, m.view.threads[0])
+		h = s.holder(HowMount, m.view.threads[0])
 	}
 	h.Namespace, h.Device = m.view.namespace, m.Path
 	return h
@@ -170,7 +170,7 @@ func (s *survey) eachReference(views []*view, patience time.Duration, visit visi
 	miss := func(t *thread, reason string) {
 		s.addLimitation(reason)
 		if missed[t.view.namespaceKey] == nil {
-			missed[t.view.namespaceKey] = &suspect{s.holder(MountHolder, t), reason}
+			missed[t.view.namespaceKey] = &suspect{s.holder(HowMount, t), reason}
 		}
 	}
 	// visitLinks returns the threads whose links it had the right to read.

@@ -125,7 +125,7 @@ func (j *Job) PredictRefusals() {
 			continue
 		}
 		refused[n.Path] = true
-		j.failures.Add("unmount", n.Path, fault.Wrap(j.propagationError(n), fault.ErrMountsRemain))
+		j.failures.Add(fault.OpUnmount, n.Path, fault.Wrap(j.propagationError(n), fault.ErrMountsRemain))
 	}
 }
 
@@ -140,7 +140,7 @@ func (j *Job) inFlight() []*worker.Task {
 // a mount leaves the mount table before umount2 has finished flushing its filesystem.
 func (j *Job) AwaitUnmounts() {
 	for _, task := range j.inFlight() {
-		j.failures.Check("remove", task.Work.Mount.Path, j.await(task))
+		j.failures.Check(fault.OpRemove, task.Work.Mount.Path, j.await(task))
 	}
 }
 

@@ -18,7 +18,7 @@ import (
 // changes no mount. It reports whether it succeeded; if not, it has added a failure.
 func (j *Job) ListTree() bool {
 	before := j.failures.Len()
-	j.failures.Check("list mounts", j.first.Root.Path, j.loadTree(kernel.RelatedMounts))
+	j.failures.Check(fault.OpListMounts, j.first.Root.Path, j.loadTree(kernel.RelatedMounts))
 	return j.failures.Len() == before
 }
 
@@ -93,7 +93,7 @@ func (j *Job) reportReplaced(table *mounttree.Table) {
 		}
 		containingMountRemains := table.Node(target.Root.MountID) != nil
 		if containingMountRemains || !target.InOuterTree && table.HasMountWithin(target.ListedPath) {
-			j.failures.Add("verify", target.Root.Path, rootpath.ErrReplaced)
+			j.failures.Add(fault.OpVerify, target.Root.Path, rootpath.ErrReplaced)
 		}
 	}
 }

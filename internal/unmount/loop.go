@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/teardown/teardown/internal/diagnose"
+	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/worker"
@@ -63,7 +64,7 @@ func (j *Job) Unmount(refuses func() bool) {
 	}
 	if l.records == nil {
 		// The first listing failed, or refresh refused the whole tree. Report that error alone.
-		j.failures.Add("unmount", j.first.Root.Path, err)
+		j.failures.Add(fault.OpUnmount, j.first.Root.Path, err)
 		return
 	}
 	// Cancel the attempts that are still running, and collect the results of those that end now.

@@ -43,7 +43,7 @@ func (l *loop) report(interruption error) {
 		// The loop gave up waiting for an unmount, which has ended since. No listing has followed it.
 		cause = fault.New(fault.ErrInFlight, "an unmount was still in flight when the mounts were last listed", "try again")
 	}
-	failures.Check("unmount", l.first.Root.Path, cause)
+	failures.Check(fault.OpUnmount, l.first.Root.Path, cause)
 
 	reported := map[string]bool{}
 	for _, n := range failed {
@@ -54,7 +54,7 @@ func (l *loop) report(interruption error) {
 	// call.
 	for _, task := range inFlight {
 		if path := task.Work.Mount.Path; !reported[path] {
-			failures.Add("unmount", path, worker.InFlightError(task.StalledFor(), nil))
+			failures.Add(fault.OpUnmount, path, worker.InFlightError(task.StalledFor(), nil))
 		}
 	}
 }
@@ -69,9 +69,9 @@ func (l *loop) reportMount(n *mounttree.Node, found survey.Finding) {
 	explained := diagnose.ExplainUnmount(n, r.failure(), found, r.policy.detachHintFor(r.timedOut, r.err), forceWithheld)
 	cause := fault.Wrap(explained, fault.ErrMountsRemain)
 	if place, common := diagnose.CommonCause(n, r.err); common {
-		l.failures.AddGrouped("unmount", place, n.Path, cause)
+		l.failures.AddGrouped(fault.OpUnmount, place, n.Path, cause)
 	} else {
-		l.failures.Add("unmount", n.Path, cause)
+		l.failures.Add(fault.OpUnmount, n.Path, cause)
 	}
 }
 

@@ -151,9 +151,6 @@ func (j *job) run() (err error) {
 	return j.removeMountPoint()
 }
 
-// opRemove is the Op of the errors that are about the call as a whole.
-const opRemove = "remove mount point"
-
 var errNoMounter = fault.Invalid("the mounter is nil")
 
 // resolve looks up j.path, following symlinks. The result says whether the kernel has a mount there.
@@ -170,7 +167,7 @@ func (j *job) runOnWorker(name string, f func(*worker.Task) error) error {
 }
 
 // failure wraps cause in a *mount.Error for j.path.
-func (j *job) failure(cause error) error { return newError(opRemove, j.path, cause) }
+func (j *job) failure(cause error) error { return newError(mount.OpRemoveMountPoint, j.path, cause) }
 
 // request returns what package engine is to do with a mount point, so that the result is that of
 // mount-utils. That fails on a target with another mount inside, and does not remove a dangling symlink.
@@ -212,14 +209,14 @@ func (c customUnmounter) Unmount(ctx context.Context, m mount.Mount, _ mount.Mod
 
 // removeMountPoint unmounts and removes j.path, as cleanup.RemoveMountPoint does.
 func (j *job) removeMountPoint() error {
-	return j.request(opRemove).TearDown(context.Background(), engine.Target{Path: j.path})
+	return j.request(mount.OpRemoveMountPoint).TearDown(context.Background(), engine.Target{Path: j.path})
 }
 
 // unmountTargetAndRemoveLink handles a j.path that is a symlink, as mount-utils does: it unmounts the
 // link's target and removes the link. The target directory or file stays.
 func (j *job) unmountTargetAndRemoveLink() error {
 	target := engine.Target{Path: j.path, Options: engine.Options{Flags: engine.FollowRoot}}
-	if err := j.request("unmount").UnmountOnly(context.Background(), target); err != nil {
+	if err := j.request(mount.OpUnmount).UnmountOnly(context.Background(), target); err != nil {
 		return err
 	}
 	if j.resolved.Missing {
