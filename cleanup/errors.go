@@ -1,7 +1,7 @@
 package cleanup
 
 import (
-	"github.com/teardown/teardown/internal/engine"
+	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/mount"
 )
@@ -20,5 +20,5 @@ var (
 )
 
 func newError(op, path string, cause error) error {
-	return (*mount.Error)(engine.Describe[mount.Holder](op, path, cause))
+	return (*mount.Error)(diagnose.Describe[mount.Holder](op, path, cause))
 }

@@ -232,7 +232,7 @@ func checkResult(t *testing.T, err error) (refused bool) {
 	return len(left) > 0
 }
 
-// followHints does what err says, word for word, until there is no error or no hint.
+// followHints passes a remedy for each failure, until there is no error or no remedy that loses nothing.
 func followHints(t *testing.T, err error, opts ...cleanup.Option) error {
 	t.Helper()
 	if err == nil || len(opts) > 20 {
@@ -241,15 +241,13 @@ func followHints(t *testing.T, err error, opts ...cleanup.Option) error {
 	for _, each := range multierr.Errors(err) {
 		failure := new(mount.Error)
 		switch errors.As(each, &failure); {
-		case strings.HasPrefix(failure.Hint, "pass Keep with this path"):
-			opts = append(opts, cleanup.Keep(failure.Path))
-		case strings.HasPrefix(failure.Hint, "pass Keep with its path in the root"):
-			opts = append(opts, cleanup.Keep(strings.Split(failure.Hint, `"`)[1]))
-		case strings.HasSuffix(failure.Hint, "StrictIsolation to leave it"):
+		case slices.Contains(failure.Remedies, "Keep"):
+			opts = append(opts, cleanup.Keep(failure.KeepPath))
+		case slices.Contains(failure.Remedies, "StrictIsolation"):
 			opts = append(opts, cleanup.WithUnmount(mount.StrictIsolation()))
-		case strings.HasPrefix(failure.Hint, "pass KeepDir"):
+		case slices.Contains(failure.Remedies, "KeepDir"):
 			opts = append(opts, cleanup.KeepDir())
-		case strings.Contains(failure.Hint, "pass EmptyMountedRoot"):
+		case slices.Contains(failure.Remedies, "EmptyMountedRoot"):
 			opts = append(opts, cleanup.EmptyMountedRoot())
 		default:
 			return each

@@ -53,8 +53,16 @@ type Error struct {
 	// Holders lists up to ten things that keep a busy mount busy, as far as a short scan could tell.
 	// If the scan found none, the text of Err says why the scan may have missed them.
 	Holders []Holder
-	// Hint says what to do next, or is empty if that is not known. It may name an option.
+	// Hint says what to do next, or is empty if that is not known. It gives the advice that anyone can
+	// follow, and then that which only a Go caller can. [ForOperator] leaves out the second part.
 	Hint string
+	// Remedies has the names of the options that would get past the error, such as "Detach" or "Keep", and
+	// of the functions that would, such as "Teardown". They are alternatives, and some give up what the
+	// error protects, so read an option's documentation before passing it. "Detach" stands for
+	// Detach(AsFallback), and "Force(Never)" for doing without Force. Later versions may add names.
+	Remedies []string
+	// KeepPath is the path to keep, if Remedies has "Keep". It is Path, unless that lies outside the root.
+	KeepPath string
 }
 
 // Error returns the operation, the quoted path, the cause, the holders and the hint in one line.
@@ -89,30 +97,38 @@ func (e *Error) LogValue() slog.Value {
 	return slog.GroupValue(fields...)
 }
 
-// WithoutHints returns a copy of err, an error from this module, in which no [Error] has a Hint. Use
-// it where errors are shown to a program's users, who cannot pass the Go options that hints name.
-// Call it before wrapping err, because it does not look inside wrapped errors.
-func WithoutHints(err error) error {
+// ForOperator returns a copy of err, an error from this module, in which no Hint names a Go option or
+// function. The holders stay, and so does the advice that anyone can follow, such as "stop what uses it".
+// Use it where errors are read by people who cannot change the program, as in the kubelet's log. Call it
+// before wrapping err, because it does not look inside wrapped errors.
+func ForOperator(err error) error {
+	return withHints(err, func(e *Error) string {
+		if advice := fault.AdviceFor(e.Err); advice.Hint() == e.Hint {
+			return advice.Plain
+		}
+		return e.Hint // The caller has set it.
+	})
+}
+
+// WithoutHints returns a copy of err, an error from this module, in which no [Error] has a Hint. To keep
+// the advice that names no Go option, use [ForOperator]. Call it before wrapping err, because it does
+// not look inside wrapped errors.
+func WithoutHints(err error) error { return withHints(err, func(*Error) string { return "" }) }
+
+// withHints returns a copy of err in which each Error has the Hint that hintOf gives for it.
+func withHints(err error, hintOf func(*Error) string) error {
 	failures := multierr.Errors(err)
 	for i, each := range failures {
 		if failure, ok := each.(*Error); ok { //nolint:errorlint // a wrapper already has the hint in its text
-			bare := *failure
-			bare.Hint = ""
-			failures[i] = &bare
+			changed := *failure
+			changed.Hint = hintOf(failure)
+			failures[i] = &changed
 		}
 	}
 	return multierr.Combine(failures...)
 }
 
-// newError turns an internal error into an *Error, with the holders and the hint that the internal
-// error carries. fault.Wrap keeps the result from matching fs.ErrNotExist, which callers tend to
-// treat as success.
+// newError turns an internal error into an *Error.
 func newError(op, path string, cause error) error {
-	return &Error{
-		Op:      op,
-		Path:    path,
-		Err:     fault.Wrap(cause),
-		Holders: diagnose.HoldersFromError[Holder](cause),
-		Hint:    fault.Hint(cause),
-	}
+	return (*Error)(diagnose.Describe[Holder](op, path, cause))
 }

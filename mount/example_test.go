@@ -179,6 +179,23 @@ func ExampleWithoutHints() {
 	// Output: true /node/volume true
 }
 
+// A CSI driver returns this error to the kubelet, whose log is read by people who cannot pass Detach.
+func ExampleForOperator() {
+	fake := mounttest.New("/node/volume").Busy("/node/volume", -1)
+
+	err := mount.UnmountTree(context.Background(), "/node", mount.WithMounter(fake), mount.RetryBusy(0))
+	var failure *mount.Error
+	if errors.As(err, &failure) {
+		fmt.Println(failure.Hint, failure.Remedies)
+	}
+	if errors.As(mount.ForOperator(err), &failure) {
+		fmt.Println(failure.Hint)
+	}
+	// Output:
+	// stop what uses it, or pass Detach [Detach]
+	// stop what uses it
+}
+
 func ExampleError_LogValue() {
 	failure := &mount.Error{Op: "unmount", Path: "/node/volume", Err: errors.New("busy"), Hint: "wait"}
 

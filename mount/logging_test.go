@@ -59,3 +59,22 @@ func TestWithoutHintsChangesNothingElse(t *testing.T) {
 		t.Error("it changed an error that has no hint")
 	}
 }
+
+func TestForOperatorChangesOnlyTheAdviceAboutOptions(t *testing.T) {
+	fake := mounttest.New("/teardown-fake/a", "/teardown-fake/b").Busy("/teardown-fake/a", -1).Fail("/teardown-fake/b", syscall.EPERM)
+	err := mount.UnmountTree(t.Context(), "/teardown-fake", mount.WithMounter(fake), mount.RetryBusy(0))
+	plain := mount.ForOperator(err)
+	h.WantError(t, plain, syscall.EBUSY, syscall.EPERM, mount.ErrMountsRemain)
+	h.WantText(t, plain, "stop what uses it", "CAP_SYS_ADMIN", "!Detach")
+	h.WantText(t, err, "stop what uses it, or pass Detach")
+
+	own := &mount.Error{Err: syscall.EIO, Hint: "wait, or pass Detach"}
+	for _, unchanged := range []error{plain, mount.WithoutHints(err), own, errors.New("foreign, or pass Detach")} {
+		if got := mount.ForOperator(unchanged); got.Error() != unchanged.Error() {
+			t.Errorf("got %q from %q", got, unchanged)
+		}
+	}
+	if got := mount.ForOperator(nil); got != nil {
+		t.Errorf("got %v from nil", got)
+	}
+}

@@ -2,18 +2,20 @@ package main
 
 import (
 	"errors"
-	"regexp"
+	"strconv"
 	"strings"
 
 	"github.com/teardown/teardown/mount"
 )
 
-// advise prefers the library's hint, since only the library has seen the cause.
+// advise prefers the library's advice, since only the library has seen the cause.
 func advise(step string, err error) string {
-	failure := new(mount.Error)
+	if failure := new(mount.Error); errors.As(err, &failure) {
+		if ways := waysOn(failure); len(ways) > 0 {
+			return printable(strings.Join(ways, ", or "))
+		}
+	}
 	switch {
-	case errors.As(err, &failure) && failure.Hint != "":
-		return printable(inTermsOfFlags(failure.Hint))
 	case step == "before-unmount" || step == "before-delete":
 		return "mend the command, or pass it as --try-" + step
 	case errors.Is(err, mount.ErrMountsRemain):
@@ -22,36 +24,36 @@ func advise(step string, err error) string {
 	return ""
 }
 
-// flagWords has whole phrases first, for the options that no flag stands for one to one.
-var flagWords = strings.NewReplacer(
-	"pass AllowNetwork to delete files there", "network mounts are never emptied: unmount it, or leave it out with --keep",
-	"pass FollowRoot", "give it to --empty",
-	"pass KeepDir", "give it to --empty",
-	"pass EmptyMountedRoot", "give it to --empty",
-	"use Teardown", "run again",
-	"use InNamespace", "pass --mount-namespace",
-	", or check that the mounter unmounts in this namespace", "",
-	"call again", "run again",
-	"turn on fs.may_detach_mounts", "pass --may-detach-mounts",
-	", or StrictIsolation to leave it", "",
+// flagAdvice says what the operator does for each of the library's remedies. No flag stands for the others.
+var flagAdvice = map[string]string{
+	"AllowNetwork":          "network mounts are never emptied: unmount it, or leave it out with --keep",
+	"Detach":                "pass --detach",
+	"EmptyMountedRoot":      "give it to --empty if it is a disk or bind that is to stay mounted and be emptied",
+	"EnsureMayDetachMounts": "pass --may-detach-mounts",
+	"FollowRoot":            "give it to --empty to work on its target",
+	"Force(Never)":          "do without --force",
+	"IgnoreDependentMounts": "pass --refuse-in-use=false to delete it anyway",
+	"InNamespace":           "pass --mount-namespace for another namespace",
+	"KeepDir":               "give it to --empty to delete the rest",
+	"SafeRemoveAll":         "remove the link alone with --remove",
+	"Teardown":              "run again",
+	"Unlock":                "pass --unlock",
+}
 
-	"IgnoreDependentMounts", "--refuse-in-use=false",
-	"Detach", "--detach",
-	"Force", "--force",
-	"Unlock", "--unlock",
-	"Keep", "--keep",
-	"RetryBusy", "--retry-busy",
-	"SafeRemoveAll", "--remove",
-)
-
-// quotedOrNot splits a hint into its quoted paths and the words between them.
-var quotedOrNot = regexp.MustCompile(`"(?:[^"\\]|\\.)*"|[^"]+`)
-
-func inTermsOfFlags(hint string) string {
-	return quotedOrNot.ReplaceAllStringFunc(hint, func(part string) string {
-		if part[0] == '"' {
-			return part
+// waysOn returns what the operator can do by hand, and then with flags.
+func waysOn(failure *mount.Error) (ways []string) {
+	if plain := failure; errors.As(mount.ForOperator(failure), &plain) && plain.Hint != "" {
+		ways = append(ways, plain.Hint)
+	}
+	for _, remedy := range failure.Remedies {
+		switch {
+		case remedy == "Keep" && failure.KeepPath == failure.Path:
+			ways = append(ways, "pass --keep with this path to go on")
+		case remedy == "Keep":
+			ways = append(ways, "pass --keep with "+strconv.Quote(failure.KeepPath)+" to go on")
+		case flagAdvice[remedy] != "":
+			ways = append(ways, flagAdvice[remedy])
 		}
-		return flagWords.Replace(part)
-	})
+	}
+	return ways
 }

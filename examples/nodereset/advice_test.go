@@ -3,19 +3,23 @@ package main
 import (
 	"regexp"
 	"testing"
+
+	"github.com/teardown/teardown/mount"
 )
 
 // goName is looked for in the output of every run that the tests make.
 var goName = regexp.MustCompile(`\b(Detach|Force|Unlock|Keep|KeepDir|KeepRoot|FollowRoot|EmptyMountedRoot|AllowNetwork|RetryBusy|` +
 	`IgnoreDependentMounts|StrictIsolation|StallTimeout|IfBlocked|AsFallback|SafeRemoveAll|Teardown|InNamespace|EnsureMayDetachMounts)\b`)
 
-func TestHintsSpeakOfFlagsAndLeavePathsAlone(t *testing.T) {
-	for hint, want := range map[string]string{
-		`see "/a/Keep \" Force" and "/Detach", or pass Detach`: `see "/a/Keep \" Force" and "/Detach", or pass --detach`,
-		"pass KeepDir to delete the rest":                      "give it to --empty to delete the rest",
-		"use Teardown to unmount it, or pass Keep":             "run again to unmount it, or pass --keep",
+func TestRemediesBecomeFlagsAndPathsStayAsTheyAre(t *testing.T) {
+	for want, failure := range map[string]*mount.Error{
+		`see "/a/Keep", or pass --detach`:                   {Hint: `see "/a/Keep"`, Remedies: []string{"Detach"}},
+		"give it to --empty to delete the rest":             {Remedies: []string{"KeepDir", "StrictIsolation"}},
+		"run again, or pass --keep with this path to go on": {Path: "/a", Remedies: []string{"Teardown", "Keep"}, KeepPath: "/a"},
+		`pass --keep with "/pass Detach" to go on`:          {Path: "/a", Remedies: []string{"Keep"}, KeepPath: "/pass Detach"},
+		"pass Detach": {Hint: "pass Detach"},
 	} {
-		if got := inTermsOfFlags(hint); got != want {
+		if got := advise("delete", failure); got != want {
 			t.Errorf("got %q, want %q", got, want)
 		}
 	}

@@ -20,37 +20,38 @@ import (
 // Detach", or "" if a lazy unmount would not help. notForced says that the caller passed Force, but n
 // was not forced because its filesystem is also mounted outside the tree.
 func ExplainUnmount(n *mounttree.Node, err error, found survey.Finding, detachAdvice string, notForced bool) error {
-	hint := fault.Hint(err)
+	advice := fault.AdviceFor(err)
 	switch {
 	case errors.Is(err, syscall.EBUSY):
 		if notForced {
 			err = fault.New(err, err.Error()+"; it was not forced, because its filesystem is also mounted outside the tree", "")
 		}
 		return ExplainBusy(err, found, detachAdvice)
-	case errors.Is(err, syscall.EPERM) && hint == "":
+	case errors.Is(err, syscall.EPERM) && advice.Plain == "":
 		// If the process does have CAP_SYS_ADMIN, package kernel has already set a hint for the other
 		// causes of EPERM: a sandbox, another user namespace's mounts, or Force in a user namespace.
-		hint = "unmounting needs CAP_SYS_ADMIN"
+		advice.Plain = "unmounting needs CAP_SYS_ADMIN"
 		if strings.HasPrefix(n.FSType, "fuse") {
-			hint += "; unmount a FUSE mount of your own with fusermount -u (or fusermount3 -u)"
+			advice.Plain += "; unmount a FUSE mount of your own with fusermount -u (or fusermount3 -u)"
 		}
 	case IsUnreachable(err) && len(n.NetworkAncestors()) > 0 && detachAdvice != "":
 		// The lookup of n's path failed in a network mount above n. Detaching that network mount also
 		// detaches n, and needs no lookup inside it.
-		hint = "it lies inside a network or FUSE mount that is hung or denies access; " + detachAdvice + " to unmount both"
+		advice.Plain = "it lies inside a network or FUSE mount that is hung or denies access: bring its server back"
+		return fault.Offer(fault.Advise(err, advice), detachAdvice+" to unmount both", "Detach")
 	case errors.Is(err, syscall.EINVAL):
 		// umount2 returns EINVAL for a locked mount: one that was inherited from a more privileged
 		// mount namespace (see mount_namespaces(7)). A lazy unmount of the outer mount still removes
 		// it. If the path led to a different mount instead, err already has a hint.
-		hint = cmp.Or(hint,
+		advice.Plain = cmp.Or(advice.Plain,
 			"it is still mounted; in a user namespace, a mount that came from outside is locked: unmount it from outside")
 		if n.OuterMount != nil && detachAdvice != "" {
-			hint += ", or " + detachAdvice + " to unmount it with the mount that contains it"
+			return fault.Offer(fault.Advise(err, advice), detachAdvice+" to unmount it with the mount that contains it", "Detach")
 		}
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ENOENT):
-		hint = cmp.Or(hint, "the mounter lists it but cannot find it; check that it lists and unmounts in the same namespace")
+		advice.Plain = cmp.Or(advice.Plain, "the mounter lists it but cannot find it; check that it lists and unmounts in the same namespace")
 	}
-	return fault.New(err, err.Error(), hint)
+	return fault.Advise(err, advice)
 }
 
 // IsUnreachable reports whether err means that the lookup of a mount's path did not reach the mount:
@@ -97,8 +98,8 @@ func PropagationError(n *mounttree.Node, inMemory, callerRemoves bool) error {
 		if callerRemoves {
 			option = "EmptyMountedRoot"
 		}
-		return fault.New(fault.ErrPropagation, text,
-			"pass "+option+" to unmount it and keep the root's bind, or StrictIsolation to leave it")
+		return fault.Offer(fault.New(fault.ErrPropagation, text, ""),
+			"pass "+option+" to unmount it and keep the root's bind, or StrictIsolation to leave it", option, "StrictIsolation")
 	}
 	text := "its unmount would propagate to a mount that has to stay"
 	if twin := n.ForeignTwin(); twin != "" {
@@ -106,23 +107,25 @@ func PropagationError(n *mounttree.Node, inMemory, callerRemoves bool) error {
 	} else if n.Root.Strict {
 		text = "it is stacked on a shared mount, which therefore cannot be made a slave"
 	}
-	hint := "pass Keep with this path to go on with the rest"
-	if n.PathInRoot != "" {
-		hint = fmt.Sprintf("pass Keep with its path in the root, %q, to go on with the rest", n.PathInRoot)
-	}
+	err := fault.New(fault.ErrPropagation, text, "")
 	// A mount that is stacked on another has a better remedy than Keep: removing its mount point from
 	// a copy of the namespace detaches it without propagating to the twin.
 	isStacked := n.Parent != nil && n.Parent.Path == n.Path
 	switch {
 	case !isStacked:
 	case inMemory:
-		hint = "on a real kernel it is detached when its mount point is removed, which a fake cannot show"
+		return fault.New(err, text, "on a real kernel it is detached when its mount point is removed, which a fake cannot show")
 	case !callerRemoves:
-		hint = "use Teardown or RemoveMountPoint, which detach it alone by removing its mount point"
+		return fault.Offer(err, "use Teardown or RemoveMountPoint, which detach it alone by removing its mount point", "Teardown", "RemoveMountPoint")
 	case n.Path == n.Root.Path:
-		hint = "only removing its mount point would detach it, and that has to stay; pass EmptyMountedRoot to keep it mounted"
+		err = fault.Reword(err, text+"; only removing its mount point would detach it, and that has to stay")
+		return fault.Offer(err, "pass EmptyMountedRoot to keep it mounted", "EmptyMountedRoot")
 	}
-	return fault.New(fault.ErrPropagation, text, hint)
+	offer := "pass Keep with this path to go on with the rest"
+	if n.PathInRoot != "" {
+		offer = fmt.Sprintf("pass Keep with its path in the root, %q, to go on with the rest", n.PathInRoot)
+	}
+	return fault.Advise(err, fault.Advice{Offer: offer, Remedies: []string{"Keep"}, KeepPath: n.PathInRoot})
 }
 
 // StopMountingHint is the hint for a mount that was created while the call was running.

@@ -23,8 +23,8 @@ func TestAdviceFollowsTheHolders(t *testing.T) {
 		{survey.Finding{Searched: true, Holders: []survey.Holder{swap, process}}, "busy", "turn the swap file off with swapoff; stop what uses it"},
 	} {
 		err := ExplainBusy(fault.New(syscall.EBUSY, "busy", ""), c.found, "pass Detach")
-		if !strings.HasPrefix(err.Error(), c.text) || strings.Contains(err.Error(), ";") != strings.Contains(c.text, ";") || fault.Hint(err) != c.hint {
-			t.Errorf("%+v: got %q and %q", c.found, err, fault.Hint(err))
+		if !strings.HasPrefix(err.Error(), c.text) || strings.Contains(err.Error(), ";") != strings.Contains(c.text, ";") || fault.AdviceFor(err).Hint() != c.hint {
+			t.Errorf("%+v: got %q and %q", c.found, err, fault.AdviceFor(err).Hint())
 		}
 	}
 }

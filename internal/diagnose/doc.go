@@ -7,7 +7,8 @@
 //
 //   - advice.go: the causes of a failed unmount, by errno.
 //   - holders.go: the errors that name holders.
+//   - describe.go: turns an error into the fields of a mount.Error.
 //
 // An errno that means the same for every system call, such as EIO, ENOMEM or ENOSPC, gets its hint
-// from fault.Hint instead. Package remove explains a failed unlink or rmdir.
+// from fault.AdviceFor instead. Package remove explains a failed unlink or rmdir.
 package diagnose

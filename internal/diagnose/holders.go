@@ -60,11 +60,8 @@ func ExplainBusy(err error, found survey.Finding, detachAdvice string) error {
 			"a descriptor in transit, or a mount that the table hides"
 		steps = []string{"try again"}
 	}
-	hint := strings.Join(steps, "; ")
-	if detachAdvice != "" {
-		hint += ", or " + detachAdvice
-	}
-	return fault.New(errors.Join(err, heldBy(found.Holders)), text, hint)
+	err = fault.New(errors.Join(err, heldBy(found.Holders)), text, strings.Join(steps, "; "))
+	return fault.Offer(err, detachAdvice, "Detach")
 }
 
 // ExplainClaimed returns the EBUSY error for a block device that is still in use, with the holders in
@@ -103,18 +100,7 @@ func Held(found survey.Finding, text, hint string) error {
 	return fault.New(errors.Join(syscall.EBUSY, heldBy(found.Holders)), text, hint)
 }
 
-// heldBy is an error that carries a list of holders, for HoldersFromError to extract.
+// heldBy is an error that carries a list of holders, for Describe to extract.
 type heldBy []survey.Holder
 
 func (heldBy) Error() string { return "held" }
-
-// HoldersFromError returns the holders that a function of this file has attached to err. Exported is
-// mount.Holder, which this package cannot import.
-func HoldersFromError[Exported ~survey.Holder](err error) (holders []Exported) {
-	var held heldBy
-	errors.As(err, &held)
-	for _, h := range held {
-		holders = append(holders, Exported(h))
-	}
-	return holders
-}

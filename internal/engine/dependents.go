@@ -206,17 +206,20 @@ func (c *call) refuseDependents(entry string, found []survey.Dependent, left *re
 		users.Add(d.Users)
 	}
 	text := fmt.Sprintf("it is %s of a mount that stays", found[0].Role)
-	hint := "pass IgnoreDependentMounts to delete it anyway"
-	if c.byPath[entry] == nil { // The entry is not itself a root, so Keep would accept it.
-		hint = "pass Keep with this path to delete the rest, or IgnoreDependentMounts to delete it too"
-	}
+	var hint string
 	if found[0].Mount == nil {
 		text = "it is the file of a loop device that is still attached"
-		hint = "release the loop device with losetup -d; " + hint
+		hint = "release the loop device with losetup -d"
 	}
-	if c.neverUnmounts { // Such a call goes on to delete the other entries. Any other stops here.
-		refused.Add(fault.OpRemove, entry, fault.Wrap(diagnose.Held(users, text, hint), fault.ErrMountBoundary))
+	op, kinds := fault.OpRemove, []error{fault.ErrMountBoundary}
+	if !c.neverUnmounts { // Such a call stops here. Any other goes on to delete the other entries.
+		op, kinds, text = fault.OpVerify, append(kinds, fault.ErrMountsRemain), left.withOutcome(text)
+	}
+	err := fault.Wrap(diagnose.Held(users, text, hint), kinds...)
+	if c.byPath[entry] == nil { // The entry is not itself a root, so Keep would accept it.
+		err = fault.Offer(err, "pass Keep with this path to delete the rest, or IgnoreDependentMounts to delete it too", "Keep", "IgnoreDependentMounts")
 	} else {
-		refused.Add(fault.OpVerify, entry, fault.Wrap(diagnose.Held(users, left.withOutcome(text), hint), fault.ErrMountBoundary, fault.ErrMountsRemain))
+		err = fault.Offer(err, "pass IgnoreDependentMounts to delete it anyway", "IgnoreDependentMounts")
 	}
+	refused.Add(op, entry, err)
 }

@@ -3,10 +3,8 @@ package engine
 import (
 	"errors"
 
-	"github.com/teardown/teardown/internal/diagnose"
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/remove"
-	"github.com/teardown/teardown/internal/survey"
 )
 
 // ErrHasData is the cause with which MountPointOnly refuses a regular file that is not empty.
@@ -43,19 +41,4 @@ func failure(op, path string, cause error) error {
 	var failed failures
 	failed.Check(op, path, cause)
 	return failed.orNil()
-}
-
-// A Description has the same fields as mount.Error, which documents them, so that one type converts to
-// the other.
-type Description[Holder ~survey.Holder] struct {
-	Op, Path string
-	Err      error
-	Holders  []Holder
-	Hint     string
-}
-
-// Describe returns a failure with the holders and the hint that its cause carries. fault.Wrap keeps the
-// result from matching fs.ErrNotExist, which callers tend to treat as success.
-func Describe[Holder ~survey.Holder](op, path string, cause error) *Description[Holder] {
-	return &Description[Holder]{op, path, fault.Wrap(cause), diagnose.HoldersFromError[Holder](cause), fault.Hint(cause)}
 }

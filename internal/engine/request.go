@@ -15,7 +15,7 @@ import (
 type Request struct {
 	// Op is the operation that errors about the arguments name, such as "tear down".
 	Op string
-	// NewError turns each failure into the caller's own type of error. See Describe.
+	// NewError turns each failure into the caller's own type of error. See diagnose.Describe.
 	NewError func(op, path string, cause error) error
 	// Options apply to every target.
 	Options
@@ -95,5 +95,5 @@ func (c *call) unmountConfig(config unmount.Config, o Options) (unmount.Config, 
 
 // unmountOnlyError returns the error for an option of package mount that would not apply to the removal.
 func unmountOnlyError(given, instead string) error {
-	return fault.New(fs.ErrInvalid, "mount."+given+" would apply to the unmount alone", "use cleanup."+instead)
+	return fault.Offer(fault.New(fs.ErrInvalid, "mount."+given+" would apply to the unmount alone", ""), "use cleanup."+instead)
 }

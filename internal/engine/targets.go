@@ -67,8 +67,9 @@ func (c *call) resolveTarget(t *target, common unmount.Config) (err error) {
 	case t.Root.IsSymlink && keepsSomething:
 		return rootpath.ErrSymlink
 	case t.Root.IsSymlink:
-		return fault.New(rootpath.ErrSymlink, rootpath.ErrSymlink.Error(),
-			"pass FollowRoot to unmount and remove its target, which others may share, or remove the link alone with SafeRemoveAll")
+		return fault.Offer(rootpath.ErrSymlink,
+			"pass FollowRoot to unmount and remove its target, which others may share, or remove the link alone with SafeRemoveAll",
+			"FollowRoot", "SafeRemoveAll")
 	case !t.has(EmptyIfMountedOrLinked):
 		return nil
 	}

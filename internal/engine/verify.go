@@ -163,25 +163,27 @@ func (c *call) refuseObstacles(tree *mounttree.Tree, left *remains, failed *fail
 // obstacleError returns the error for a mount that prevents the deletion of entry. The hint never
 // advises unmounting that mount by hand, because the unmount could propagate to the host's mounts.
 func (c *call) obstacleError(obstacle mounttree.Obstacle, entry string, left *remains) error {
-	hint := "pass Keep with this path to delete the rest"
+	offer, remedy := "pass Keep with this path to delete the rest", "Keep"
 	switch {
 	case obstacle.HiddenByRootMount:
 		text := left.withOutcome("a mount is hidden there beneath the root's own mount, which has to stay")
-		return fault.Wrap(fault.New(syscall.EBUSY, text, hint+", or unmount the root's own mount first"), fault.ErrMountsRemain)
+		err := fault.New(syscall.EBUSY, text, "unmount the root's own mount first")
+		return fault.Wrap(fault.Offer(err, offer, remedy), fault.ErrMountsRemain)
 	case c.MountPointOnly && obstacle.Entry == obstacle.Path:
 		// The mount is on an entry of the directory, where such a call never unmounts.
 		return left.stillMountedError()
 	case c.MountPointOnly:
-		hint = "" // Such a call takes neither Keep nor KeepDir.
+		offer = "" // Such a call takes neither Keep nor KeepDir.
 	case c.byPath[entry] != nil:
-		hint = "pass KeepDir to delete the rest" // The entry is a root, and Keep is for paths below one.
+		offer, remedy = "pass KeepDir to delete the rest", "KeepDir" // The entry is a root, and Keep is for paths below one.
 	}
 	text := fmt.Sprintf("it is also the mount point of %q, which is hidden or is not this tree's", obstacle.Path)
-	return fault.Wrap(fault.New(syscall.EBUSY, left.withOutcome(text), hint), fault.ErrMountsRemain, fault.ErrMountBoundary)
+	err := fault.New(syscall.EBUSY, left.withOutcome(text), "")
+	return fault.Wrap(fault.Offer(err, offer, remedy), fault.ErrMountsRemain, fault.ErrMountBoundary)
 }
 
 // stillMountedError returns the error for a mount that should have been unmounted by now.
 func (left *remains) stillMountedError() error {
-	return fault.New(fault.ErrMountsRemain, left.withOutcome("it is mounted"),
-		"stop whatever mounts it, or check that the mounter unmounts in this namespace, and try again")
+	err := fault.New(fault.ErrMountsRemain, left.withOutcome("it is mounted"), "stop whatever mounts it and try again")
+	return fault.Offer(err, "check that the mounter unmounts in this namespace")
 }

@@ -79,7 +79,7 @@ func (l *List) Check(op, path string, err error) bool {
 // in digits, such as a user ID. A group is reported as one error, with the number of paths and the
 // path that sorts first.
 func (l *List) AddGrouped(op, place, path string, cause error) {
-	withoutDigits := strings.Join(strings.FieldsFunc(cause.Error()+Hint(cause), unicode.IsDigit), "")
+	withoutDigits := strings.Join(strings.FieldsFunc(cause.Error()+AdviceFor(cause).Hint(), unicode.IsDigit), "")
 	key := groupKey{op: op, place: place, text: withoutDigits}
 	l.add(failure{key: key, path: path, cause: cause, pathCount: 1})
 }
@@ -142,7 +142,7 @@ func (l *List) Err(root string, newError func(op, path string, cause error) erro
 	for _, f := range l.listed {
 		cause := f.cause
 		if f.pathCount > 1 {
-			cause = New(cause, fmt.Sprintf("%v (%d paths fail this way)", cause, f.pathCount), Hint(cause))
+			cause = Reword(cause, fmt.Sprintf("%v (%d paths fail this way)", cause, f.pathCount))
 		}
 		err = multierr.Append(err, newError(f.key.op, f.path, cause))
 	}

@@ -134,3 +134,60 @@ func TestSourceTakesEveryOpAndHowFromAConstantOfPackageMount(t *testing.T) {
 		}
 	}
 }
+
+// exportedFunctions returns the names of the options and other functions that a caller can use.
+func exportedFunctions(t *testing.T) (names []string) {
+	for _, node := range nodes(t, "mount", "cleanup", "sysctl") {
+		if f, ok := node.(*ast.FuncDecl); ok && f.Recv == nil && f.Name.IsExported() {
+			names = append(names, f.Name.Name)
+		}
+	}
+	return names
+}
+
+// eachText visits the string literals in x.
+func eachText(x ast.Node, visit func(*ast.BasicLit)) {
+	for node := range ast.Preorder(x) {
+		if literal, ok := node.(*ast.BasicLit); ok && literal.Kind == token.STRING {
+			visit(literal)
+		}
+	}
+}
+
+func TestSourceAdvisesOptionsOnlyInOffers(t *testing.T) {
+	all, functions := library(t), exportedFunctions(t)
+	isOffer := map[*ast.BasicLit]bool{}
+	note := func(name string, value ast.Expr) {
+		if strings.EqualFold(name, "offer") {
+			eachText(value, func(text *ast.BasicLit) { isOffer[text] = true })
+		}
+	}
+	eachBinding(all, note)
+	eachArgument(all, note)
+	advises := regexp.MustCompile(`\b(pass|use|without|or) (mount\.|cleanup\.|(` + strings.Join(functions, "|") + `)\b)`).MatchString
+	for _, node := range all {
+		if f, ok := node.(*ast.FuncDecl); ok && f.Name.Name == "detachHintFor" { // its result is an offer
+			note("offer", &ast.FuncLit{Type: f.Type, Body: f.Body})
+		}
+		if text, ok := node.(*ast.BasicLit); ok && advises(text.Value) && !isOffer[text] {
+			t.Errorf("%v: %s names an option, which an operator cannot pass", positions.Position(text.Pos()), text.Value)
+		}
+	}
+}
+
+func TestSourceOffersOnlyRemediesThatExist(t *testing.T) {
+	known := append(exportedFunctions(t), "Force(Never)")
+	for _, node := range library(t) {
+		call, ok := node.(*ast.CallExpr)
+		if !ok || nameOf(call.Fun) != "Offer" {
+			continue
+		}
+		for _, remedy := range call.Args[2:] {
+			eachText(remedy, func(text *ast.BasicLit) {
+				if !slices.Contains(known, strings.Trim(text.Value, `"`)) {
+					t.Errorf("%v: there is no %s", positions.Position(text.Pos()), text.Value)
+				}
+			})
+		}
+	}
+}

@@ -287,7 +287,8 @@ func explainDenial(t *worker.Task, err error, forced bool) error {
 	case forced:
 		// MNT_FORCE needs CAP_SYS_ADMIN in the initial user namespace (can_umount in fs/namespace.c).
 		err = fault.New(err, despite,
-			"forcing needs that in the machine's own user namespace, and outside any sandbox that forbids it; do without Force")
+			"to force an unmount, run in the machine's own user namespace and outside any sandbox that forbids it")
+		err = fault.Offer(err, "do without Force", "Force(Never)")
 	default:
 		err = fault.New(err, despite,
 			"allow umount2 and mount in its seccomp filter or security profile; "+

@@ -57,7 +57,7 @@ func (w *walker) whyReadOnly() (place string, cause error) {
 		return string(w.path[:snapshot.pathLen]), fault.New(unix.EROFS, isSnapshot+", and could not be made writable",
 			"run as its owner or as root, when no btrfs send is reading it")
 	default:
-		return string(w.path[:snapshot.pathLen]), fault.New(unix.EROFS, isSnapshot, "pass Unlock")
+		return string(w.path[:snapshot.pathLen]), w.offerUnlock(fault.New(unix.EROFS, isSnapshot, "make it writable with btrfs property set"), true)
 	}
 	hint := "if it was mounted so, remount it read-write; if not, an error has made it so: see the kernel log (dmesg), and repair it"
 	if mounttree.IsNetwork(w.Root.FSType) {
@@ -85,13 +85,13 @@ func (w *walker) whyBusy(name string, err error) error {
 	case !sys.KernelAtLeast(3, 18):
 		// Before Linux 3.18, a mount in another namespace also prevents the removal of its mount point
 		// (see mount_namespaces(7)). RHEL 7 lifts that restriction if fs.may_detach_mounts is set.
-		return fault.Because(err, "it is a mount point by another path, or in another namespace",
-			"use Teardown for the first, and turn on fs.may_detach_mounts for the second")
+		err = fault.Because(err, "it is a mount point by another path, or in another namespace", "turn on fs.may_detach_mounts for the second")
+		return fault.Offer(err, "use Teardown for the first", "Teardown", "EnsureMayDetachMounts")
 	case w.AfterUnmount:
 		// The call found no such mount when it unmounted the tree, so the mount is new.
 		return fault.Because(err, "it has become a mount point by another path", diagnose.StopMountingHint)
 	}
-	return fault.Because(err, "it is a mount point by another path", "use Teardown, which unmounts or names that mount")
+	return fault.Offer(fault.Because(err, "it is a mount point by another path", ""), "use Teardown, which unmounts or names that mount", "Teardown")
 }
 
 // orInUserNamespace ends the hints about a file that belongs to another user.
@@ -117,12 +117,11 @@ func (w *walker) denialByFlagsOrMode(fd sys.FD, name string, access uint32, inTr
 		if !isDir && st.Nlink > 1 {
 			return fault.Because(err, reason+", and has other hard links, which would be unlocked with it", byHand)
 		}
-		return fault.Because(err, reason, w.unlockOr(byHand, inTree && w.task.Namespace.Capable(unix.CAP_LINUX_IMMUTABLE)))
+		return w.offerUnlock(fault.Because(err, reason, byHand), inTree && w.task.Namespace.Capable(unix.CAP_LINUX_IMMUTABLE))
 	case err != unix.EACCES || !isDir:
 		// The remaining causes are the permission bits of a directory, which give only EACCES.
 	case isOurs && ownerPermissions&access != access:
-		return fault.Because(err, fmt.Sprintf("%s has mode %03o", name, st.Mode&0o777),
-			w.unlockOr("change that with chmod u+rwx", inTree))
+		return w.offerUnlock(fault.Because(err, fmt.Sprintf("%s has mode %03o", name, st.Mode&0o777), "change that with chmod u+rwx"), inTree)
 	case !isOurs && unix.Faccessat(fd.Int(), ".", access, 0) == unix.EACCES && !w.task.Namespace.Capable(unix.CAP_DAC_OVERRIDE):
 		return fault.Because(err, fmt.Sprintf("%s belongs to user %d", name, st.Uid),
 			"run as that user, or as root with CAP_DAC_OVERRIDE"+orInUserNamespace)
@@ -130,13 +129,12 @@ func (w *walker) denialByFlagsOrMode(fd sys.FD, name string, access uint32, inTr
 	return nil
 }
 
-// unlockOr returns the hint "pass Unlock" if that option would work and the caller has not passed it
-// already. Otherwise it returns byHand, the advice for fixing the problem manually.
-func (w *walker) unlockOr(byHand string, wouldWork bool) string {
+// offerUnlock adds Unlock to err's advice, if that option would work and the caller has not passed it already.
+func (w *walker) offerUnlock(err error, wouldWork bool) error {
 	if wouldWork && !w.Unlock {
-		return "pass Unlock"
+		return fault.Offer(err, "pass Unlock", "Unlock")
 	}
-	return byHand
+	return err
 }
 
 // denialByEntry returns an explanation of err, an EACCES or EPERM, if the entry itself can account

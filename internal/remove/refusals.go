@@ -1,7 +1,6 @@
 package remove
 
 import (
-	"errors"
 	"io/fs"
 	"syscall"
 
@@ -22,17 +21,19 @@ var ErrHasData = fault.New(syscall.ENOTEMPTY, "it is a file that is not empty",
 var errHasFiles = fault.New(syscall.ENOTEMPTY, syscall.ENOTEMPTY.Error(),
 	"check the path; if it is right, its files were written while nothing was mounted there, and may be the only copy")
 
+var errMountPoint = fault.New(fault.ErrMountBoundary, "it is a mount point", "")
+
 // stillMountedError returns the error for a deferred mount point that could not be removed. It says first
 // that the path is still mounted: whoever reads only "directory not empty" and empties the directory
 // wipes the volume, because the files in the way are underneath it.
 func stillMountedError(cause error) error {
-	text := "it is still mounted, because its mount point could not be removed: " + cause.Error()
-	hint := fault.Hint(cause)
-	if errors.Is(cause, errHasFiles) || errors.Is(cause, ErrHasData) {
-		hint = "do not empty it, since it shows the volume; the data in the way lies underneath, and may be the only copy: " +
-			"a bind of the parent directory shows it; use Teardown to delete that data with the mount point"
+	err := fault.Prefix("it is still mounted, because its mount point could not be removed", cause)
+	if fault.IsAny(cause, errHasFiles, ErrHasData) {
+		err = fault.New(err, err.Error(), "do not empty it, since it shows the volume; the data in the way lies underneath, "+
+			"and may be the only copy: reach that data through a bind of the parent directory")
+		err = fault.Offer(err, "use Teardown to delete it with the mount point", "Teardown")
 	}
-	return fault.Wrap(fault.New(cause, text, hint), fault.ErrMountsRemain)
+	return fault.Wrap(err, fault.ErrMountsRemain)
 }
 
 // CheckRoot returns an error if the root is unsuitable for a reason that unmounting cannot change, so
@@ -47,8 +48,8 @@ func (r *Request) CheckRoot(fstype string, onSlash bool) error {
 		return fault.New(fs.ErrInvalid,
 			"it is a kernel interface ("+fstype+") and no data disk, so emptying it would change the machine", "check the path")
 	case mounttree.IsNetwork(fstype) && !onSlash && !r.AllowNetwork && !r.Root.Missing:
-		return fault.New(fault.ErrNetworkFilesystem, "it lies on a network or FUSE filesystem ("+fault.Quote(fstype)+")",
-			"pass AllowNetwork to delete files there")
+		err := fault.New(fault.ErrNetworkFilesystem, "it lies on a network or FUSE filesystem ("+fault.Quote(fstype)+")", "")
+		return fault.Offer(err, "pass AllowNetwork to delete files there", "AllowNetwork")
 	case r.Root.NotDir && (r.KeepDir || r.Root.Followed):
 		return fault.Invalid("it is not a directory")
 	}
@@ -58,16 +59,16 @@ func (r *Request) CheckRoot(fstype string, onSlash bool) error {
 // MountedRootError returns the error for a root that cannot be removed because it is a mount point.
 // The hint depends on the request's options.
 func (r *Request) MountedRootError() error {
-	hint := "use Teardown to unmount it, or pass EmptyMountedRoot if it is a disk to be emptied"
 	switch {
 	case r.EmptyMountedRoot:
-		hint = "it cannot be opened to be emptied: check that its server still exports it"
+		return fault.New(errMountPoint, errMountPoint.Error(), "it cannot be opened to be emptied: check that its server still exports it")
 	case r.AfterUnmount && r.Keep.OnPath(r.Root.Path) != 0:
-		hint = "a mount that holds a kept path stays whole; if it is a disk to be emptied of the rest, pass EmptyMountedRoot"
+		err := fault.Because(errMountPoint, "a mount that holds a kept path stays whole", "")
+		return fault.Offer(err, "pass EmptyMountedRoot if it is a disk to be emptied of the rest", "EmptyMountedRoot")
 	case r.AfterUnmount:
 		return r.BoundaryError()
 	}
-	return fault.New(fault.ErrMountBoundary, "it is a mount point", hint)
+	return fault.Offer(errMountPoint, "use Teardown to unmount it, or pass EmptyMountedRoot if it is a disk to be emptied", "Teardown", "EmptyMountedRoot")
 }
 
 // BoundaryError returns the error for a mount point that the removal meets below the root.
@@ -75,5 +76,5 @@ func (r *Request) BoundaryError() error {
 	if r.AfterUnmount {
 		return fault.New(fault.ErrMountBoundary, "it has become a mount point during the call", diagnose.StopMountingHint)
 	}
-	return fault.New(fault.ErrMountBoundary, "it is a mount point", "use Teardown to unmount it, or pass Keep with this path")
+	return fault.Offer(errMountPoint, "use Teardown to unmount it, or pass Keep with this path", "Teardown", "Keep")
 }

@@ -12,8 +12,8 @@ import (
 
 // This file checks the paths that the kernel reports for open files. Such a path is only a hint.
 
-var errUnreachable = fault.New(fs.ErrInvalid, "it leads into another mount namespace, or under a mount that hides it",
-	"use InNamespace for another namespace, and otherwise an absolute path that does not run through /proc")
+var errUnreachable = fault.Offer(fault.New(fs.ErrInvalid, "it leads into another mount namespace, or under a mount that hides it",
+	"give an absolute path that does not run through /proc"), "use InNamespace for another namespace", "InNamespace")
 
 // checkPathLeadsToMount returns errUnreachable unless reportedPath leads to the same mount as the file
 // that openFile opens. reportedPath is the path that the kernel reports for that file, through getcwd or

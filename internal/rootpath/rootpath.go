@@ -3,7 +3,6 @@ package rootpath
 import (
 	"cmp"
 	"context"
-	"os"
 	"path"
 	"path/filepath"
 	"runtime"
@@ -86,10 +85,10 @@ type Root struct {
 
 var (
 	// ErrSymlink is the error with which callers refuse a Root that has IsSymlink set.
-	ErrSymlink = fault.New(os.ErrInvalid, "it is a symlink", "pass FollowRoot to work on its target")
+	ErrSymlink = fault.Offer(fault.Invalid("it is a symlink"), "pass FollowRoot to work on its target", "FollowRoot")
 	// ErrReplaced means that a Root's path no longer leads to the directory that was resolved.
 	ErrReplaced = fault.New(syscall.ESTALE, "it or its parent directory was replaced or mounted over during the call",
-		"see what is there now, and call again only if that should be torn down too")
+		"see what is there now, and try again only if that should be torn down too")
 	// ErrSlash is the error for a path that leads to "/", directly or through a symlink or bind mount.
 	ErrSlash = fault.Invalid("it is the root directory")
 )

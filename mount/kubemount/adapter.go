@@ -2,7 +2,6 @@ package kubemount
 
 import (
 	"context"
-	"io/fs"
 	"syscall"
 
 	mountutils "k8s.io/mount-utils"
@@ -42,7 +41,7 @@ func New(m mountutils.Interface) mount.Mounter { return adapter{unwrap(m)} }
 // adapter implements mount.Mounter on top of a mount-utils mounter.
 type adapter struct{ inner mountutils.Interface }
 
-var errUnsupportedMode = fault.New(fs.ErrInvalid, "mount-utils cannot detach or force", "use mount.System for that")
+var errUnsupportedMode = fault.Offer(fault.Invalid("mount-utils cannot detach or force"), "use mount.System for that", "System")
 
 // List returns the mounts for q. It fails if the caller may want to detach or force, so that such a
 // call is refused before anything is unmounted.

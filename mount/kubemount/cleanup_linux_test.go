@@ -165,7 +165,7 @@ func TestCleanupNamesHoldersAndNeverForcesWhatIsBusyAsRoot(t *testing.T) {
 		h.Hold(t, "/k/target/f")
 		err := clean("/k/target")
 		h.WantError(t, err, unix.EBUSY, mount.ErrMountsRemain)
-		if failure := h.WantFailures(t, err, "/k/target")[0]; len(failure.Holders) != 1 || failure.Hint != "stop what uses it" {
+		if failure := h.WantFailures(t, err, "/k/target")[0]; len(failure.Holders) != 1 || failure.Hint != "stop what uses it" || failure.Remedies != nil {
 			t.Errorf("got %v", err)
 		}
 		h.WantFiles(t, "/k/target/f")

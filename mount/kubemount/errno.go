@@ -57,7 +57,7 @@ func withErrno(err error, path string) error {
 		// Remove the path first, or a directory named "is busy" would be read as EBUSY.
 		err = errors.Join(err, errnoIn(strings.ReplaceAll(err.Error(), path, "")))
 	}
-	return fault.Wrap(fault.New(err, text, fault.Hint(err)), fault.ErrPlainOnly)
+	return fault.Wrap(fault.Reword(err, text), fault.ErrPlainOnly)
 }
 
 // errnoIn returns the errno of the first entry of errnoPhrases that occurs in message, or nil.
