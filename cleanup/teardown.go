@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/teardown/teardown/internal/engine"
+	"github.com/teardown/teardown/mount"
 )
 
 // Teardown unmounts everything at or below root and then deletes root. It calls the functions
@@ -33,7 +34,7 @@ import (
 // With a fake mounter, a path counts as mounted if either the fake or the kernel lists it.
 // Deletion is never faked: the files are really deleted.
 func Teardown(ctx context.Context, root string, opts ...Option) error {
-	return newRequest("tear down", opts).TearDown(ctx, engine.Target{Path: root})
+	return newRequest(mount.OpTearDown, opts).TearDown(ctx, engine.Target{Path: root})
 }
 
 // A Target is one root for [TeardownAll].
@@ -74,7 +75,7 @@ func TeardownAll(ctx context.Context, targets []Target, opts ...Option) error {
 	for _, t := range targets {
 		all = append(all, engine.Target{Path: t.Path, Options: combine(t.Options)})
 	}
-	request := newRequest("tear down", opts)
+	request := newRequest(mount.OpTearDown, opts)
 	request.KeepsWholeRoots = true
 	return request.TearDown(ctx, all...)
 }
@@ -103,7 +104,7 @@ func TeardownAll(ctx context.Context, targets []Target, opts ...Option) error {
 // A symlink is refused. Pass [FollowRoot] to work on the link's target, or use [SafeRemoveAll] to
 // remove only the link.
 func RemoveMountPoint(ctx context.Context, path string, opts ...Option) error {
-	request := newRequest("remove mount point", opts, "KeepDir", "EmptyMountedRoot", "EmptyIfMountedOrLinked", "Keep", "EmptyDirsOnly")
+	request := newRequest(mount.OpRemoveMountPoint, opts, "KeepDir", "EmptyMountedRoot", "EmptyIfMountedOrLinked", "Keep", "EmptyDirsOnly")
 	request.MountPointOnly = true
 	return request.TearDown(ctx, engine.Target{Path: path})
 }
@@ -124,7 +125,7 @@ func RemoveMountPoint(ctx context.Context, path string, opts ...Option) error {
 // [mount.Detach] applies to the mounts of other namespaces. Of a custom mounter only the List method
 // is called, and a path counts as mounted if either the mounter or the kernel lists it.
 func SafeRemoveAll(ctx context.Context, path string, opts ...Option) error {
-	return newRequest("remove", opts).RemoveAll(ctx, engine.Target{Path: path})
+	return newRequest(mount.OpRemove, opts).RemoveAll(ctx, engine.Target{Path: path})
 }
 
 // newRequest returns the request for a function that takes opts, other than those named in refused.

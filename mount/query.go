@@ -18,7 +18,7 @@ import (
 // A symlink, dangling or not, is not a mount point. Pass [FollowRoot] to ask about the link's
 // target. A path that does not exist gives an error matching [io/fs.ErrNotExist].
 func IsMountPoint(ctx context.Context, path string, opts ...Option) (mounted bool, err error) {
-	entry := entryPoint{op: "check mount point", rules: rootpath.Rules{ReadOnly: true, LinkIsFile: true}}
+	entry := entryPoint{op: OpCheckMountPoint, rules: rootpath.Rules{ReadOnly: true, LinkIsFile: true}}
 	err = entry.run(ctx, path, opts, func(job *unmount.Job) error {
 		t := job.Targets[0]
 		if job.Mounter == nil {
@@ -48,7 +48,7 @@ func IsMountPoint(ctx context.Context, path string, opts ...Option) (mounted boo
 // A path that does not exist gives an error matching [io/fs.ErrNotExist]. A symlink is refused
 // unless FollowRoot is given.
 func Refs(ctx context.Context, path string, opts ...Option) (mounts []Mount, err error) {
-	entry := entryPoint{op: "find references", rules: rootpath.Rules{ReadOnly: true}}
+	entry := entryPoint{op: OpFindReferences, rules: rootpath.Rules{ReadOnly: true}}
 	err = entry.run(ctx, path, opts, func(job *unmount.Job) error {
 		t := job.Targets[0]
 		table, err := job.ReadTable()

@@ -10,7 +10,7 @@ import (
 )
 
 func TestAdviceFollowsTheHolders(t *testing.T) {
-	process, swap := survey.Holder{How: "open file", PID: 7}, survey.Holder{How: survey.SwapFile, Device: "/v/$(swap)"}
+	process, swap := survey.Holder{How: "open file", PID: 7}, survey.Holder{How: survey.HowSwapFile, Device: "/v/$(swap)"}
 	for _, c := range []struct {
 		found      survey.Finding
 		text, hint string
@@ -23,8 +23,8 @@ func TestAdviceFollowsTheHolders(t *testing.T) {
 		{survey.Finding{Searched: true, Holders: []survey.Holder{swap, process}}, "busy", "turn the swap file off with swapoff; stop what uses it"},
 	} {
 		err := ExplainBusy(fault.New(syscall.EBUSY, "busy", ""), c.found, "pass Detach")
-		if !strings.HasPrefix(err.Error(), c.text) || strings.Contains(err.Error(), ";") != strings.Contains(c.text, ";") || fault.Hint(err) != c.hint {
-			t.Errorf("%+v: got %q and %q", c.found, err, fault.Hint(err))
+		if !strings.HasPrefix(err.Error(), c.text) || strings.Contains(err.Error(), ";") != strings.Contains(c.text, ";") || fault.AdviceFor(err).Hint() != c.hint {
+			t.Errorf("%+v: got %q and %q", c.found, err, fault.AdviceFor(err).Hint())
 		}
 	}
 }
