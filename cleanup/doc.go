@@ -28,7 +28,11 @@
 //
 // Paths, contexts, namespaces and errors work as in package [mount]. A path that does not exist
 // counts as success. Each separate cause of failure is one [*mount.Error], and no failure matches
-// [io/fs.ErrNotExist]. On systems other than Linux, removal fails with [errors.ErrUnsupported].
+// [io/fs.ErrNotExist].
+//
+// On systems other than Linux, the functions serve unit tests only. They work with the fake of
+// package mounttest, or with the FakeMounter of k8s.io/mount-utils behind kubemount.New. With any
+// other mounter they delete nothing, and fail with [errors.ErrUnsupported].
 //
 // # Reading the source
 //

@@ -98,10 +98,6 @@ func (n node) expectSuccess(ctx context.Context) error {
 	left, listErr := mount.List(ctx, n.root, mount.WithMounter(n.mounter))
 	data, _ := os.ReadFile(filepath.Join(n.disk, "table.db"))
 	failed := errors.Join(listErr, n.check(len(left) == 0, "no mount is left"), n.check(string(data) == precious, "the volume's data is whole"))
-	if errors.Is(err, errors.ErrUnsupported) {
-		fmt.Fprintln(n.out, "   The removal itself needs Linux, and said so.")
-		return failed
-	}
 	return errors.Join(failed, err, n.check(!exists(n.root), "the directory is gone"))
 }
 

@@ -186,6 +186,7 @@ func (c *call) removal(t *target) *remove.Request {
 		AfterUnmount:     !c.neverUnmounts,
 		DryRun:           c.dryRun,
 		Unmounted:        c.prediction.unmounted,
+		MountsAreFake:    !slices.ContainsFunc(c.targets, func(t *target) bool { return t.Config.Mounter.Fake().Name == "" }),
 	}
 	// Without OnEvent, the removal does not have to build a path for every entry.
 	if listeners := slices.Concat(c.Listeners, t.given.Listeners); len(listeners) > 0 {

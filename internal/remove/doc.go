@@ -12,7 +12,8 @@
 //
 // Read remove.go first, and then follow the calls down to unlinkat:
 //
-//   - round_linux.go repeats the walk until nothing is left to remove.
+//   - repeat.go repeats the walk until nothing is left to remove.
+//   - round_linux.go opens the root for one walk.
 //   - walker_linux.go walks the directories, depth first.
 //   - entry_linux.go removes one entry, and has every call of sys.Unlink and sys.Rmdir.
 //   - moved_out_linux.go notices directories that are moved out of the tree during the walk.
@@ -21,4 +22,6 @@
 // helpers_linux.go runs walkers in parallel, unlock_linux.go implements Request.Unlock, and
 // deferred_linux.go implements RunOnDeferred. refusals.go has the errors for unsuitable roots and
 // for mount points, and explain_linux.go the causes of a failed unlink or rmdir.
+//
+// Other systems have only the simple walk of round_other.go, for unit tests with a fake mounter.
 package remove

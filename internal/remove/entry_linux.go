@@ -3,14 +3,11 @@ package remove
 import (
 	"golang.org/x/sys/unix"
 
-	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/sys"
 )
 
 // This file removes single entries. Only walker.delete makes the system call that deletes.
-
-var errIsFile = fault.New(unix.ENOTEMPTY, "it is a file, and only empty directories are to be removed", "")
 
 // skipIfInUseElsewhere reports whether name must be skipped because another mount namespace has, or
 // may have, a mount on it that is in use. It must return false before any entry is removed.

@@ -22,6 +22,9 @@ var ErrHasData = fault.New(syscall.ENOTEMPTY, "it is a file that is not empty",
 var errHasFiles = fault.New(syscall.ENOTEMPTY, syscall.ENOTEMPTY.Error(),
 	"check the path; if it is right, its files were written while nothing was mounted there, and may be the only copy")
 
+// errIsFile is the error for a file that Request.EmptyDirsOnly leaves.
+var errIsFile = fault.New(syscall.ENOTEMPTY, "it is a file, and only empty directories are to be removed", "")
+
 // stillMountedError returns the error for a deferred mount point that could not be removed. It says first
 // that the path is still mounted: whoever reads only "directory not empty" and empties the directory
 // wipes the volume, because the files in the way are underneath it.

@@ -42,6 +42,9 @@ type Request struct {
 	// Unmounted holds the paths of the mount points that a real run would have unmounted first. A dry
 	// run reports these mount points as removed instead of failing on them.
 	Unmounted map[string]bool
+	// MountsAreFake says that every mounter of the call has declared itself a fake. On other systems than
+	// Linux, nothing is removed without it.
+	MountsAreFake bool
 
 	// InUseElsewhere lists, by path, the entries on which another mount namespace has a mount that is in use.
 	// Such an entry stays, and its error from the map is reported.

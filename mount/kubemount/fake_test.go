@@ -110,3 +110,18 @@ func TestQuestionsAboutAFake(t *testing.T) {
 		}
 	}
 }
+
+func TestDeletionStopsAtTheMountsOfAFakeMounter(t *testing.T) {
+	dir := t.TempDir() + "/r"
+	h.Must(t, errors.Join(os.MkdirAll(dir+"/v/precious", 0o755), os.Mkdir(dir+"/junk", 0o755)))
+	fake, with := fakeWith(dir + "/v")
+	h.WantError(t, cleanup.SafeRemoveAll(t.Context(), dir, cleanup.WithUnmount(with)), cleanup.ErrMountBoundary)
+	if left, _ := filepath.Glob(dir + "/*"); len(left) != 1 {
+		t.Errorf("left %q", left)
+	}
+	_, err := os.Stat(dir + "/v/precious")
+	h.Must(t, errors.Join(err, cleanup.Teardown(t.Context(), dir, cleanup.WithUnmount(with))))
+	if _, err := os.Stat(dir); !os.IsNotExist(err) || len(fake.MountPoints) > 0 {
+		t.Errorf("got %v, with %v left", err, fake.MountPoints)
+	}
+}

@@ -44,8 +44,9 @@
 //	err := cleanup.Teardown(ctx, dir, cleanup.WithUnmount(mount.WithMounter(fake)))
 //
 // cleanup.SafeRemoveAll accepts a fake in the same way, and stops at the fake's mounts as it does
-// at real mounts. On systems other than Linux, cleanup.Teardown unmounts the fake's mounts and
-// then, in place of deleting, returns an error that matches [errors.ErrUnsupported].
+// at real mounts. On systems other than Linux, package cleanup deletes only if every mounter of the
+// call is a fake. It gives the same results there, but its walk goes by path, and is not proof
+// against another process that changes the directory meanwhile.
 //
 // # Symlinks and the temporary directory
 //
