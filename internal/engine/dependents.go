@@ -76,7 +76,11 @@ func (c *call) protectDependents(report *survey.Report, left *remains, known lis
 		if job.Mounter == nil || !c.needsDependents(listingOf(job)) {
 			continue
 		}
-		listed, err := survey.InListing(c.ctx, c.pool, listingRequest(job))
+		ask := survey.InListing
+		if job.Mounter.IsMounttestFake() {
+			ask = job.Mounter.Fake().Survey
+		}
+		listed, err := ask(c.ctx, c.pool, listingRequest(job))
 		if err != nil {
 			return failure("verify", c.errorPath, err)
 		}
@@ -124,6 +128,8 @@ func listingRequest(job *unmount.Job) survey.Request {
 		// Some mounters list no device numbers, and so do not tell which directory a bind shows.
 		if n := job.Tree.Table.MountAt(dir); n != nil && !n.ToUnmount() && n.Major|n.Minor != 0 {
 			request.Roots = append(request.Roots, survey.Root{Path: t.ListedPath, MountID: n.ID})
+		} else if n == nil && job.Mounter.IsMounttestFake() { // It was given only some lines of a table.
+			request.Roots = append(request.Roots, survey.Root{Path: t.ListedPath})
 		}
 	}
 	return request

@@ -19,6 +19,7 @@
 //	verify.go      the checks before a deletion
 //	survey.go      asks who else uses the roots, and spares the mounts on their entries
 //	dependents.go  spares the files in which a mount stores its data
+//	fake.go        asks a fake mounter the same
 //	remove.go      the steps that delete
 //	preview.go     the same steps as a dry run
 //	failures.go    the error of a step

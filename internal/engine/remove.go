@@ -87,7 +87,9 @@ func (c *call) removeRoot(t *target, s *surveyor, failed *failures) {
 	if t.mayDetach() && s.inUse == nil {
 		request.InUseElsewhere = map[string]error{}
 	}
-	if needsSurvey := remove.Run(c.ctx, t.Pool, request, &failed.List); !needsSurvey {
+	// The removal cannot ask the kernel about a fake's mounts in other namespaces.
+	needsSurvey := t.Config.Mounter.IsMounttestFake() && request.InUseElsewhere == nil && !s.sawEntries && !c.dryRun
+	if !needsSurvey && !remove.Run(c.ctx, t.Pool, request, &failed.List) {
 		return
 	}
 	report, err := s.surveyUntilIdle(survey.Request{Entries: true}, unlisted)

@@ -77,6 +77,9 @@ func (s *surveyor) checkBeforeRemoval(left *remains, known listing, refused *fai
 func (s *surveyor) surveyUntilIdle(request survey.Request, known listing) (*survey.Report, error) {
 	for tries := 1; ; tries++ {
 		report, err := s.survey(request, known)
+		if err == nil {
+			err = s.addEntriesOfFakes(report)
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -127,7 +130,7 @@ func (s *surveyor) survey(request survey.Request, known listing) (_ *survey.Repo
 		}
 	}
 	if len(request.Roots) == 0 || !s.pool.Namespace.HasProc() {
-		return new(survey.Report), nil
+		return &survey.Report{Entries: map[string]survey.Finding{}}, nil
 	}
 	s.last, err = survey.ForRemoval(s.ctx, s.pool, request)
 	switch {

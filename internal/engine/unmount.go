@@ -143,6 +143,8 @@ func (c *call) listKernel(pick func(*target) bool) (listing, error) {
 		// case the removal fails with an error that says so.
 		if t.Root.MountID != 0 && pick(t) {
 			onDisk = append(onDisk, &t.Target)
+			// A custom mounter may list the root under another path than the kernel does.
+			defer func(listed string) { t.ListedPath = listed }(t.ListedPath)
 		}
 	}
 	if len(onDisk) == 0 {

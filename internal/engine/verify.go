@@ -57,6 +57,7 @@ func (c *call) verify(left *remains, s *surveyor) (err error) {
 		if err != nil {
 			return err
 		}
+		known.isWalk = known.isWalk && !job.Mounter.IsMounttestFake() // A walk sees no mount of a fake.
 		left.refuseMounted(known.Tree, &failed)
 		c.refuseObstacles(known.Tree, left, &failed)
 		if failed.Len() > 0 {

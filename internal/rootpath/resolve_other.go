@@ -93,8 +93,8 @@ func resolveParents(given string) string {
 
 // Native is the reverse of CleanAbs. On Windows, /C:/a becomes C:\a.
 func Native(clean string) string {
-	if volume := filepath.VolumeName(strings.TrimPrefix(clean, "/")); volume != "" {
-		return volume + filepath.FromSlash(cmp.Or(clean[1+len(volume):], "/"))
+	if rest, ok := strings.CutPrefix(clean, "/"); ok && len(filepath.VolumeName(rest)) == len("C:") {
+		clean = rest[:2] + cmp.Or(rest[2:], "/")
 	}
 	return filepath.FromSlash(clean)
 }
@@ -106,7 +106,7 @@ func Absolute(given string, rules Rules) (string, error) {
 		return "", err
 	}
 	if runtime.GOOS == "windows" { // There ".." is resolved by the text alone.
-		return filepath.Abs(given)
+		return filepath.Abs(Native(given))
 	} else if path.IsAbs(given) {
 		return given, nil
 	}

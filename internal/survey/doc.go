@@ -26,7 +26,7 @@
 //	roots_linux.go       recognizes the files of a root under any path
 //	backing_linux.go     in which of those files each mount stores its data
 //	confirm_linux.go     checks such a file on disk
-//	layers_linux.go      which directories are an overlay's layers, with options_linux.go and ask_linux.go
+//	layers_linux.go      which directories are an overlay's layers, with options.go and ask_linux.go
 //	loops_linux.go       which file or device is behind a loop device
 //	stack_linux.go       which devices are built on a block device
 //	services_linux.go    skips the part of a long table that cannot matter

@@ -32,12 +32,6 @@ type overlay struct {
 	answer  answer // guarded by resultsMu
 }
 
-// A layer is a path in an overlay's options.
-type layer struct {
-	option string // "upperdir", "lowerdir", "workdir" or "datadir"
-	path   string
-}
-
 // isListed reports whether the kernel reads the layer when the overlay's top directory is listed.
 func (l layer) isListed() bool { return l.option == "upperdir" || l.option == "lowerdir" }
 

@@ -112,6 +112,8 @@ func (m *Mounter) call(t *worker.Task, makeRslave bool) error {
 		return kernel.Unmount(t, mount, mode)
 	case makeRslave:
 		return m.Calls.MakeSlave(t.Ctx, mount)
+	case m.IsMounttestFake():
+		m.Fake().AwaitLookup(mount) // As in kernel.Unmount, a blocked lookup is no unmount in flight.
 	}
 	// BeginUnmount registers the unmount as in flight, or fails if the task has been canceled.
 	// kernel.Unmount calls it before each umount2, but a custom mounter cannot.

@@ -90,7 +90,7 @@ func (l *loop) whenStillBusy(r *record) *attempt {
 	// IfBlocked allows a force or detach only if the server is hung. Ask the server only if its
 	// silence would allow more, because a blocked ping keeps the mount busy.
 	silenceMatters := l.fallbacksFor(r, r.policy, true) != l.fallbacksFor(r, r.policy, r.timedOut)
-	if fallback != nil || !silenceMatters || !r.node.IsNetwork() || l.Mounter.IsMounttestFake() {
+	if fallback != nil || !silenceMatters || !r.node.IsNetwork() {
 		return fallback
 	}
 	switch ping := l.pingServer(r); {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/rootpath"
+	"github.com/teardown/teardown/internal/survey"
 	"github.com/teardown/teardown/internal/worker"
 )
 
@@ -38,6 +39,15 @@ type Fake struct {
 	ResolveRoot func(
 		ctx context.Context, pool *worker.Pool, given string, rules rootpath.Rules, onDisk rootpath.Root, err error,
 	) (rootpath.Root, error)
+
+	// The next three are set together with ResolveRoot. They answer for the fake's mounts what the library
+	// otherwise asks the kernel, in place of survey.InListing, survey.FindHolders and kernel.PingServer.
+	// Survey also answers a request for Entries, whose roots have no mount IDs.
+	Survey      func(context.Context, *worker.Pool, survey.Request) (*survey.Report, error)
+	FindHolders func([]mounttree.Mount) map[uint64]survey.Finding
+	PingServer  func(*worker.Task, mounttree.Mount) error
+	// AwaitLookup, also set with ResolveRoot, blocks while the path of the mount leads through a hung server.
+	AwaitLookup func(mounttree.Mount)
 }
 
 // listingKey is the context key under which a custom mounter's List receives its *Mounter.

@@ -40,7 +40,11 @@ func (l *loop) pingServer(r *record) *ping {
 		l.pings[server] = new(ping)
 	}
 	p := l.pings[server]
-	if p.answered = l.probe(&p.task, worker.Work{Name: "ask", Mount: r.node.Mount}, kernel.PingServer, r.node.Mount); !p.answered {
+	ask, work := kernel.PingServer, worker.Work{Name: "ask", Mount: r.node.Mount}
+	if fake := l.Mounter.Fake(); fake.PingServer != nil {
+		ask, work.FakeName = fake.PingServer, fake.Name
+	}
+	if p.answered = l.probe(&p.task, work, ask, r.node.Mount); !p.answered {
 		blockedFor := p.task.StalledFor()
 		p.timedOut = p.timedOut || blockedFor >= r.policy.StallTimeout
 		l.wakeWhileBelow(blockedFor, r.policy.StallTimeout)

@@ -103,11 +103,14 @@ func (l *loop) failedMounts() (failed []*mounttree.Node, untried bool) {
 func (l *loop) findHolders(failed []*mounttree.Node) map[uint64]survey.Finding {
 	var busy []mounttree.Mount
 	for _, n := range failed[:min(len(failed), fault.MaxListed)] {
-		// Skip the mounts of an in-memory fake. A fake that was built from this machine's mount table
-		// has real mount IDs, and the search would blame real processes for a simulated EBUSY.
-		if errors.Is(l.records[n.ID].err, syscall.EBUSY) && !l.Mounter.IsMounttestFake() {
+		if errors.Is(l.records[n.ID].err, syscall.EBUSY) {
 			busy = append(busy, n.Mount)
 		}
+	}
+	// A fake that was built from this machine's mount table has real mount IDs, and the search would blame
+	// real processes for a simulated EBUSY.
+	if l.Mounter.IsMounttestFake() {
+		return l.Mounter.Fake().FindHolders(busy)
 	}
 	return survey.FindHolders(l.ctx, l.pool, busy)
 }

@@ -9,13 +9,14 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/teardown/teardown/internal/testing/fusetest"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/internal/testing/layouts"
 	"github.com/teardown/teardown/mount"
 	"github.com/teardown/teardown/mount/mounttest"
 )
 
-func TestMain(m *testing.M) { h.Main(m, resultsProgram) }
+func TestMain(m *testing.M) { h.Main(m, resultsProgram, fusetest.Program) }
 
 // A pair is the kernel and a fake that are given the same steps.
 type pair struct {

@@ -23,8 +23,13 @@
 //     [Mounter.BindRecursive] and [Mounter.SetPropagation].
 //   - To get EBUSY a number of times or always, use [Mounter.Busy]. For any other errno, use
 //     [Mounter.Fail].
-//   - To simulate a dead server, use [Mounter.Hang], together with [mount.StallTimeout] or a
-//     context with a deadline.
+//   - To get EBUSY with the processes that the error names, use [Mounter.Hold]. For an entry that
+//     a container uses as a mount point, use [Mounter.HoldElsewhere]. [Mounter.Release] ends both.
+//   - To have package cleanup refuse a directory in which a mount stores its data, make it a layer
+//     of an [Mounter.Overlay] or the source of a [Mounter.Bind].
+//   - To simulate a dead server, which [mount.Force] and [mount.Detach] get past, use
+//     [Mounter.HangServer]. For an unmount that blocks whatever its flags, use [Mounter.Hang]. Use
+//     both with [mount.StallTimeout] or a context with a deadline.
 //   - To make a mount appear in the middle of a teardown, use [Mounter.BeforeUnmount].
 //   - To see which calls were made and which mounts are left, use [Mounter.Calls] and
 //     [Mounter.Paths].
@@ -60,6 +65,7 @@
 //     t.TempDir.
 //   - The path is itself a symlink, and the call was given the FollowRoot option.
 //   - The path was given to package cleanup, and there is something on disk at that path to delete.
+//     Layers, the sources of binds and the paths given to HoldElsewhere are then resolved too.
 //
 // In these cases the fake's mounts may be set up under either the path as given or the resolved
 // path. On macOS, for example, both /var/folders/x and /private/var/folders/x work.
@@ -87,10 +93,11 @@
 // # Reading the source
 //
 // Read mounter.go first. The model of the kernel is in namespace.go, node.go, peergroups.go,
-// attach.go and unmount.go, and the reader for mountinfo starts in parse.go.
+// attach.go and unmount.go, and the reader for mountinfo starts in parse.go. holders.go, layers.go,
+// server.go and survey.go act out the refusals.
 //
 // The package never mounts, unmounts or deletes anything on the machine. Its only access to the
-// disk is to look paths up, through internal/rootpath and internal/worker (see resolve.go). It also
-// calls internal/mounttree, for paths and mountinfo fields, and internal/unmount, to declare itself
-// a fake.
+// disk is to look paths up, through internal/rootpath and internal/worker (see resolve.go and
+// survey.go). It also calls internal/mounttree and internal/survey, for paths and mountinfo fields,
+// and internal/unmount, to declare itself a fake.
 package mounttest

@@ -4,9 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"strings"
 	"syscall"
+	"time"
 
+	"github.com/teardown/teardown/cleanup"
 	"github.com/teardown/teardown/mount"
 	"github.com/teardown/teardown/mount/mounttest"
 )
@@ -60,4 +63,75 @@ func ExampleMounter_SetPropagation() {
 
 	fmt.Println(fake.Mount("/src/new", "tmpfs").Paths())
 	// Output: [/peer /peer/new /private /src /src/new]
+}
+
+func ExampleMounter_Hold() {
+	fake := mounttest.New("/node/data").Hold("/node/data", mount.Holder{How: "open file", PID: 412, Command: "postgres"})
+
+	err := mount.UnmountTree(context.Background(), "/node", mount.WithMounter(fake), mount.RetryBusy(0))
+
+	var failure *mount.Error
+	if errors.As(err, &failure) {
+		fmt.Println(failure.Path, failure.Holders[0].Command)
+	}
+	// Output: /node/data postgres
+}
+
+func ExampleMounter_Release() {
+	fake := mounttest.New("/node/data").Hold("/node/data", mount.Holder{How: "open file", PID: 412})
+	unmount := func() error {
+		return mount.UnmountTree(context.Background(), "/node", mount.WithMounter(fake), mount.RetryBusy(0))
+	}
+
+	fmt.Println(errors.Is(unmount(), syscall.EBUSY))
+	fake.Release("/node/data")
+	fmt.Println(unmount())
+	// Output:
+	// true
+	// <nil>
+}
+
+// A container still uses the volume. The target is unmounted, but only Detach allows deleting it.
+func ExampleMounter_HoldElsewhere() {
+	target, _ := os.MkdirTemp("", "target")
+	defer os.Remove(target)
+	fake := mounttest.New(target).HoldElsewhere(target, mount.Holder{How: "open file", PID: 412})
+	unpublish := func(when mount.When) error {
+		return cleanup.RemoveMountPoint(context.Background(), target,
+			cleanup.WithUnmount(mount.WithMounter(fake), mount.RetryBusy(0), mount.Detach(when)))
+	}
+
+	fmt.Println(errors.Is(unpublish(mount.Never), syscall.EBUSY), fake.Paths())
+	fmt.Println(unpublish(mount.AsFallback))
+	// Output:
+	// true []
+	// <nil>
+}
+
+// A snapshot is not deleted while a container's root filesystem has it as a layer.
+func ExampleMounter_Overlay() {
+	snapshot, _ := os.MkdirTemp("", "snapshot")
+	defer os.Remove(snapshot)
+	fake := mounttest.New().Overlay("/run/web/rootfs", snapshot, "/images/base")
+
+	err := cleanup.Teardown(context.Background(), snapshot, cleanup.WithUnmount(mount.WithMounter(fake)))
+
+	var failure *mount.Error
+	if errors.As(err, &failure) {
+		fmt.Println(errors.Is(err, cleanup.ErrMountBoundary), failure.Holders[0].Device)
+	}
+	// Output: true /run/web/rootfs
+}
+
+// The mount is forced once its server has not answered for the stall timeout.
+func ExampleMounter_HangServer() {
+	fake := mounttest.New().Mount("/node/share", "nfs4")
+	defer fake.HangServer("/node/share")()
+
+	err := mount.UnmountTree(context.Background(), "/node", mount.WithMounter(fake),
+		mount.Force(mount.IfBlocked), mount.StallTimeout(200*time.Millisecond), mount.RetryBusy(0))
+
+	calls := fake.Calls()
+	fmt.Println(err, calls[0].Mode.Force, calls[len(calls)-1].Mode.Force)
+	// Output: <nil> false true
 }

@@ -3,8 +3,8 @@ package mounttest
 import "sync"
 
 // Busy makes the next n unmounts of path fail with EBUSY, or all of them if n is negative, and
-// returns m. Calling Busy again for the same path replaces the count, so a count of 0 makes the
-// mount idle.
+// returns m. Calling Busy again for the same path replaces the count, so a count of 0 ends
+// the failures. The error names no holders: for those, use [Mounter.Hold].
 //
 // As with a real mount that is in use, a lazy unmount (MNT_DETACH) still succeeds, and a plain
 // unmount of another mount fails too if it would propagate to the busy mount.
@@ -30,6 +30,7 @@ func (m *Mounter) Fail(path string, err error) *Mounter {
 // Hang makes every unmount of path block until the returned function is called. Like a system call
 // on a mount whose server is dead, a blocked unmount does not return when its context ends. Give
 // the code under test [mount.StallTimeout] or a context with a deadline, so that it stops waiting.
+// Forced and lazy unmounts block too: for a hang that they end, use [Mounter.HangServer].
 //
 // Calling release lets the blocked unmounts finish. It is safe to call release more than once.
 func (m *Mounter) Hang(path string) (release func()) {

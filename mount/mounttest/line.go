@@ -11,6 +11,7 @@ import (
 	"unicode"
 
 	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/survey"
 )
 
 var (
@@ -35,8 +36,9 @@ var (
 //
 // The fields before " - " are the mount ID, the parent ID, the device, the mount's root directory
 // within its filesystem, the mount point, the mount options and any number of optional fields. The
-// fields after " - " are the filesystem type, the source and the filesystem's options.
-func parseLine(line string) (m mounttree.Mount, err error) {
+// fields after " - " are the filesystem type, the source and the filesystem's options. Of
+// the options, only an overlay's layers are returned.
+func parseLine(line string) (m mounttree.Mount, layers []string, err error) {
 	headText, tailText, found := strings.Cut(line, " - ")
 	head := splitAtSpaces(headText)
 	tail := splitAtSpaces(tailText)
@@ -46,7 +48,7 @@ func parseLine(line string) (m mounttree.Mount, err error) {
 		tail = slices.Insert(tail, 1, "")
 	}
 	if !found || len(head) < 6 || len(tail) < 3 {
-		return m, errFields
+		return m, nil, errFields
 	}
 	m, err = fromFields(head, tail)
 	err = cmp.Or(err, checkNames(head[3], head[4], tail[0], tail[1]), checkFieldPositions(head, tail))
@@ -57,8 +59,10 @@ func parseLine(line string) (m mounttree.Mount, err error) {
 	case !m.SetPropagation(strings.Join(head[6:], " ")) || max(m.PeerGroup, m.Master) >= 1<<63:
 		// The limit leaves room for the IDs of the peer groups that the fake creates later.
 		err = errors.New("a peer group is not a number that the kernel gives")
+	case m.FSType == "overlay":
+		layers = survey.LayerPaths(tail[2])
 	}
-	return m, err
+	return m, layers, err
 }
 
 // fromFields decodes the fields before and after " - ", other than the optional ones.
@@ -109,7 +113,7 @@ func checkNames(fsRoot, mountPoint, fstype, source string) error {
 
 // checkFieldPositions returns an error if the fields of a line have shifted, for example because
 // two lines were joined or a path contains an unescaped space. head and tail are the fields before
-// and after " - ". The two lists of options are not validated, because the fake does not keep them.
+// and after " - ". The two lists of options are not validated, because the fake needs little of them.
 // They are used only to tell whether the other fields are in the right positions.
 func checkFieldPositions(head, tail []string) error {
 	options := head[5]

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/unmount"
 	"github.com/teardown/teardown/mount"
 )
@@ -22,6 +23,9 @@ type Mounter struct {
 	ns     namespace
 	faults map[string]*faults // what Fail, Hang and BeforeUnmount have set up, keyed by mount point
 	calls  []Call
+	// waiters are the calls that wait for a hung server. They sleep on changed, whose lock is mu.
+	waiters []*waiter
+	changed sync.Cond
 }
 
 // A Call records one call of [Mounter.Unmount] or [Mounter.MakeSlave].
@@ -37,11 +41,17 @@ type Call struct {
 // Giving a path twice stacks two mounts on it. Giving a directory after a path below it, as in
 // New("/a/b", "/a"), hides the earlier mount.
 func New(paths ...string) *Mounter {
-	m := new(Mounter)
+	m := newMounter()
 	m.ns.addRoot()
 	for _, path := range paths {
 		m.Mount(path, "tmpfs")
 	}
+	return m
+}
+
+func newMounter() *Mounter {
+	m := new(Mounter)
+	m.changed.L = &m.mu
 	return m
 }
 
@@ -51,9 +61,13 @@ func New(paths ...string) *Mounter {
 // differs between kernel versions. The fake has its own order, so a test should not depend on it.
 func (m *Mounter) List(ctx context.Context, _ mount.Query) ([]mount.Mount, error) {
 	// Tell the library that this mounter is a fake, and which fake. The library then resolves paths
-	// with resolveRoot, and keeps this fake's blocked unmounts apart from those of other fakes. The
-	// declaration is made through ctx so that it also works when a test wraps the fake.
-	unmount.DeclareFake(ctx, unmount.Fake{Name: fmt.Sprintf("%p", m), ResolveRoot: resolveRoot})
+	// with resolveRoot, asks the fake about holders, layers and servers, and keeps this fake's blocked
+	// unmounts apart from those of other fakes. The declaration is made through ctx so that it also
+	// works when a test wraps the fake.
+	unmount.DeclareFake(ctx, unmount.Fake{
+		Name: fmt.Sprintf("%p", m), ResolveRoot: resolveRoot,
+		Survey: m.survey, FindHolders: m.findHolders, PingServer: m.pingServer, AwaitLookup: m.awaitLookup,
+	})
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
@@ -67,12 +81,14 @@ func (m *Mounter) List(ctx context.Context, _ mount.Query) ([]mount.Mount, error
 // target.Path.
 //
 // Unmount fails with EINVAL if target is not the visible mount on target.Path, or is the fake's
-// "/". It fails with EBUSY if target has child mounts or was made busy with [Mounter.Busy].
+// "/". It fails with EBUSY if target has child mounts or was made busy with [Mounter.Busy],
+// [Mounter.Hold] or [Mounter.HangServer].
 //
 // A lazy unmount (mode.Detach) never finds target busy, and unmounts the mounts below target too.
 // Like [mount.System], it first makes target a recursive slave, so that unmounting the mounts below
-// target does not propagate. The flag mode.Force is recorded and has no other effect.
+// target does not propagate. The flag mode.Force is recorded, and ends a [Mounter.HangServer].
 func (m *Mounter) Unmount(ctx context.Context, target mount.Mount, mode mount.Mode) error {
+	m.awaitLookup(mounttree.Mount(target))
 	if err := m.record(ctx, Call{"Unmount", target.Path, mode}); err != nil {
 		return err
 	}
@@ -80,6 +96,9 @@ func (m *Mounter) Unmount(ctx context.Context, target mount.Mount, mode mount.Mo
 		return err
 	}
 	return m.withVisibleMount(target, func(n *node) error {
+		if mode.Force {
+			m.ns.abortRequests(n)
+		}
 		if mode.Detach {
 			m.ns.makeRslave(n)
 		}
@@ -90,6 +109,7 @@ func (m *Mounter) Unmount(ctx context.Context, target mount.Mount, mode mount.Mo
 // MakeSlave makes target and every mount below it a slave, as mount --make-rslave does. It fails
 // with EINVAL if target is not the visible mount on target.Path, or is the fake's "/".
 func (m *Mounter) MakeSlave(ctx context.Context, target mount.Mount) error {
+	m.awaitLookup(mounttree.Mount(target))
 	if err := m.record(ctx, Call{Method: "MakeSlave", Path: target.Path}); err != nil {
 		return err
 	}
@@ -105,6 +125,7 @@ func (m *Mounter) MakeSlave(ctx context.Context, target mount.Mount) error {
 func (m *Mounter) withVisibleMount(target mount.Mount, act func(*node) error) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	defer m.wake()
 	n := m.ns.visibleMountOn(target.Path)
 	if n == nil || n.info.ID != target.ID || n.parent == nil {
 		return syscall.EINVAL

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/teardown/teardown/internal/mounttree"
+	"github.com/teardown/teardown/internal/survey"
 	"github.com/teardown/teardown/mount"
 )
 
@@ -28,6 +29,13 @@ type namespace struct {
 	// busy holds, for each path given to Mounter.Busy, how many more unmounts fail with EBUSY. A
 	// negative count means that all of them fail.
 	busy map[string]int
+	// holders has the holders that were given to Mounter.Hold, by path.
+	holders map[string][]survey.Holder
+	// elsewhere and hangs have the calls of Mounter.HoldElsewhere and Mounter.HangServer that still apply.
+	elsewhere []heldEntry
+	hangs     []*hang
+	// layers has the layers of each overlay.
+	layers map[device][]place
 
 	// These counters hold the highest mount ID, peer group ID, minor device number and position in
 	// the mount table that have been used so far. Unlike the kernel, the fake never reuses a

@@ -21,8 +21,9 @@ const (
 )
 
 // Parse returns a fake that has the mounts listed in a copy of /proc/PID/mountinfo. The input may
-// be a whole mount table or only some of its lines. Parse reads one line at a time, and does not
-// keep the mount options.
+// be a whole mount table or only some of its lines. Parse reads one line at a time, and keeps none of
+// the mount options but the layers of an overlay, which count as those of [Mounter.Overlay] do. A
+// relative layer may start in any directory above the overlay's mount point or upper directory.
 //
 // Parse accepts the harmless changes that come from saving or pasting a table: CRLF or CR line
 // endings, a byte order mark, UTF-16 with a byte order mark, blank lines, white space around a
@@ -39,7 +40,7 @@ const (
 // The error gives the number of the line at fault and the cause. It never quotes mount options,
 // which can contain passwords.
 func Parse(mountinfo io.Reader) (*Mounter, error) {
-	t := parsedTable{indexByID: map[uint64]int{}}
+	t := parsedTable{indexByID: map[uint64]int{}, layers: map[uint64][]string{}}
 	if err := t.read(mountinfo); err != nil {
 		return nil, err
 	}
@@ -52,8 +53,9 @@ func Parse(mountinfo io.Reader) (*Mounter, error) {
 	if err := t.checkNoParentLoop(); err != nil {
 		return nil, err
 	}
-	m := &Mounter{}
+	m := newMounter()
 	m.ns.load(t.mounts)
+	m.ns.loadLayers(t.layers)
 	return m, nil
 }
 
@@ -61,8 +63,9 @@ func Parse(mountinfo io.Reader) (*Mounter, error) {
 // messages.
 type parsedTable struct {
 	mounts      []mounttree.Mount
-	lineNumbers []int          // lineNumbers[i] is the input line, counted from 1, that mounts[i] came from
-	indexByID   map[uint64]int // maps a mount ID to the index of that mount in mounts
+	lineNumbers []int               // lineNumbers[i] is the input line, counted from 1, that mounts[i] came from
+	indexByID   map[uint64]int      // maps a mount ID to the index of that mount in mounts
+	layers      map[uint64][]string // the layers of each overlay, by mount ID
 }
 
 func lineError(line int, cause error) error { return fmt.Errorf("mountinfo line %d: %w", line, cause) }
@@ -102,7 +105,7 @@ func (t *parsedTable) addLine(number int, line []byte) error {
 	if len(line) == 0 {
 		return nil
 	}
-	m, err := parseLine(string(line))
+	m, layers, err := parseLine(string(line))
 	if err != nil {
 		return explainRefusal(string(line), err)
 	}
@@ -110,6 +113,9 @@ func (t *parsedTable) addLine(number int, line []byte) error {
 		return fmt.Errorf("mount ID %d is on line %d too; give one capture at a time", m.ID, t.lineNumbers[earlier])
 	}
 	t.indexByID[m.ID] = len(t.mounts)
+	if layers != nil {
+		t.layers[m.ID] = layers
+	}
 	t.mounts = append(t.mounts, m)
 	t.lineNumbers = append(t.lineNumbers, number)
 	return nil

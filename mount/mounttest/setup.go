@@ -57,6 +57,7 @@ func (m *Mounter) setUp(change func(*namespace)) *Mounter {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	change(&m.ns)
+	m.wake()
 	return m
 }
 

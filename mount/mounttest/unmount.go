@@ -12,7 +12,7 @@ import (
 )
 
 // unmount unmounts n and propagates the unmount to the peers and slaves of n's parent. A plain
-// unmount fails with EBUSY if n has child mounts or was made busy with Mounter.Busy. A lazy unmount
+// unmount fails with EBUSY if n has child mounts or has been made busy. A lazy unmount
 // (MNT_DETACH) never fails, and also unmounts n's descendants and propagates those unmounts.
 func (ns *namespace) unmount(n *node, lazy bool) error {
 	if !lazy && (n.hasChildren() || ns.consumeBusy(n)) {
@@ -42,15 +42,19 @@ func (ns *namespace) unmount(n *node, lazy bool) error {
 	return nil
 }
 
-// consumeBusy reports whether a plain unmount of n has to fail because of Mounter.Busy, and if so
-// uses up one of the failures that Busy asked for.
+// consumeBusy reports whether a plain unmount of n has to fail because n is in use. If the cause is
+// Mounter.Busy, it uses up one of the failures that Busy asked for.
 //
 // The unmount also fails if the busy mount is a twin of n, that is, a mount that the unmount would
 // propagate to. A busy twin that has child mounts is ignored. Compare propagate_mount_busy in the
 // kernel's fs/pnode.c.
 func (ns *namespace) consumeBusy(n *node) bool {
 	for _, each := range append(ns.twins(n), n) {
-		if remaining := ns.busy[each.info.Path]; remaining != 0 && !each.hasChildren() {
+		switch remaining := ns.busy[each.info.Path]; {
+		case each.hasChildren():
+		case len(ns.holders[each.info.Path]) > 0, ns.hasStuckProcess(each):
+			return true
+		case remaining != 0:
 			ns.busy[each.info.Path] = max(remaining-1, -1) // A negative count means "always" and stays negative.
 			return true
 		}

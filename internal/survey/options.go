@@ -9,6 +9,20 @@ import (
 	"github.com/teardown/teardown/internal/mounttree"
 )
 
+// A layer is a path in an overlay's options.
+type layer struct {
+	option string // "upperdir", "lowerdir", "workdir" or "datadir"
+	path   string
+}
+
+// LayerPaths returns the paths of the layers that parseLayers finds.
+func LayerPaths(options string) (paths []string) {
+	for _, l := range parseLayers(options) {
+		paths = append(paths, l.path)
+	}
+	return paths
+}
+
 // parseLayers returns the layers in an overlay's option string from the mount table, top layer first.
 func parseLayers(options string) (layers []layer) {
 	for option := range strings.SplitSeq(options, ",") {
