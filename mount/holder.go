@@ -49,21 +49,32 @@ type Holder struct {
 	// Device is the path of a holder that is not a process: the loop device, such as "/dev/loop3",
 	// the stacked device, the swap file, the exported directory, or the mount point.
 	Device string
+	// Pod, Container and Service say what the process belongs to, as far as its cgroup tells: a pod's UID,
+	// the first 12 digits of a container's ID, and a systemd unit such as "kubelet.service".
+	Pod       string
+	Container string
+	Service   string
 }
 
 // String describes the holder in a few words, with the command quoted.
 func (h Holder) String() string {
+	process := fmt.Sprintf("PID %d %q", h.PID, h.Command)
+	for _, owner := range [][2]string{{"container", h.Container}, {"pod", h.Pod}, {"service", h.Service}} {
+		if owner[1] != "" {
+			process += " in " + owner[0] + " " + fault.Quote(owner[1])
+		}
+	}
 	switch {
 	case h.Device != "" && h.PID != 0 && h.Namespace == "":
-		return fmt.Sprintf("%s %s of PID %d %q", h.How, fault.Quote(h.Device), h.PID, h.Command)
+		return fmt.Sprintf("%s %s of %s", h.How, fault.Quote(h.Device), process)
 	case h.Device != "" && h.PID != 0:
-		return fmt.Sprintf("%s %s in namespace %s, of PID %d %q", h.How, fault.Quote(h.Device), h.Namespace, h.PID, h.Command)
+		return fmt.Sprintf("%s %s in namespace %s, of %s", h.How, fault.Quote(h.Device), h.Namespace, process)
 	case h.Device != "" && h.Namespace != "":
 		return fmt.Sprintf("%s %s, on a copy in namespace %s", h.How, fault.Quote(h.Device), h.Namespace)
 	case h.Device != "":
 		return h.How + " " + fault.Quote(h.Device)
 	case h.Namespace != "":
-		return fmt.Sprintf("PID %d %q (%s, on a copy in namespace %s)", h.PID, h.Command, h.How, h.Namespace)
+		return fmt.Sprintf("%s (%s, on a copy in namespace %s)", process, h.How, h.Namespace)
 	}
-	return fmt.Sprintf("PID %d %q (%s)", h.PID, h.Command, h.How)
+	return fmt.Sprintf("%s (%s)", process, h.How)
 }

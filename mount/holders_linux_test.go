@@ -25,6 +25,28 @@ import (
 	"github.com/teardown/teardown/mount"
 )
 
+func TestHolderNamesItsPodOrService(t *testing.T) {
+	for cgroup, want := range map[string]string{
+		"0::/kubepods/pod11-22/" + strings.Repeat("0123456789abcdef", 4): `" in container 0123456789ab in pod 11-22 (working directory)`,
+		"0::/system.slice/backup.service":                                `" in service backup.service (working directory)`,
+		"0::/":                                                           `" (working directory)`,
+	} {
+		t.Run(want, func(t *testing.T) {
+			h.Run(t, func(t *testing.T) {
+				h.Build(t, "tmpfs /r/v")
+				cmd := h.Sleeper("cd /r/v")
+				h.Start(t, cmd)
+				// Cgroups belong to the whole machine, so the process only seems to be in one.
+				h.Must(t, os.WriteFile("/cgroup", []byte(cgroup+"\n"), 0o644))
+				seeming := fmt.Sprintf("/proc/%d/cgroup", cmd.Process.Pid)
+				h.Must(t, unix.Mount("/cgroup", seeming, "", unix.MS_BIND, ""))
+				h.WantText(t, h.WantBusy(t, "/r", "/r/v"), want)
+				h.Must(t, unix.Unmount(seeming, 0))
+			})
+		})
+	}
+}
+
 func TestHoldersAreNamed(t *testing.T) {
 	for _, filtered := range []bool{false, true} {
 		t.Run(fmt.Sprint("filtered=", filtered), func(t *testing.T) {

@@ -69,7 +69,7 @@ func TestJSONFieldsArePinned(t *testing.T) {
 		targets:[{path:string action:string mounts:[{path:string fstype:string network:bool}] delete:[string] entries:int}]
 		unmounted:int deleted:int detached:[string] forced:[string] left_outside:[string]
 		problems:[{step:string path:string error:string
-			holders:[{how:string pid:int command:string namespace:string device:string}] advice:string}]
+			holders:[{how:string pid:int command:string namespace:string device:string pod:string container:string service:string}] advice:string}]
 		warnings:[string] summary:string}`), " ")
 	if got := shape(reflect.TypeFor[report]()); got != want {
 		t.Errorf("got %s", got)

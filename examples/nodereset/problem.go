@@ -26,6 +26,9 @@ type holder struct {
 	Command   string `json:"command"`
 	Namespace string `json:"namespace"`
 	Device    string `json:"device"`
+	Pod       string `json:"pod"`
+	Container string `json:"container"`
+	Service   string `json:"service"`
 }
 
 // A refusal is a reason not to begin, or not to delete, which the operator can overrule.

@@ -22,6 +22,7 @@
 //	tables_linux.go      the first stage: those tables
 //	users_linux.go       the second stage: the users of the picked mounts
 //	references_linux.go  each way in which a process holds a file
+//	owner.go             the pod, container or service of a process
 //	kernel_linux.go      each way in which the kernel holds one
 //	roots_linux.go       recognizes the files of a root under any path
 //	backing_linux.go     in which of those files each mount stores its data

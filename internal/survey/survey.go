@@ -15,6 +15,9 @@ type Holder = struct {
 	Command   string
 	Namespace string
 	Device    string
+	Pod       string
+	Container string
+	Service   string
 }
 
 // These are the values of Holder.How. Package mount exports and documents them.

@@ -139,7 +139,16 @@ func (s *survey) recordUse(p *reader, t *thread, r reference) {
 
 // holder returns a Holder for the process of t.
 func (p *reader) holder(how string, t *thread) Holder {
-	return Holder{How: how, PID: t.pid, Command: p.read(strconv.Itoa(t.pid) + "/comm")}
+	if t.process.Load() == nil {
+		// These names only go into messages, so a failure to read them must not fail the survey.
+		names, dir := newReader(p.task), strconv.Itoa(t.pid)
+		process := ownerOf(names.read(dir + "/cgroup"))
+		process.PID, process.Command = t.pid, names.read(dir+"/comm")
+		t.process.Store(&process)
+	}
+	h := *t.process.Load()
+	h.How = how
+	return h
 }
 
 // mountHolder returns a Holder for m. For another view than the caller's, it also names a process that

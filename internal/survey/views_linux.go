@@ -6,6 +6,7 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"sync/atomic"
 
 	"github.com/teardown/teardown/internal/sys"
 )
@@ -46,6 +47,8 @@ type thread struct {
 	firstTID int
 	// sharesDirs is set if the thread is known to have the root and working directory of firstTID.
 	sharesDirs bool
+	// process has the names of the process, once reader.holder has read them.
+	process atomic.Pointer[Holder]
 }
 
 // listThreads adds every thread in /proc to its view. The new views have empty tables.

@@ -91,7 +91,8 @@ func prepare(cfg Config, cmd *exec.Cmd) error {
 	}
 	cmd.Env = append(cmd.Environ(), orderEnv+"="+string(encoded))
 	cmd.SysProcAttr = &syscall.SysProcAttr{
-		Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET,
+		// Without CLONE_NEWCGROUP, errors would name the service or container that runs the tests.
+		Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET | unix.CLONE_NEWCGROUP,
 		Pdeathsig:  unix.SIGKILL,
 	}
 	if os.Geteuid() != 0 {

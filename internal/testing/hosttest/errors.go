@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io/fs"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -34,6 +35,24 @@ func WantError(t testing.TB, err error, kinds ...error) {
 			t.Errorf("got %q, want it to match %q", err, kind)
 		}
 	}
+	wantOptionsOnlyAsRemedies(t, err)
+}
+
+var optionAdvice = regexp.MustCompile(`\b(pass|use|without) [A-Z][a-z]`)
+
+// wantOptionsOnlyAsRemedies checks that a hint which names an option comes with Remedies, and that an
+// operator is spared that part.
+func wantOptionsOnlyAsRemedies(t testing.TB, err error) {
+	t.Helper()
+	for _, each := range multierr.Errors(err) {
+		var failure, plain *mount.Error
+		if !errors.As(each, &failure) || !errors.As(mount.ForOperator(failure), &plain) {
+			continue
+		}
+		if optionAdvice.MatchString(plain.Hint) || optionAdvice.MatchString(failure.Hint) && len(failure.Remedies) == 0 {
+			t.Errorf("%q has the remedies %q, and tells an operator %q", failure, failure.Remedies, plain.Hint)
+		}
+	}
 }
 
 // WantFailures checks that err holds one typed error for each path, and returns them.
@@ -51,6 +70,7 @@ func WantFailures(t testing.TB, err error, paths ...string) []*mount.Error {
 	if !slices.Equal(slices.Sorted(slices.Values(got)), slices.Sorted(slices.Values(paths))) {
 		t.Fatalf("got failures at %q, want %q: %v", got, paths, err)
 	}
+	wantOptionsOnlyAsRemedies(t, err)
 	return failures
 }
 

@@ -25,7 +25,7 @@ func TestDocsShowTheLayoutsThatAreRun(t *testing.T) {
 }
 
 func TestDocsHoldNoCodeThatIsNotRun(t *testing.T) {
-	code, err := os.ReadFile("recipes_linux_test.go")
+	code, err := os.ReadFile("recipes_test.go")
 	h.Must(t, err)
 	pages, err := filepath.Glob("../../../docs/*.md")
 	h.Must(t, err)

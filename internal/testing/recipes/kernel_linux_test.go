@@ -201,8 +201,9 @@ func TestKubeletsLogNamesTheHolderAndNoOption(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "tmpfs /target")
 		h.Hold(t, "/target")
-		for _, recipe := range []func(context.Context, string) error{nodeUnpublishVolume, unpublishNetworkVolume, undoPublish} {
-			h.WantText(t, recipe(t.Context(), "/target"), "held by PID", "stop what uses it", "!Detach")
+		ctx := t.Context()
+		for _, err := range []error{nodeUnpublishVolume(ctx, "/target"), unpublishNetworkVolume(ctx, "/target"), undoPublish(ctx, "/target")} {
+			h.WantText(t, err, "held by PID", "stop what uses it", "!Detach")
 		}
 	})
 }

@@ -61,12 +61,13 @@ func nodeUnstageVolume(stagingPath string, mounter mountutils.Interface) error {
 	return kubemount.CleanupMountPoint(stagingPath, mounter, true)
 }
 
-func nodeUnpublishVolume(ctx context.Context, targetPath string) error {
-	return cleanup.RemoveMountPoint(ctx, targetPath)
+func nodeUnpublishVolume(ctx context.Context, targetPath string, opts ...cleanup.Option) error {
+	return mount.ForOperator(cleanup.RemoveMountPoint(ctx, targetPath, opts...)) // no Go options in the kubelet's log
 }
 
-func unpublishNetworkVolume(ctx context.Context, targetPath string) error {
-	return cleanup.RemoveMountPoint(ctx, targetPath, cleanup.WithUnmount(mount.Force(mount.IfBlocked), mount.StallTimeout(30*time.Second)))
+func unpublishNetworkVolume(ctx context.Context, targetPath string, opts ...cleanup.Option) error {
+	force := cleanup.WithUnmount(mount.Force(mount.IfBlocked), mount.StallTimeout(30*time.Second))
+	return nodeUnpublishVolume(ctx, targetPath, append([]cleanup.Option{force}, opts...)...)
 }
 
 func stillPublished(ctx context.Context, stagingPath, device string) (bool, error) {
@@ -235,7 +236,7 @@ func (f fusermount) Unmount(ctx context.Context, m mount.Mount, mode mount.Mode)
 func undoPublish(ctx context.Context, targetPath string) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
 	defer cancel()
-	return cleanup.RemoveMountPoint(ctx, targetPath)
+	return nodeUnpublishVolume(ctx, targetPath)
 }
 
 func removeLogged(ctx context.Context, logger *slog.Logger, dir string) error {
@@ -243,16 +244,16 @@ func removeLogged(ctx context.Context, logger *slog.Logger, dir string) error {
 	for _, cause := range multierr.Errors(err) {
 		logger.Error("teardown failed", "cause", cause) // cause.op, .path, .error, .holders and .hint
 	}
-	return mount.WithoutHints(err)
+	return mount.ForOperator(err)
 }
 
 func reset(ctx context.Context, dir string, m mount.Mounter) error {
-	return cleanup.Teardown(ctx, dir, cleanup.WithUnmount(mount.WithMounter(m), mount.RetryBusy(0))) // the default retries for 2 s
+	return cleanup.Teardown(ctx, dir, cleanup.WithMounter(m), cleanup.WithUnmount(mount.RetryBusy(0))) // the default retries for 2 s
 }
 
 func TestBusyVolumeStopsTheReset(t *testing.T) {
 	dir := t.TempDir()
-	fake := mounttest.New(dir+"/secret", dir+"/data").Busy(dir+"/data", -1) // -1: always
+	fake := mounttest.New(dir+"/secret", dir+"/data").Hold(dir+"/data", mount.Holder{How: mount.HowOpenFile, PID: 412})
 
 	var failure *mount.Error
 	if err := reset(t.Context(), dir, fake); !errors.As(err, &failure) || !errors.Is(err, syscall.EBUSY) {
