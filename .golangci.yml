@@ -53,7 +53,7 @@ linters:
     presets: [std-error-handling]
     rules:
       # These packages get bare errnos from the kernel and compare them as such.
-      - path: ^internal/(sys|kernel|survey|diagnose|remove|rootpath|namespace|testing/hosttest)/
+      - path: ^internal/(sys|kernel|survey|diagnose|remove|rootpath|namespace|utab|testing/hosttest)/
         linters: [errorlint]
         text: (comparing with|switch on an error)
 formatters:

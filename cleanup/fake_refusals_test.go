@@ -78,9 +78,9 @@ func TestDependentMountsWithAFake(t *testing.T) {
 		"Bind": func(s *scratch) {
 			s.fake.Bind(s.at("r/layer"), "/out").Bind(s.at("r/f"), "/file").Bind(s.at("r/none"), "/none")
 		},
-		"Overlay":           func(s *scratch) { s.fake.Overlay("/out", "/base", s.at("r/layer")) },
-		"on a disk":         func(s *scratch) { s.fake.Mount(s.given, "xfs").Overlay("/out", s.at("r/layer")) },
-		"parsed":            parse(slash + "2 1 0:9 / /out rw - overlay overlay rw,lowerdir=/base,upperdir=DIR/r/layer"),
+		"Overlay":          func(s *scratch) { s.fake.Overlay("/out", "/base", s.at("r/layer")) },
+		"on a disk":        func(s *scratch) { s.fake.Mount(s.given, "xfs").Overlay("/out", s.at("r/layer")) },
+		"parsed":           parse(slash + "2 1 0:9 / /out rw - overlay overlay rw,lowerdir=/base,upperdir=DIR/r/layer"),
 		"parsed relative":  parse(slash + "2 1 0:9 / /out rw - overlay overlay rw,lowerdir=r/layer,upperdir=DIR/snapshots/2/fs"),
 		"parsed one line":  parse("2 1 0:9 / /out rw - overlay overlay ro,lowerdir+=DIR/r/layer,lowerdir+=/base"),
 		"parsed lone bind": parse("2 1 8:1 DIR/r/layer /out rw - ext4 /dev/sda rw"),

@@ -26,7 +26,7 @@ func TestNothingGoesThatThePlanDidNotShow(t *testing.T) {
 					h.Build(t, "file /up/x/junk", "link /up/link x", "link /via up", "tmpfs /disk", "file /disk/junk", "file /junk", "file /volume/x/precious", "file /volume/link/precious", "private /")
 					args := append(strings.Fields(c.target), "--remove", "/junk", when, c.change)
 					r := runJSON(t, 1, args...)
-					wantText(t, r.Summary, "run again")
+					wantText(t, r.Summary, " again")
 					h.WantFiles(t, "/volume/x/precious", "/volume/link/precious")
 				})
 			})

@@ -103,12 +103,9 @@ func (l *loop) updateRecords(expectsMore bool) {
 		// The kernel gives the ID of an unmounted mount to the next new mount. That gets a fresh record,
 		// so that it is not forced or detached because of the earlier mount's failures.
 		if r == nil || r.gone || !r.node.Is(&n.Mount) {
-			survived := r != nil && r.node.Is(&n.Mount) && l.Mounter != nil
+			cause := l.causeOfArrival(n, r)
 			r = l.newRecord(n)
-			arrived[r] = errKeepsArriving
-			if survived {
-				arrived[r] = errNotUnmounted
-			}
+			arrived[r] = cause
 			l.mountPoints[n.Path] = true
 		}
 		r.node, r.tried = n, false
@@ -133,6 +130,14 @@ func (l *loop) updateRecords(expectsMore bool) {
 			r.emit(Unmounted, nil)
 		}
 	}
+}
+
+// causeOfArrival returns the error for n if the loop gives up on it. earlier is the last record with n's ID, or nil.
+func (l *loop) causeOfArrival(n *mounttree.Node, earlier *record) error {
+	if earlier != nil && earlier.node.Is(&n.Mount) && l.Mounter != nil {
+		return errNotUnmounted
+	}
+	return errKeepsArriving
 }
 
 // isOutdated reports whether the new listing calls for a fresh start on r's mount.

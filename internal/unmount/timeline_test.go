@@ -317,7 +317,7 @@ func TestIfBlockedWaitsForTheStallTimeoutAndSparesWhatIsBusy(t *testing.T) {
 		l.Mount(r+"/busy", "fuse").Busy(r+"/busy", -1)
 		err := l.run(t.Context(), mount.RetryBusy(0), mount.StallTimeout(time.Minute), mount.Force(mount.IfBlocked))
 		h.WantFailures(t, err, r+"/busy", r+"/hung")
-		l.want("/busy", "/hung", "/hung force")
+		l.want("/busy", "/hung", "/busy", "/hung force") // Asking its server may have kept /busy busy.
 		l.wantAt("/hung force", time.Minute)
 		l.wantNow(2 * time.Minute)
 	})

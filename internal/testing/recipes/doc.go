@@ -1,3 +1,3 @@
-// Package recipes runs the Go code of the README and the docs on the kernel and on the fake. Its file
-// recipes_test.go is a copy of that code, and a test tagged docs keeps it one.
+// Package recipes runs the Go code of the README and the docs, on the kernel and on the fake. Its files
+// recipes*_test.go are a copy of that code, and a test tagged docs keeps them one.
 package recipes

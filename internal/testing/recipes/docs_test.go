@@ -25,11 +25,15 @@ func TestDocsShowTheLayoutsThatAreRun(t *testing.T) {
 }
 
 func TestDocsHoldNoCodeThatIsNotRun(t *testing.T) {
-	code, err := os.ReadFile("recipes_test.go")
-	h.Must(t, err)
+	var rest string
+	for _, file := range []string{"recipes_test.go", "recipes_mountutils_test.go"} {
+		code, err := os.ReadFile(file)
+		h.Must(t, err)
+		_, afterImports, _ := strings.Cut(string(code), "\n)\n")
+		rest += afterImports
+	}
 	pages, err := filepath.Glob("../../../docs/*.md")
 	h.Must(t, err)
-	_, rest, _ := strings.Cut(string(code), "\n)\n")
 	for _, page := range append(pages, "../../../README.md") {
 		text, err := os.ReadFile(page)
 		h.Must(t, err)

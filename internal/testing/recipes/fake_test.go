@@ -7,8 +7,6 @@ import (
 	"testing"
 	"time"
 
-	mountutils "k8s.io/mount-utils"
-
 	"github.com/teardown/teardown/cleanup"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 	"github.com/teardown/teardown/mount"
@@ -60,13 +58,6 @@ func TestUnpublishFromADeadServerOnTheFake(t *testing.T) {
 	h.WantError(t, nodeUnpublishVolume(t.Context(), target, testOptions(fake)...), syscall.EBUSY)
 	h.Must(t, unpublishNetworkVolume(t.Context(), target, testOptions(fake)...))
 	wantExists(t, target, false)
-}
-
-func TestUnstageOnMountUtilsFake(t *testing.T) {
-	staging := makeDir(t, t.TempDir(), "staging")
-	fake := mountutils.NewFakeMounter([]mountutils.MountPoint{{Path: staging}})
-	h.Must(t, nodeUnstageVolume(staging, fake))
-	wantExists(t, staging, false)
 }
 
 func TestDeleteBundleOnTheFake(t *testing.T) {

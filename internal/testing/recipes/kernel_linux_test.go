@@ -260,6 +260,6 @@ func TestUnstageDiskAsRoot(t *testing.T) {
 		h.WantGone(t, stage)
 		stop()
 		h.Must(t, unstageDisk(t.Context(), stage, device))
-		h.Must(t, unstageDisk(t.Context(), stage, "/dev/disk/by-id/detached"))
+		h.Must(t, unstageDisk(t.Context(), kubelet+"/plugins/other", "/dev/disk/by-id/detached"))
 	})
 }

@@ -18,11 +18,9 @@ import (
 	"time"
 
 	"go.uber.org/multierr"
-	mountutils "k8s.io/mount-utils"
 
 	"github.com/teardown/teardown/cleanup"
 	"github.com/teardown/teardown/mount"
-	"github.com/teardown/teardown/mount/kubemount"
 	"github.com/teardown/teardown/mount/mounttest"
 	"github.com/teardown/teardown/sysctl"
 )
@@ -55,10 +53,6 @@ func resetK0s(ctx context.Context, kubeletRoot string) error {
 		{Path: "/var/lib/k0s", Options: []cleanup.Option{mayBeADisk, cleanup.Keep("/var/lib/k0s/images")}},
 		{Path: "/run/k0s", Options: []cleanup.Option{mayBeADisk}},
 	})
-}
-
-func nodeUnstageVolume(stagingPath string, mounter mountutils.Interface) error {
-	return kubemount.CleanupMountPoint(stagingPath, mounter, true)
 }
 
 func nodeUnpublishVolume(ctx context.Context, targetPath string, opts ...cleanup.Option) error {
@@ -261,15 +255,5 @@ func TestBusyVolumeStopsTheReset(t *testing.T) {
 	}
 	if _, err := os.Stat(dir); err != nil || len(fake.Paths()) != 1 {
 		t.Errorf("%s is busy, yet: %v, %q", failure.Path, err, fake.Paths())
-	}
-}
-
-func TestWithMountUtils(t *testing.T) {
-	dir := t.TempDir()
-	fake := mountutils.NewFakeMounter([]mountutils.MountPoint{{Path: dir + "/data"}})
-	fake.UnmountFunc = func(string) error { return syscall.EIO }
-
-	if err := reset(t.Context(), dir, kubemount.New(fake)); !errors.Is(err, syscall.EIO) {
-		t.Errorf("got %v", err)
 	}
 }
