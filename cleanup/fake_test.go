@@ -12,6 +12,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"go.uber.org/multierr"
 
@@ -230,6 +231,7 @@ func TestDeletionWithAFakeEndsWithItsContext(t *testing.T) {
 		defer cancel()
 		err := cleanup.Teardown(ctx, s.at("r"), s.with, cleanup.OnEvent(func(cleanup.Event) { cancel() }))
 		h.WantError(s, err, context.Canceled)
+		time.Sleep(time.Second) // A walk that ignored the context would go on after the call has returned.
 		if left, _ := os.ReadDir(s.at("r")); len(left) < files/2 {
 			s.Errorf("only %d files are left", len(left))
 		}

@@ -12,6 +12,7 @@ import (
 	"github.com/teardown/teardown/internal/fault"
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/rootpath"
+	"github.com/teardown/teardown/internal/sys"
 	"github.com/teardown/teardown/internal/worker"
 )
 
@@ -105,7 +106,7 @@ func (r *removal) delete(s *step) bool {
 		if r.DryRun {
 			return nil
 		}
-		return os.Remove(rootpath.Native(s.path))
+		return sys.Remove(rootpath.Native(s.path))
 	})
 	if err == nil {
 		r.removedAny.Store(true)
@@ -135,7 +136,7 @@ func (r *removal) actIn(dir *step, act func() error) error {
 	}
 	err := act()
 	if errors.Is(err, fs.ErrPermission) && r.Unlock && !r.DryRun && dir != nil && dir.Mode()&0o700 != 0o700 &&
-		r.task.Ctx.Err() == nil && os.Chmod(rootpath.Native(dir.path), dir.Mode()|0o700) == nil {
+		r.task.Ctx.Err() == nil && sys.AddOwnerRights(rootpath.Native(dir.path), dir.Mode()) == nil {
 		r.removedAny.Store(true) // That is progress, which the next round uses.
 		r.emitAndWait(Event{Path: dir.path, Unlocked: true})
 		return errChanged

@@ -12,11 +12,14 @@ import (
 	"testing"
 )
 
-const changeFile = "../sys/change_linux.go"
+const (
+	changeFile         = "../sys/change_linux.go"
+	changeFileOffLinux = "../sys/change_other.go"
+)
 
 // harmless are the calls into the system that change no mount and no file.
 var harmless = strings.Fields(`
-	os.Getenv os.Geteuid os.Getpagesize os.Getpid os.Lstat os.NewFile os.ReadDir os.ReadFile
+	os.Getenv os.Geteuid os.Getpagesize os.Getpid os.Getwd os.Lstat os.NewFile os.ReadDir os.ReadFile os.Readlink os.SameFile os.Stat
 	unix.ByteSliceToString unix.Chroot unix.ClockGettime unix.Close unix.Dup3 unix.Eventfd unix.Faccessat unix.Fchdir unix.FcntlInt
 	unix.Fstat unix.Fstatat unix.Fstatfs unix.Getdents unix.Getpid unix.GetsockoptInt unix.Gettid unix.Getwd unix.IoctlGetUint32
 	unix.IoctlRetInt unix.Major unix.Minor unix.Mkdev unix.NameToHandleAt unix.OpenTree unix.Openat unix.Openat2 unix.PidfdGetfd unix.PidfdOpen unix.Poll
@@ -69,7 +72,7 @@ func TestSourceHasDestructiveCallsInOneFile(t *testing.T) {
 			whole := x + "." + name
 			intoTheSystem := called && (x == "unix" || x == "os" || x == "syscall") && !slices.Contains(harmless, whole)
 			byNumber := strings.HasPrefix(name, "SYS_") && !slices.Contains(harmlessByNumber, whole)
-			if path != changeFile && (intoTheSystem || byNumber || slices.Contains(forWriting, name)) {
+			if path != changeFile && path != changeFileOffLinux && (intoTheSystem || byNumber || slices.Contains(forWriting, name)) {
 				t.Errorf("%s has %s, which belongs in %s unless it only looks", path, whole, changeFile)
 			}
 		})

@@ -2,7 +2,8 @@
 // easy to misuse. Of the project's packages it imports only fault and mounttree.
 //
 // Read change_linux.go first. It holds every system call with which the packages mount and
-// cleanup unmount, delete or modify anything. The other files only read, or set up worker threads:
+// cleanup unmount, delete or modify anything, as change_other.go does off Linux. The other files only
+// read, or set up worker threads:
 //
 //	fd.go, fd_linux.go   the type of a file descriptor, and who closes it
 //	open_linux.go        opens paths without following symlinks or entering other mounts
