@@ -208,7 +208,6 @@ func TestRefusalsAgreeWithTheKernel(t *testing.T) {
 		"layer":                  {func(s stage) { s.tmpfs("r/v"); s.overlay("out", "r/data", "base") }, all, dependent, ignore},
 		"layer, kept":            {func(s stage) { s.overlay("out", "base", "r/data") }, all[:1], dependent, keep},
 		"layer is the root":      {func(s stage) { s.overlay("out", "r", "base") }, all, "verify r: errno 16", ignore},
-		"layer on a volume":      {func(s stage) { s.tmpfs("r/v"); s.overlay("out", "r/v", "base") }, all[1:2], "left", teardown()},
 		"overlay in the root":    {func(s stage) { s.overlay("r/v", "r/data", "base") }, all[3:], "remove r/data: errno 16", teardown()},
 		"layer behind a symlink": {func(s stage) { h.Build(s, "link "+s.at("r/l")+" data"); s.overlay("out", "r/l", "base") }, all, dependent, ignore},
 		"elsewhere":              {func(s stage) { s.holdElsewhere("r/v") }, append(all, ignore), "verify r/v: " + elsewhere, detach},
@@ -221,6 +220,13 @@ func TestRefusalsAgreeWithTheKernel(t *testing.T) {
 	} {
 		t.Run(name, c.check)
 	}
+}
+
+// Without fanotify a layer goes by its spelling, which names the bare mount point once the volume is unmounted.
+func TestLayerOnAVolumeAgreesWithTheKernelAsRoot(t *testing.T) {
+	h.NeedRoot(t, "fanotify")
+	layout := func(s stage) { s.tmpfs("r/v"); s.overlay("out", "r/v", "base") }
+	refusal{layout, []try{call(preview, "r")}, "left", teardown()}.check(t)
 }
 
 func TestHungServerAgreesWithTheKernelAsRoot(t *testing.T) {
