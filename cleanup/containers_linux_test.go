@@ -248,12 +248,14 @@ func TestContainersThatLoseNothingStopNothing(t *testing.T) {
 	})
 }
 
-// The upper bind on /r/v is copied onto /data, here and on the host, and the unmount takes all four.
+// The upper bind on /r/v is copied onto /data, and the driver's namespace has both. Its unmount takes all four.
 func TestHostsCopyThatTheUnmountTakesStopsNothing(t *testing.T) {
 	h.Run(t, func(t *testing.T) {
 		h.Build(t, "file /r/src/junk", "dir /r/v", "dir /data")
 		h.Expect("/r", "/data")
-		driver, _ := h.Namespace(t, "mount --bind /data /r/v; mount --bind /r/src /r/v")
+		h.Bind(t, "/data", "/r/v", 0)
+		h.Bind(t, "/r/src", "/r/v", 0)
+		driver, _ := h.Namespace(t, "true")
 		h.WantMounts(t, "/data", "/data")
 		h.In(t, driver, func() { h.Must(t, cleanup.Teardown(t.Context(), "/r")) })
 		h.WantGone(t, "/r")

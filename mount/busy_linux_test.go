@@ -95,7 +95,12 @@ func TestMountsThatKeepArrivingEndTheCall(t *testing.T) {
 			if err := mount.System().Unmount(ctx, m, mode); err != nil {
 				return err
 			}
-			return unix.Mount("tmpfs", m.Path, "tmpfs", 0, "")
+			// Old kernels reuse the ID, so only what a mount shows tells it from the one before.
+			source, err := os.MkdirTemp("/", "source")
+			if err != nil {
+				return err
+			}
+			return unix.Mount(source, m.Path, "", unix.MS_BIND, "")
 		}}
 		err := mount.UnmountTree(context.Background(), "/r", mount.WithMounter(remounter), mount.RetryBusy(50*time.Millisecond))
 		h.WantError(t, err, mount.ErrMountsRemain)

@@ -26,8 +26,10 @@ const freeArrivals = 3
 var errKeepsArriving = fault.New(nil, "mounts keep arriving, or come back after they are unmounted",
 	"stop whatever mounts them, such as the kubelet or a CSI driver")
 
+// Before Linux 6.8 a mount that is made again gets the same ID, and so cannot be told from one that never went.
 var errNotUnmounted = fault.New(nil, "the mounter reported success, but still lists the mount",
-	"check that its Unmount waits for the unmount, returns its error, and works in the namespace that its List shows")
+	"check that its Unmount waits for the unmount, returns its error, and works in the namespace that its List shows, "+
+		"and that nothing mounts it again")
 
 // A record is what the loop knows about one mount of the tree.
 type record struct {
