@@ -152,7 +152,8 @@ func bindDirectory(hi *history) {
 		return
 	}
 	hi.addMountsIn(live)
-	if _, err := os.Lstat(live + "/junk"); err == nil {
+	// IgnoreDependentMounts asks to delete a bind's files. The bind itself must still stay.
+	if _, err := os.Lstat(live + "/junk"); err == nil && !hi.ignoresDependents {
 		hi.files = append(hi.files, live+"/junk")
 	}
 }
