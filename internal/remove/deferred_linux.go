@@ -107,24 +107,37 @@ func (d *detacher) checkFromOutside(point mounttree.DeferredMountPoint) (parentI
 	result := make(chan error)
 	d.pool.Go(func(err error) {
 		if err == nil {
-			err = d.refreshTable()
+			err = d.checkMountsOn(point)
 		}
-		// Deleting the mount point detaches every mount on it. Time has passed since package cleanup
-		// checked those mounts and looked for their users, so refuse if a new mount has arrived there.
-		isNew := func(n *mounttree.Node) bool { return !point.Detaches(n.Mount) }
-		switch mounts := d.table.MountsOn(point.Dentry); {
-		case err != nil:
-		case len(mounts) == 0: // The entry is left to the removal of the root.
-			err = unix.ENOENT
-		case slices.ContainsFunc(mounts, isNew):
-			err = errNewMount
-		default:
+		if err == nil {
 			parentID, err = d.identifyParent(point.Path)
 		}
 		result <- err
 	})
 	err = <-result
 	return parentID, err
+}
+
+// checkMountsOn refuses if a new mount has arrived on the mount point. Deleting the mount point detaches
+// every mount on it, and time has passed since those mounts were checked and their users looked for.
+func (d *detacher) checkMountsOn(point mounttree.DeferredMountPoint) error {
+	isNew := func(n *mounttree.Node) bool { return !point.Detaches(n.Mount) }
+	// A mount that is unmounted while the table is read cannot be identified, and so looks new. Only
+	// a mount that has really arrived is in the next table too.
+	const maxReads = 3
+	for range maxReads {
+		if err := d.refreshTable(); err != nil {
+			return err
+		}
+		switch mounts := d.table.MountsOn(point.Dentry); {
+		case len(mounts) == 0: // The entry is left to the removal of the root.
+			return unix.ENOENT
+		case !slices.ContainsFunc(mounts, isNew):
+			return nil
+		}
+		d.table = nil
+	}
+	return errNewMount
 }
 
 // removeInCopy removes the deferred mount point at path. baseFD is the directory base, at or above the

@@ -87,6 +87,23 @@ func TestAnAdversaryAtEveryStep(t *testing.T) {
 	}
 }
 
+// A poll follows each read of the table, so a mount that goes there has a line and no unique ID.
+func TestMountThatGoesDuringAListingIsNotTakenForANewOne(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		const name = "RemoveMountPoint of a restaged target"
+		unmount := acts[slices.IndexFunc(acts, func(a act) bool { return a.name == "unmount the mount at hand" })]
+		c := contest{t: t, tracer: startVictim(t, "native"), kernel: "native", inWindow: map[string]int{}}
+		for i, s := range c.play(name, interleaving{}).steps {
+			if s.name == "poll" {
+				c.play(name, interleaving{unmount, i + 1})
+			}
+		}
+		if c.played == 0 {
+			t.Error("no mount was unmounted during a listing")
+		}
+	})
+}
+
 // keepToOneCPU is for speed: the tracer and the victim wake each other at every step.
 func keepToOneCPU(t *testing.T, nth int) {
 	runtime.LockOSThread()
