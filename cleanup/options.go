@@ -14,7 +14,8 @@ import (
 
 // An Option changes what a call does. Options compose, so that one slice can serve every call: if an
 // option is given twice, the last value wins, and a call ignores an option that has no bearing on it.
-// [Teardown], [TeardownAll] and [SafeRemoveAll] take every option.
+// [Teardown], [TeardownAll] and [SafeRemoveAll] take every option. [PreviewAll] takes those of
+// [Preview], and [Users] those that say what is kept, and the mounter.
 //
 //	Option                    RemoveMountPoint   Preview
 //	WithMounter, WithUnmount  yes                yes
@@ -154,7 +155,8 @@ func IgnoreDependentMounts() Option {
 // Guard makes the call depend on a condition of the caller's. The function check is called before
 // the unmount and again before the removal. If it returns an error, the call stops with
 // [ErrGuardRefused]. check runs on the calling goroutine, and must return when its context ends.
-// Guard may be given more than once. [SafeRemoveAll] calls check only once.
+// [StageOf] tells check which of the two calls it is in. Guard may be given more than once.
+// [SafeRemoveAll] calls check only once.
 func Guard(check func(context.Context) error) Option {
 	if check == nil {
 		return givenNil("Guard")

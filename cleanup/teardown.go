@@ -64,6 +64,7 @@ type Target struct {
 //
 //   - A path given to [Keep] is kept by every target, and a root inside that path is left alone.
 //     If Keep is given to TeardownAll itself, the path has to be inside a root or contain one.
+//     Otherwise it is refused with [io/fs.ErrInvalid], and is the Path of that error.
 //   - A root that is only to be emptied stays. So do the disk that is mounted on it, with
 //     [EmptyMountedRoot], and the symlinks that lead to it.
 //   - The files in a root with [EmptyDirsOnly] stay, except those in another root inside it.
@@ -71,12 +72,7 @@ type Target struct {
 // If a root is on a mount that another target unmounts, nothing on that mount is deleted. The root
 // is simply no longer visible after the unmount.
 func TeardownAll(ctx context.Context, targets []Target, opts ...Option) error {
-	var all []engine.Target
-	for _, t := range targets {
-		all = append(all, engine.Target{Path: t.Path, Options: combine(t.Options)})
-	}
-	request := newRequest(mount.OpTearDown, opts)
-	request.KeepsWholeRoots = true
+	request, all := newRequestForAll(mount.OpTearDown, targets, opts)
 	return request.TearDown(ctx, all...)
 }
 
@@ -131,4 +127,14 @@ func SafeRemoveAll(ctx context.Context, path string, opts ...Option) error {
 // newRequest returns the request for a function that takes opts, other than those named in refused.
 func newRequest(op string, opts []Option, refused ...string) engine.Request {
 	return engine.Request{Op: op, NewError: newError, Options: combine(opts, refused...)}
+}
+
+// newRequestForAll is newRequest for a function that takes several targets.
+func newRequestForAll(op string, targets []Target, opts []Option) (request engine.Request, all []engine.Target) {
+	for _, t := range targets {
+		all = append(all, engine.Target{Path: t.Path, Options: combine(t.Options)})
+	}
+	request = newRequest(op, opts)
+	request.KeepsWholeRoots = true
+	return request, all
 }

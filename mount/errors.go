@@ -36,7 +36,8 @@ const (
 
 	OpTearDown         = "tear down"           // cleanup.Teardown and cleanup.TeardownAll
 	OpRemoveMountPoint = "remove mount point"  // cleanup.RemoveMountPoint, and kubemount's two functions
-	OpPreview          = "preview"             // cleanup.Preview
+	OpPreview          = "preview"             // cleanup.Preview and cleanup.PreviewAll
+	OpFindUsers        = "find users of"       // cleanup.Users
 	OpCheckMountPoint  = "check mount point"   // [IsMountPoint]
 	OpFindReferences   = "find references"     // [Refs]
 	OpWaitReleased     = "wait for release of" // [WaitReleased]

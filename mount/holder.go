@@ -33,9 +33,12 @@ const (
 	HowStackedDevice = survey.HowStackedDevice // "stacked device"
 	HowOpenDevice    = survey.HowOpenDevice    // "open device"
 	HowOpenNamespace = survey.HowOpenNamespace // "open namespace"
+
+	// Only an error of cleanup.Users names this: a process that could not be inspected.
+	HowUnknown = survey.HowUnknown // "unknown"
 )
 
-// A Holder is something that keeps a mount busy.
+// A Holder is something that keeps a mount busy, or uses files that are to be deleted.
 type Holder struct {
 	// How says what kind of holder this is: [HowOpenFile] or another of the How constants.
 	How string
@@ -54,10 +57,16 @@ type Holder struct {
 	Pod       string
 	Container string
 	Service   string
+	// Path is the file or directory that is used. Only cleanup.Users sets it.
+	Path string
 }
 
 // String describes the holder in a few words, with the command quoted.
 func (h Holder) String() string {
+	if used := h.Path; used != "" {
+		h.Path = ""
+		return h.String() + " uses " + fault.Quote(used)
+	}
 	process := fmt.Sprintf("PID %d %q", h.PID, h.Command)
 	for _, owner := range [][2]string{{"container", h.Container}, {"pod", h.Pod}, {"service", h.Service}} {
 		if owner[1] != "" {

@@ -100,6 +100,11 @@ func Held(found survey.Finding, text, hint string) error {
 	return fault.New(errors.Join(syscall.EBUSY, heldBy(found.Holders)), text, hint)
 }
 
+// ExplainDoubt returns the error for a search for users that could not see everything.
+func ExplainDoubt(doubt survey.Doubt) error {
+	return fault.New(heldBy(doubt.Suspects), "not every user may have been found: "+doubt.Reason, doubt.Hint)
+}
+
 // heldBy is an error that carries a list of holders, for Describe to extract.
 type heldBy []survey.Holder
 

@@ -27,7 +27,7 @@ func (c *call) tearDown() error {
 	}
 
 	// Call the caller's Guard functions, which may forbid the teardown. (guard.go)
-	if err := c.runGuards(); err != nil {
+	if err := c.runGuards(BeforeUnmount); err != nil {
 		return err
 	}
 
@@ -82,7 +82,7 @@ func (r Request) RemoveAll(ctx context.Context, target Target) error {
 		}
 
 		// Call the caller's Guard functions, which may forbid the removal. (guard.go)
-		if err := c.runGuards(); err != nil {
+		if err := c.runGuards(BeforeRemoval); err != nil {
 			return err
 		}
 
@@ -111,7 +111,7 @@ type call struct {
 	neverUnmounts bool
 	// dryRun is set for a preview. A step that changes anything must then do no more than add to prediction.
 	dryRun     bool
-	prediction Prediction
+	prediction prediction
 
 	ctx       context.Context
 	pool      *worker.Pool // runs the system calls that may block
@@ -160,8 +160,8 @@ func (c *call) resolveAndWork(given []Target, work func(*call) error) error {
 	c.pool.HasCustomMounter = common.Mounter != nil
 
 	var failed failures
-	for _, each := range given {
-		t := &target{given: each}
+	for i, each := range given {
+		t := &target{given: each, index: i}
 		defer func() { t.Root.Close() }()
 		c.targets = append(c.targets, t)
 		// After a bad target, go on to report the other bad ones, unless the context has ended.

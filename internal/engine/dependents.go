@@ -35,7 +35,7 @@ func isIntact(t *target) bool { return !t.Replaced }
 
 // checkAhead refuses the entries in which other mounts store their data, as far as that can be known
 // before the unmount.
-func (s *surveyor) checkAhead(left *remains) (err error) {
+func (s *surveyor) checkAhead(left *remains, marks *rootpath.Marks) (err error) {
 	if len(left.jobs) != 1 {
 		return nil // With several mounters, one job may unmount a mount that another leaves.
 	}
@@ -53,7 +53,7 @@ func (s *surveyor) checkAhead(left *remains) (err error) {
 		return err
 	}
 	var refused failures
-	refused.add(s.protectDependents(report, left, known, false, &refused))
+	refused.add(s.protectDependents(report, left, known, false, marks, &refused))
 	return refused.orNil()
 }
 
@@ -63,7 +63,9 @@ func (s *surveyor) checkAhead(left *remains) (err error) {
 //
 // isFinal says that no more unmounts will follow. Until then, a mount that may yet be unmounted, directly
 // or by propagation, is not refused.
-func (c *call) protectDependents(report *survey.Report, left *remains, known listing, isFinal bool, refused *failures) (err error) {
+func (c *call) protectDependents(
+	report *survey.Report, left *remains, known listing, isFinal bool, marks *rootpath.Marks, refused *failures,
+) (err error) {
 	found := slices.DeleteFunc(slices.Clone(report.Dependents), known.unmountsUnderRoot)
 	// Only the mount table shows which mounts outside the root an unmount can take with it.
 	if len(found) > 0 && known.answer.All == nil {
@@ -88,11 +90,6 @@ func (c *call) protectDependents(report *survey.Report, left *remains, known lis
 		kept, atRisk = append(kept, moreKept...), append(atRisk, moreAtRisk...)
 	}
 
-	marks := &c.marks
-	if !isFinal && !c.dryRun {
-		// The marks are thrown away, or they would keep the mounts in a marked directory from being unmounted.
-		marks = new(rootpath.Marks)
-	}
 	c.markDependents(marks, kept)
 	byEntry := map[string][]survey.Dependent{}
 	for _, d := range atRisk {

@@ -22,5 +22,6 @@
 //	fake.go        asks a fake mounter the same
 //	remove.go      the steps that delete
 //	preview.go     the same steps as a dry run
+//	users.go       what still uses the roots
 //	failures.go    the error of a step
 package engine

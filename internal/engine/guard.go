@@ -9,18 +9,33 @@ import (
 
 // This file asks the caller whether the call may go on.
 
+// These are the stages at which guards run.
+const (
+	BeforeUnmount = "before unmount"
+	BeforeRemoval = "before removal"
+)
+
+type stageKey struct{}
+
+// StageOf returns the stage of the guard that was given ctx, or "".
+func StageOf(ctx context.Context) string {
+	stage, _ := ctx.Value(stageKey{}).(string)
+	return stage
+}
+
 // runGuards calls the guards of the whole call and then those of each target, until one fails.
 // Guards are the caller's code and may change a kept symlink, so the kept paths are traced again
 // afterwards.
-func (c *call) runGuards() error {
+func (c *call) runGuards(stage string) error {
 	if !c.hasGuards() {
 		return nil
 	}
-	if err := callGuards(c.ctx, c.Guards); err != nil {
+	ctx := context.WithValue(c.ctx, stageKey{}, stage)
+	if err := callGuards(ctx, c.Guards); err != nil {
 		return failure(fault.OpGuard, c.errorPath, err)
 	}
 	for _, t := range c.targets {
-		if err := callGuards(c.ctx, t.given.Guards); err != nil {
+		if err := callGuards(ctx, t.given.Guards); err != nil {
 			return failure(fault.OpGuard, t.Root.Path, err)
 		}
 	}
@@ -37,7 +52,7 @@ func (c *call) askAgain(left *remains, s *surveyor) error {
 	} else if !c.hasGuards() {
 		return nil
 	}
-	if err := c.runGuards(); err != nil {
+	if err := c.runGuards(BeforeRemoval); err != nil {
 		return err
 	}
 	return c.verifyAfresh(left, s)

@@ -152,9 +152,9 @@ func (t *target) isIn(kept *rootpath.KeptPath) bool {
 // owner, or in any root if it has no owner. Such a path is probably mistyped, and going on would delete
 // the files that the caller meant to keep.
 func (c *call) refuseIfOutside(kept *rootpath.KeptPath, owner *target, all []*target, failed *failures) {
-	refuse := func(root, problem string) {
+	refuse := func(path, problem string) {
 		text := fmt.Sprintf("the path to keep %q %s", kept.Absolute, problem)
-		failed.Add(c.Op, root, fault.New(fs.ErrInvalid, text, "give its whole path, starting with the root's"))
+		failed.Add(c.Op, path, fault.New(fs.ErrInvalid, text, "give its whole path, starting with the root's"))
 	}
 	if !c.KeepsWholeRoots {
 		owner = all[0]
@@ -169,7 +169,7 @@ func (c *call) refuseIfOutside(kept *rootpath.KeptPath, owner *target, all []*ta
 			refuse(owner.given.Path, "is not below the root")
 		}
 	case c.outermostRootAbove(append(names, kept.Targets...)) == nil && !slices.ContainsFunc(all, containsRoot):
-		refuse(c.errorPath, "is outside every root")
+		refuse(kept.Absolute, "is outside every root")
 	}
 }
 
@@ -178,7 +178,11 @@ func (c *call) refuseIfOutside(kept *rootpath.KeptPath, owner *target, all []*ta
 func (c *call) dropKeptRoots() {
 	isKept := func(dir sys.FileID) bool { return c.marks.OnFile(dir)&rootpath.KeptWhole != 0 }
 	c.targets = slices.DeleteFunc(c.targets, func(t *target) bool {
-		return c.marks.InKept(t.Root.Path) || slices.ContainsFunc(t.dirs, isKept)
+		stays := c.marks.InKept(t.Root.Path) || slices.ContainsFunc(t.dirs, isKept)
+		if stays && c.dryRun && !t.Root.Missing {
+			c.prediction.plans[t.index].Keep = []string{t.Root.Path}
+		}
+		return stays
 	})
 }
 

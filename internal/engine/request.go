@@ -10,8 +10,8 @@ import (
 	"github.com/teardown/teardown/internal/unmount"
 )
 
-// A Request says what is wanted of one call, whatever its roots are. Its methods, in call.go and
-// preview.go, make the call.
+// A Request says what is wanted of one call, whatever its roots are. Its methods, in call.go,
+// preview.go and users.go, make the call.
 type Request struct {
 	// Op is the operation that errors about the arguments name, such as "tear down".
 	Op string

@@ -19,6 +19,7 @@ import (
 type target struct {
 	unmount.Target
 	given Target // the path and this target's own options, as the caller gave them
+	index int    // its position among the caller's targets
 	flags Flags  // those of the call, of this target, and of other targets with the same root
 
 	// outer is the nearest other root that contains this root, or nil. If the same root is given
@@ -187,10 +188,13 @@ func (c *call) removal(t *target) *remove.Request {
 		AfterUnmount:     !c.neverUnmounts,
 		DryRun:           c.dryRun,
 		Unmounted:        c.prediction.unmounted,
+		Gone:             c.prediction.gone,
 		MountsAreFake:    !slices.ContainsFunc(c.targets, func(t *target) bool { return t.Config.Mounter.Fake().Name == "" }),
 	}
 	// Without OnEvent, the removal does not have to build a path for every entry.
-	if listeners := slices.Concat(c.Listeners, t.given.Listeners); len(listeners) > 0 {
+	if listeners := slices.Concat(c.Listeners, t.given.Listeners); c.dryRun {
+		request.OnEvent = c.prediction.plans[t.index].add
+	} else if len(listeners) > 0 {
 		request.OnEvent = func(event remove.Event) {
 			for _, listen := range listeners {
 				listen(event)

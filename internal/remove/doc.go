@@ -20,8 +20,8 @@
 //
 // The other files serve the walk. climb_linux.go reopens the parents of deep directories,
 // helpers_linux.go runs walkers in parallel, unlock_linux.go implements Request.Unlock, and
-// deferred_linux.go implements RunOnDeferred. refusals.go has the errors for unsuitable roots and
-// for mount points, and explain_linux.go the causes of a failed unlink or rmdir.
+// deferred_linux.go implements RunOnDeferred. dryrun.go has what only a dry run needs, refusals.go the errors
+// for unsuitable roots and for mount points, and explain_linux.go the causes of a failed unlink or rmdir.
 //
 // Other systems have only the simple walk of round_other.go, for unit tests with a fake mounter.
 package remove

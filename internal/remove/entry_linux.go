@@ -47,7 +47,7 @@ func (w *walker) removeFile(name string) {
 	switch {
 	case w.markOf(name)&(rootpath.OnKeptPath|rootpath.KeptWhole) != 0:
 		// The entry is kept itself, or is a symlink that a kept path leads through.
-		w.dir.stays.Store(true)
+		w.keep(name)
 	case (w.DryRun || w.EmptyDirsOnly) && w.isMountPoint(name):
 		// These two modes never call unlink, so no EBUSY would reveal that the file is a mount point.
 		w.fail(name, unix.EXDEV)
@@ -116,6 +116,7 @@ func (w *walker) noteRemoved(name string) {
 	if !w.removedAny.Load() {
 		w.removedAny.Store(true)
 	}
+	w.Gone.add(w.dir.id, name)
 	if w.OnEvent != nil {
 		w.emit(Event{Path: w.pathOf(name)})
 	}
@@ -157,6 +158,7 @@ func (w *walker) fail(name string, err error) {
 		w.addFailure(w.explain(name, err))
 	case w.markOf(name) != 0 && !isTop:
 		// A mount that contains a kept path stays with all its contents, and that is not a failure.
+		w.keep(name)
 	case w.Unmounted[w.pathOf(name)]:
 		// This is a dry run, and a real run would have unmounted and removed this mount point.
 		w.noteRemoved(name)

@@ -42,6 +42,8 @@ type Request struct {
 	// Unmounted holds the paths of the mount points that a real run would have unmounted first. A dry
 	// run reports these mount points as removed instead of failing on them.
 	Unmounted map[string]bool
+	// Gone, if set, is shared by the dry runs of several roots.
+	Gone *Gone
 	// MountsAreFake says that every mounter of the call has declared itself a fake. On other systems than
 	// Linux, nothing is removed without it.
 	MountsAreFake bool
@@ -60,10 +62,11 @@ type Request struct {
 	OnEvent func(Event)
 }
 
-// An Event reports that the entry at Path was removed or, if Unlocked is set, made deletable.
+// An Event reports that the entry at Path was removed or, if Unlocked is set, made deletable. Only a dry
+// run sets Kept, for an entry that it leaves because of a mark.
 type Event struct {
-	Path     string
-	Unlocked bool
+	Path           string
+	Unlocked, Kept bool
 }
 
 // A removal is the state of one call of Run, List or RunOnDeferred. The walkers use it from worker

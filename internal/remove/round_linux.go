@@ -23,8 +23,9 @@ func (r *removal) walkRoot() error {
 		return unlessMissing(err)
 	case !r.Unmounted[r.Root.Path]:
 		return r.MountedRootError()
-	case !r.KeepDir:
+	case !r.KeepDir && !r.Gone.has(byPath, r.Root.Path):
 		// This is a dry run, and a real run would have unmounted and removed the root.
+		r.Gone.add(byPath, r.Root.Path)
 		r.emit(Event{Path: r.Root.Path})
 	}
 	return nil
@@ -46,9 +47,16 @@ func (r *removal) walkFrom(path string, parentFD, pathFD sys.FD) error {
 	parent = strings.TrimSuffix(parent, "/")
 	r.top = topEntry{parentFD, name, pathFD, id, r.KeepDir && path == r.Root.Path}
 	w := r.newWalker(directory{fd: parentFD, pathLen: len(parent), containsKept: true, work: new(work)}, []byte(parent))
-	if r.RootOnly && !r.top.stays {
+	if r.Gone != nil {
+		if w.dir.id, err = sys.FileAt(parentFD, ""); err != nil {
+			return unlessMissing(err)
+		}
+	}
+	switch {
+	case w.isGone(name):
+	case r.RootOnly && !r.top.stays:
 		w.removeIfNoData(name)
-	} else {
+	default:
 		w.removeTree(name)
 	}
 	return nil

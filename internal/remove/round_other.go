@@ -51,7 +51,10 @@ func (r *removal) removeTree(s *step) bool {
 	isRoot, mark := s.parent == nil, r.Keep.OnPath(s.path)
 	onlyEmptied := isRoot && r.KeepDir
 	switch inUse := r.InUseElsewhere[s.path]; {
+	case r.Gone.has(byPath, s.path):
+		return true
 	case !isRoot && mark&(rootpath.KeptWhole|rootpath.NotEntered) != 0, mark != 0 && !s.IsDir():
+		r.noteKept(s.path)
 		return false
 	case inUse != nil && !r.DryRun && !onlyEmptied && mark == 0:
 		return r.settle(s.path, inUse)
@@ -110,6 +113,7 @@ func (r *removal) delete(s *step) bool {
 	})
 	if err == nil {
 		r.removedAny.Store(true)
+		r.Gone.add(byPath, s.path)
 		r.emitAndWait(Event{Path: s.path})
 	} else if errors.Is(err, fs.ErrExist) { // The directory is not empty.
 		if err = errChanged; r.RootOnly {

@@ -60,7 +60,7 @@ func (w *walker) clearOneLock(name string, err error) bool {
 func (w *walker) unlockInode(fd sys.FD, path string) bool {
 	changed := w.task.Namespace.ClearLockFlags(fd) || w.task.Namespace.GrantOwnerAccess(fd)
 	if changed {
-		w.emit(Event{path, true})
+		w.emit(Event{Path: path, Unlocked: true})
 	}
 	return changed
 }
@@ -103,7 +103,7 @@ func (w *walker) unlockSnapshot() bool {
 	}
 	changed := sys.MakeSubvolumeWritable(fd)
 	if changed {
-		w.emit(Event{string(w.path[:subvolume.pathLen]), true})
+		w.emit(Event{Path: string(w.path[:subvolume.pathLen]), Unlocked: true})
 	}
 	return changed
 }

@@ -171,7 +171,7 @@ func (w *walker) removeOrEnter(name string) {
 		// the source of a kept bind mount. The top entry is exempt: a root that is to be emptied can be
 		// marked by inode to protect it from the removal of other roots.
 		dir.fd.Close()
-		w.dir.stays.Store(true)
+		w.keep(name)
 	default:
 		w.enter(name, dir)
 	}
@@ -240,10 +240,11 @@ func (w *walker) processBatch() {
 	for entry := range batch.Entries() {
 		dir.resumeOffset = entry.Next
 		switch {
+		case w.isGone(entry.Name):
 		case w.markOf(entry.Name)&(rootpath.KeptWhole|rootpath.NotEntered) != 0:
 			// This case must come before IsDot. A kept path can mark the entry "." of a directory
 			// that may be emptied but must itself stay.
-			dir.stays.Store(true)
+			w.keep(entry.Name)
 		case entry.IsDot():
 		case entry.MayBeDir():
 			subdirs = append(subdirs, entry.Name)
@@ -271,6 +272,7 @@ func (w *walker) leave() {
 		w.dir.stays.Store(true)
 	} else {
 		w.settle(name, w.removeEntry(name, true))
+		w.Gone.addAll(left.id)
 	}
 }
 

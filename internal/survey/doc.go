@@ -9,10 +9,11 @@
 // A look that fails never counts as "unused". The survey either fails, or reports the process that it
 // could not inspect. Only a process that has ended, or that /proc hides, is passed over.
 //
-// There are three queries:
+// There are four queries:
 //
 //	removal_linux.go     ForRemoval: what a deletion would harm. Read rule_linux.go first.
 //	busy_linux.go        FindHolders: what keeps a mount busy
+//	inuse_linux.go       FindUsers: what still uses the roots, with reach_linux.go
 //	device_linux.go      FindClaims and HasLoopOn: what uses a block device
 //
 // They are built from these parts:

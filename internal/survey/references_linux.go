@@ -4,6 +4,7 @@ package survey
 // files that are read here.
 
 import (
+	"cmp"
 	"path"
 	"strconv"
 	"strings"
@@ -132,10 +133,13 @@ func (s *survey) visitSocket(t *thread, fd, target string, visit func(reference)
 	r := reference{how: HowBoundSocket, path: unknownPath}
 	if s.canUsePIDs {
 		number, _ := strconv.Atoi(fd)
-		id, err := s.task.Namespace.MountIDOf(sys.OpenPathOfSocket(t.tid, number))
+		file, err := sys.OpenPathOfSocket(t.tid, number)
 		if err == unix.EBADF { // The process has closed the socket in the meantime.
 			return
+		} else if err == nil {
+			r.path = cmp.Or(s.readlink("thread-self/fd/"+strconv.Itoa(file.Int())), unknownPath)
 		}
+		id, err := s.task.Namespace.MountIDOf(file, err)
 		s.failedOutside(err)
 		r.mountID = id
 	}

@@ -139,9 +139,9 @@ func (r *removal) usersOf(picks ...*pick) (found Finding) {
 	for _, k := range picks {
 		users := k.users.snapshot()
 		if s := r.unseen[k.view.namespaceKey]; s != nil && len(users.Holders) == 0 && !k.writersOnly {
-			h := s.holder
+			h := r.holder(HowMount, s[0].thread)
 			h.Namespace, h.Device = k.view.namespace, k.Path
-			users = Finding{Holders: []Holder{h}, Limitations: []string{s.reason}}
+			users = Finding{Holders: []Holder{h}, Limitations: []string{s[0].reason}}
 		}
 		found.Add(users)
 	}

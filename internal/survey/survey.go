@@ -18,6 +18,7 @@ type Holder = struct {
 	Pod       string
 	Container string
 	Service   string
+	Path      string
 }
 
 // These are the values of Holder.How. Package mount exports and documents them.
@@ -37,6 +38,7 @@ const (
 	// Only an open with O_EXCL claims a device, and /proc does not show that flag, so a process that has
 	// the device open may be harmless.
 	HowOpenDevice = "open device"
+	HowUnknown    = "unknown"
 )
 
 // maxHolders is the most holders that are recorded for one mount, mount point or device.
@@ -68,6 +70,20 @@ func (f *Finding) addHolder(h Holder) {
 	if len(f.Holders) < maxHolders && !slices.Contains(f.Holders, h) {
 		f.Holders = append(f.Holders, h)
 	}
+}
+
+// A Scope says what a teardown takes away, for FindUsers. Its functions take a path through a root.
+type Scope struct {
+	Roots    []mounttree.Root       // only their Path and KeepRoot are set
+	IsKept   func(path string) bool // the entry stays, with all its contents
+	Unmounts func(path string) bool // the mounts on the entry go
+	Removes  func(path string) bool // the entry goes, with all its contents
+}
+
+// A Doubt is a reason why FindUsers may have missed a user.
+type Doubt struct {
+	Reason, Hint string
+	Suspects     []Holder // the processes that could not be inspected, if they can be seen
 }
 
 // A Root is a directory or file that is about to be deleted, together with everything below it.

@@ -4,6 +4,7 @@ package survey
 
 import (
 	"context"
+	"errors"
 
 	"github.com/teardown/teardown/internal/mounttree"
 	"github.com/teardown/teardown/internal/worker"
@@ -21,6 +22,11 @@ func InListing(context.Context, *worker.Pool, Request) (*Report, error) { return
 
 // FindHolders finds nothing.
 func FindHolders(context.Context, *worker.Pool, []mounttree.Mount) map[uint64]Finding { return nil }
+
+// FindUsers cannot look.
+func FindUsers(context.Context, *worker.Pool, Scope) ([]Holder, []Doubt, error) {
+	return nil, nil, errors.ErrUnsupported
+}
 
 // FindClaims finds nothing.
 func FindClaims(context.Context, *worker.Pool, string) Finding { return Finding{} }

@@ -47,10 +47,14 @@ func (s *survey) noteHiddenProcesses() {
 	if s.readlink("self/ns/pid") != hosts && s.readlink("1/ns/pid") != hosts {
 		s.addLimitation(limitOuterProcesses)
 	}
-	// PID 1 always exists, so if it is not in its view, /proc is mounted with hidepid.
-	if !slices.ContainsFunc(s.init.threads, func(t *thread) bool { return t.pid == 1 }) {
+	if !s.seesInit() {
 		s.addLimitation(limitNoPermission)
 	}
+}
+
+// seesInit reports whether PID 1 is in its view. It always exists, so otherwise /proc is mounted with hidepid.
+func (s *survey) seesInit() bool {
+	return slices.ContainsFunc(s.init.threads, func(t *thread) bool { return t.pid == 1 })
 }
 
 // A pick is one query's wish to know the users of a mount.
@@ -162,12 +166,12 @@ func (s *survey) mountHolder(m mount) Holder {
 	return h
 }
 
-// unseen has, by namespaceKey, the first process that could not be inspected in full. It may use any mount
-// of its namespace, for all that the survey can tell.
-type unseen map[string]*suspect
+// unseen has, by namespaceKey, the threads that could not be inspected in full. They may use any mount
+// of their namespace, for all that the survey can tell.
+type unseen map[string][]suspect
 
 type suspect struct {
-	holder Holder
+	*thread
 	reason string
 }
 
@@ -178,9 +182,10 @@ func (s *survey) eachReference(views []*view, patience time.Duration, visit visi
 	missed := unseen{}
 	miss := func(t *thread, reason string) {
 		s.addLimitation(reason)
-		if missed[t.view.namespaceKey] == nil {
-			missed[t.view.namespaceKey] = &suspect{s.holder(HowMount, t), reason}
+		if len(missed[t.view.namespaceKey]) == 0 {
+			s.holder(HowMount, t) // The names of the first are needed after the survey has ended.
 		}
+		missed[t.view.namespaceKey] = append(missed[t.view.namespaceKey], suspect{t, reason})
 	}
 	// visitLinks returns the threads whose links it had the right to read.
 	visitLinks := func(firstThreads bool) (seen []*thread) {
