@@ -10,12 +10,9 @@ import (
 
 // advise prefers the library's advice, since only the library has seen the cause.
 func advise(step string, err error) string {
-	if failure := new(mount.Error); errors.As(err, &failure) {
-		if ways := waysOn(failure); len(ways) > 0 {
-			return printable(strings.Join(ways, ", or "))
-		}
-	}
-	switch {
+	switch ways := waysOn(failure(err)); {
+	case len(ways) > 0:
+		return printable(strings.Join(ways, ", or "))
 	case step == "before-unmount" || step == "before-delete":
 		return "mend the command, or pass it as --try-" + step
 	case errors.Is(err, mount.ErrMountsRemain):

@@ -38,7 +38,9 @@ func TestLoopDeviceIsToBeReleasedNotDetachedAsRoot(t *testing.T) {
 		kubeadmNode(t)
 		h.Must(t, os.WriteFile(secret+"/image", make([]byte, 4096), 0o600))
 		device, _ := h.Loop(t, secret+"/image")
-		summary := runJSON(t, 1, "--profile", "kubeadm").Summary
+		wantRefusal(t, kubeadm, secret+"/image", "loop device "+device, "losetup -d")
+		runJSON(t, 0, "--profile", "kubeadm", "--dry-run", "--before-unmount", "true")
+		summary := runJSON(t, 1, "--profile", "kubeadm", anyway).Summary
 		if wantText(t, summary, "loop device "+device, "losetup -d"); strings.Contains(summary, "--detach") {
 			t.Errorf("got:\n%s", summary)
 		}

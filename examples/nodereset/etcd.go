@@ -2,71 +2,68 @@ package main
 
 import (
 	"context"
+	"errors"
+	"io/fs"
+	"os"
 	"path"
 	"slices"
-
-	"go.yaml.in/yaml/v3"
 )
 
 const (
 	etcdDir      = "/var/lib/etcd"
+	etcdKeys     = "/etc/kubernetes/pki/etcd"
 	etcdManifest = "/etc/kubernetes/manifests/etcd.yaml"
 )
 
-// findEtcd replaces the profile's target for etcd with the database that is this node's. Only etcd.yaml
+// An etcd is what the node shows of one.
+type etcd struct {
+	etcdPaths
+	damage       error // why etcd.yaml cannot be read
+	isElsewhere  bool  // etcd.yaml names another directory than etcdDir
+	isSettled    bool  // the operator has given etcdDir to some flag
+	hasOpenData  bool  // etcdDir holds something that the operator has given to none
+	hasOtherKeys bool  // etcdKeys has keys, and the operator deletes neither those nor etcdDir
+}
+
+// findEtcd points the profile's target for etcd at the database that is this node's. Only etcd.yaml
 // shows which: the one in /var/lib/etcd may be of an etcd that runs on the host, as kubespray's does.
-func (r *reset) findEtcd(ctx context.Context) (err error) {
-	given := slices.Clone(r.keep)
-	for _, t := range r.targets {
-		if t.isTree() {
-			given = append(given, t.Path)
-		}
+func (r *reset) findEtcd(ctx context.Context) error {
+	kept, deleted := slices.Clone(r.keep), slices.Clone(r.named)
+	e, err := look(ctx, r, etcdManifest, func() etcd { return inspectEtcd(kept, deleted) })
+	const settle = "pass --empty " + etcdDir + " to delete what is there, or --keep " + etcdDir
+	switch {
+	case e.damage != nil && !e.isSettled:
+		r.refused = refuse(etcdManifest, "it cannot be read, so nothing shows where etcd's database is: "+e.damage.Error(), "mend it, or "+settle)
+	case e.damage != nil:
+		r.report.Warnings = append(r.report.Warnings, etcdManifest+" cannot be read, so etcd's data may stay elsewhere: "+e.damage.Error())
+	case e.data == "" && e.hasOpenData:
+		r.refused = refuse(etcdDir, "it holds data, and no etcd.yaml says that this is of the node's own etcd", settle)
+	case e.isElsewhere: // A file's word is no reason to empty a directory.
+		i := slices.IndexFunc(r.given, func(t target) bool { return t.Path == etcdDir && t.Action == empty })
+		r.given[i] = target{Path: path.Join(e.data, "member"), Action: remove}
 	}
-	for i, t := range r.targets {
-		if t.Action == emptyIfOurs && err == nil {
-			r.targets[i], err = look(ctx, r, etcdManifest, func() target { return judgeEtcd(given) })
-		}
+	if e.data == "" && e.hasOtherKeys { // An etcd that is not the node's own needs them to start again.
+		r.spared = append(r.spared, etcdKeys)
 	}
+	r.watch(etcdData, append(e.parts, etcdDir+"/member")...)
+	r.watch("etcd's keys", etcdKeys)
 	return err
 }
 
-// judgeEtcd takes the paths whose fate the operator has settled.
-func judgeEtcd(given []string) target {
-	isOpen := func(p string) bool {
-		return !slices.ContainsFunc(given, func(dir string) bool { return within(last(follow(p)), last(follow(dir))) })
+// inspectEtcd takes the paths that the operator has given to keep, and to delete.
+func inspectEtcd(kept, deleted []string) (e etcd) {
+	isIn := func(p string, dirs []string) bool {
+		return slices.ContainsFunc(dirs, func(dir string) bool { return within(last(follow(p)), last(follow(dir))) })
 	}
-	isData := func(p string) bool { return path.Base(p) != "lost+found" && isOpen(p) }
-	const settle = "pass --empty " + etcdDir + " to delete what is there, or --keep " + etcdDir
-	usual := target{Path: etcdDir, Action: empty}
-	switch named, err := etcdDataDir(read(etcdManifest)); {
-	case err != nil && isOpen(etcdDir):
-		usual.refused = refuse(etcdManifest, "it cannot be read, so nothing shows where etcd's database is: "+err.Error(), "mend it, or "+settle)
-	case named == "" && slices.ContainsFunc(glob(etcdDir+"/*"), isData):
-		usual.refused = refuse(etcdDir, "it holds data, and no etcd.yaml says that this is of the node's own etcd", settle)
-	case named != "" && last(follow(named)) != last(follow(etcdDir)):
-		// A file's word is no reason to empty a directory.
-		return target{Path: path.Join(named, "member"), Action: remove}
+	if text, err := os.ReadFile(etcdManifest); err == nil {
+		e.etcdPaths, e.damage = parseEtcdManifest(string(text))
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		e.damage = errors.Unwrap(err)
 	}
-	return usual
-}
-
-// etcdDataDir returns "" for a manifest that is empty, or has no such volume on the host.
-func etcdDataDir(manifest string) (dir string, err error) {
-	var pod struct {
-		Spec struct {
-			Volumes []struct {
-				Name     string
-				HostPath *struct{ Path string } `yaml:"hostPath"`
-			}
-		}
-	}
-	if err := yaml.Unmarshal([]byte(manifest), &pod); err != nil {
-		return "", err
-	}
-	for _, v := range pod.Spec.Volumes {
-		if v.Name == "etcd-data" && v.HostPath != nil {
-			err = pathFlag(func(p string) { dir = p })(v.HostPath.Path)
-		}
-	}
-	return dir, err
+	given := slices.Concat(kept, deleted)
+	e.isElsewhere = e.data != "" && last(follow(e.data)) != last(follow(etcdDir))
+	e.isSettled = isIn(etcdDir, given)
+	e.hasOpenData = slices.ContainsFunc(contents(etcdDir), func(p string) bool { return !isIn(p, given) })
+	e.hasOtherKeys = len(glob(etcdKeys+"/*.key")) > 0 && !isIn(etcdKeys, deleted) && (!isIn(etcdDir, deleted) || isIn(etcdDir, kept))
+	return e
 }

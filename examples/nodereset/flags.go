@@ -13,7 +13,8 @@ import (
 )
 
 type settings struct {
-	targets  []target
+	given    []target // by the flags and the profiles
+	named    []string // the paths that the operator has given to --empty and --remove
 	keep     []string
 	profiles []string
 
@@ -31,7 +32,11 @@ func (s *settings) flagSet() *flag.FlagSet {
 	flags.SetOutput(io.Discard)
 	flags.Func("profile", "", s.addProfile)
 	for _, a := range []action{empty, remove, removeIfEmpty} {
-		flags.Func(string(a), "", pathFlag(func(p string) { s.targets = append(s.targets, target{Path: p, Action: a}) }))
+		flags.Func(string(a), "", pathFlag(func(p string) {
+			if s.given = append(s.given, target{Path: p, Action: a}); a != removeIfEmpty {
+				s.named = append(s.named, p)
+			}
+		}))
 	}
 	flags.Func("keep", "", pathFlag(func(p string) { s.keep = append(s.keep, p) }))
 	flags.Func("mount-namespace", "", pathFlag(func(p string) { s.namespace = p }))
@@ -68,7 +73,7 @@ func parseFlags(args []string) (settings, error) {
 		return s, errors.New(singleDash.ReplaceAllString(err.Error(), "$1--$2"))
 	case flags.NArg() > 0:
 		return s, fmt.Errorf("unexpected argument %q: each path and each quoted command needs its own flag", flags.Arg(0))
-	case len(s.targets) == 0:
+	case len(s.given) == 0:
 		return s, errors.New("nothing to reset: pass --profile, --empty, --remove or --remove-if-empty")
 	case s.commandTimeout == 0:
 		return s, errors.New("--command-timeout must be more than 0")
@@ -79,11 +84,13 @@ func parseFlags(args []string) (settings, error) {
 }
 
 func (s *settings) addProfile(name string) error {
-	targets, known := profiles[name]
+	p, known := profiles[name]
 	if !known {
 		return errors.New("the profiles are kubeadm and k0s")
 	}
-	s.targets, s.profiles = append(s.targets, targets...), append(s.profiles, name)
+	if !slices.Contains(s.profiles, name) {
+		s.given, s.profiles = append(s.given, p.targets...), append(s.profiles, name)
+	}
 	return nil
 }
 

@@ -38,8 +38,10 @@ func TestResultsAndExitCodesArePinned(t *testing.T) {
 
 func TestStepNamesArePinned(t *testing.T) {
 	var got []string
-	for _, s := range new(reset).steps() {
-		got = append(got, s.name)
+	for _, stage := range new(reset).steps() {
+		for _, s := range stage {
+			got = append(got, s.name)
+		}
 	}
 	slices.Sort(got)
 	if want := strings.Fields("before-delete before-unmount confirm delay delete guard in-use plan sysctl unmount verify"); !slices.Equal(slices.Compact(got), want) {
@@ -54,7 +56,7 @@ func shape(t reflect.Type) string {
 	case reflect.Struct:
 		var fields []string
 		for _, field := range reflect.VisibleFields(t) {
-			if field.IsExported() {
+			if field.IsExported() && field.Tag.Get("json") != "-" {
 				fields = append(fields, field.Tag.Get("json")+":"+shape(field.Type))
 			}
 		}

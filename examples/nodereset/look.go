@@ -13,17 +13,12 @@ const lookLimit = 2 * time.Minute
 
 // look runs f, which reads files at p, in the namespace that is reset. Like the
 // library, it leaves f behind if a dead disk or server blocks it.
-func look[T any](ctx context.Context, r *reset, p string, f func() T) (T, error) {
-	return lookFrom(ctx, r.namespace != "", p, f)
-}
-
-// lookFrom runs f in the calling thread's namespace, or else in the one that nodereset began in.
-func lookFrom[T any](ctx context.Context, callers bool, p string, f func() T) (none T, err error) {
+func look[T any](ctx context.Context, r *reset, p string, f func() T) (none T, err error) {
 	ctx, cancel := context.WithTimeout(ctx, lookLimit)
 	defer cancel()
 	answers, failures, namespace := make(chan T, 1), make(chan error, 1), thisThread()+"/ns/mnt"
 	go func() {
-		if !callers {
+		if r.namespace == "" {
 			answers <- f()
 		} else if err := mount.InNamespace(ctx, namespace, func(context.Context) error { answers <- f(); return nil }); err != nil {
 			failures <- err

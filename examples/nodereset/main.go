@@ -58,8 +58,10 @@ func run(s settings) int {
 	if s.json {
 		r.screen = newScreen(stderr)
 	}
-	r.report.unchecked, r.report.confined = !s.refuseInUse, s.refuseInUse && !seesAllProcesses()
 	r.run(ctx)
+	if r.report.unchecked = !s.refuseInUse; s.refuseInUse && !seesAllProcesses() {
+		r.report.notes = append(r.report.notes, confinedNote)
+	}
 	r.report.conclude()
 	r.screen.print(r.report.Summary)
 	if s.json {

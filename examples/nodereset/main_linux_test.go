@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -61,6 +62,9 @@ func runTool(t *testing.T, wantExit int, args ...string) (stdout, stderr string)
 	cmd := tool(t, args...)
 	cmd.Stdout, cmd.Stderr = &out, &errOut
 	if err := cmd.Run(); cmd.ProcessState.ExitCode() != wantExit {
+		if slices.Contains(args, "--json") {
+			out.Reset() // The summary is on standard error too.
+		}
 		t.Fatalf("%q: %v, want exit status %d\n%s%s", args, err, wantExit, &out, &errOut)
 	}
 	if name := goName.FindString(out.String() + errOut.String()); name != "" {
@@ -76,6 +80,15 @@ func runJSON(t *testing.T, wantExit int, args ...string) (r report) {
 	return r
 }
 
+// tryJSON is runJSON for a run whose exit status is not known.
+func tryJSON(t *testing.T, args ...string) (status int, r report) {
+	t.Helper()
+	cmd := tool(t, slices.Concat(args, []string{"--yes", "--json", "--retry-busy", "0s"})...)
+	stdout, _ := cmd.Output()
+	h.Must(t, json.Unmarshal(stdout, &r))
+	return cmd.ProcessState.ExitCode(), r
+}
+
 func wantText(t *testing.T, text string, parts ...string) {
 	t.Helper()
 	for _, part := range parts {
@@ -86,7 +99,7 @@ func wantText(t *testing.T, text string, parts ...string) {
 }
 
 const (
-	kubelet = "/var/lib/kubelet"
+	kubelet = kubeletDir
 	volume  = kubelet + "/pods/p/volumes/data"
 )
 

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 )
 
@@ -36,15 +37,64 @@ func TestEtcdDataIsFoundInEveryStyle(t *testing.T) {
 		"\ufeff---\r\nx: &d /d\r\nspec:\r\n  volumes:\r\n  - name: etcd-data\r\n    hostPath: {path: *d}\r\n":                               "/d",
 		`{"spec":{"volumes":[{"hostPath":{"path":"/b"},"name":"certs"},{"hostPath":{"type":"Directory","path":"/d"},"name":"etcd-data"}]}}`: "/d",
 		"spec: {volumes: [{name: etcd-data, emptyDir: {}}, {name: etcd-data-old, hostPath: {path: /b}}]}":                                   "",
-		"": "",
 	} {
-		if got, err := etcdDataDir(manifest); got != want || err != nil {
+		if got, err := parseEtcdManifest(manifest); got.data != want || err != nil {
 			t.Errorf("got %q, %v, want %q, from:\n%s", got, err, want, manifest)
 		}
 	}
-	for _, manifest := range []string{"spec: [", "just text", fmt.Sprintf(kubeadmManifest, "data"), fmt.Sprintf(kubeadmManifest, "/a/../b"), fmt.Sprintf(kubeadmManifest, `""`)} {
-		if got, err := etcdDataDir(manifest); err == nil {
-			t.Errorf("got %q from:\n%s", got, manifest)
+}
+
+func TestDataDirIsFollowedThroughTheVolumeMounts(t *testing.T) {
+	const pod = `spec:
+  containers:
+  - {name: sidecar, volumeMounts: [{name: logs, mountPath: /data}]}
+  - {%s, volumeMounts: [{name: etcd, mountPath: /data/}, {name: logs, mountPath: /data/log, subPath: node}, {name: scratch, mountPath: /tmp}]}
+  volumes:
+  - {name: etcd, hostPath: {path: /srv/etcd}}
+  - {name: etcd-data, hostPath: {path: /decoy}}
+  - {name: logs, hostPath: {path: /fast}}
+  - {name: scratch, emptyDir: {}}
+`
+	const usual = "{/srv/etcd [/srv/etcd/member /srv/etcd/member/wal]}"
+	for container, want := range map[string]string{
+		"command: [etcd, --data-dir=/data]":                                      usual,
+		"command: [etcd], args: [--data-dir, /old, -data-dir, /data/]":           usual,
+		`command: [sh, -c, "exec etcd --name a --data-dir '/data' 2>&1"]`:        usual,
+		"env: [{name: ETCD_DATA_DIR, value: /data}]":                             usual,
+		"command: [etcd, --data-dir=/data/my node]":                              "{/srv/etcd/my node [/srv/etcd/my node/member /srv/etcd/my node/member/wal]}",
+		"command: [etcd, --data-dir=/data, --wal-dir=/data/log/wal]":             "{/srv/etcd [/srv/etcd/member /fast/node/wal]}",
+		"command: [etcd, --data-dir=/tmp/x], env: [{name: ETCD_NAME, value: a}]": "{ [ ]}",
+		"command: [etcd, --data-dir=/database]":                                  "{ [ ]}",
+	} {
+		if got, err := parseEtcdManifest(fmt.Sprintf(pod, container)); fmt.Sprint(got) != want || err != nil {
+			t.Errorf("%s: got %v, %v, want %s", container, got, err, want)
 		}
+	}
+}
+
+func TestDamagedManifestGetsItsCause(t *testing.T) {
+	good := fmt.Sprintf(kubeadmManifest, "/data")
+	for manifest, want := range map[string]string{
+		strings.ReplaceAll(good, "  ", "\t"):                                       "line 2 is indented with a tab",
+		strings.ReplaceAll(good, " ", "\u00a0"):                                    "line 2 has a no-break space",
+		strings.Replace(good, "path: /data", "path:\u00a0/data", 1):                "line 16 has a no-break space",
+		strings.Replace(good, "name: etcd-data\ns", "\u00a0name: etcd-data\ns", 1): "line 18 has a no-break space",
+		"```yaml\n" + good + "```\n":                                               "line 1 is a Markdown fence",
+		"":                                                                         "empty",
+		" \r\n":                                                                    "empty",
+		"# only a comment":                                                         "no pod",
+		"just text":                                                                "line 1 does not fit",
+		"spec:\n  volumes: 3":                                                      "line 2 does not fit",
+		"spec: [":                                                                  "line 1",
+		fmt.Sprintf(kubeadmManifest, "data"):                                       "absolute",
+		fmt.Sprintf(kubeadmManifest, "/a/../b"):                                    `".."`,
+		"spec: {containers: [{command: [etcd, --data-dir=$(DATA)]}]}": "$(DATA)",
+	} {
+		if _, err := parseEtcdManifest(manifest); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "struct") {
+			t.Errorf("got %v, want %q, from:\n%s", err, want, manifest)
+		}
+	}
+	if got, err := parseEtcdManifest("# a\u00a0note\n" + good); got.data != "/data" || err != nil {
+		t.Errorf("got %v, %v", got, err)
 	}
 }

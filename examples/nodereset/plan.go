@@ -23,14 +23,14 @@ func (r *reset) describePlan() string {
 		}
 	}
 	if len(r.beforeUnmount) > 0 { // or else they are a refusal
-		for _, u := range r.users.problems() {
-			lines = append(lines, "To end before the unmount: "+describe("in-use", u).line())
+		for _, u := range r.inUse {
+			lines = append(lines, "To end before the unmount: "+strings.TrimSpace(strings.Join(describe("in-use", u).lines(), "\n")))
 		}
 	}
 	return strings.Join(append(lines, ""), "\n")
 }
 
-func describeTarget(plan targetReport, t target) []string {
+func describeTarget(plan targetReport, t *target) []string {
 	title := quote(t.Path)
 	if t.real != t.Path {
 		title += " (at " + quote(t.real) + ")"
@@ -48,7 +48,7 @@ func describeTarget(plan targetReport, t target) []string {
 		title = "Remove " + title
 	}
 	lines := append([]string{title}, describeMounts(plan.Mounts, t.real)...)
-	for _, kept := range slices.Concat(t.keep, t.spared) {
+	for _, kept := range slices.Sorted(slices.Values(t.plan.Keep)) {
 		lines = append(lines, "  keep "+relative(kept, t.real))
 	}
 	if plan.Entries > 1 || plan.Entries > 0 && string(plan.Delete[0]) != t.real {

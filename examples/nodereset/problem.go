@@ -29,6 +29,7 @@ type holder struct {
 	Pod       string `json:"pod"`
 	Container string `json:"container"`
 	Service   string `json:"service"`
+	Path      string `json:"-"` // the problem has it
 }
 
 // A refusal is a reason not to begin, or not to delete, which the operator can overrule.
@@ -41,20 +42,22 @@ func refuse(path, text, hint string) error {
 }
 
 func (r *report) fail(ctx context.Context, step string, err error) {
-	switch failure := new(mount.Error); {
+	switch {
 	case err == nil:
 		return
 	case ctx.Err() != nil:
 		r.Result = remains
 		r.Problems = append(r.Problems, interruption(ctx, step))
-	case errors.As(err, new(refusal)), errors.As(err, &failure) && slices.ContainsFunc(failure.Holders, isMount):
+	case errors.As(err, new(refusal)), slices.ContainsFunc(multierr.Errors(err), holdsAMount):
 		r.Result = refused
 	case step == "plan" && errors.Is(err, fs.ErrInvalid):
 		r.Result = misused
 	default:
 		r.Result = remains
 	}
-	r.blocked = errors.Is(err, mount.ErrInFlight)
+	if errors.Is(err, mount.ErrInFlight) {
+		r.notes = append(r.notes, "nodereset does no more, but the kernel may keep its process until the blocked call returns")
+	}
 	for _, each := range multierr.Errors(err) {
 		if echo := ctx.Err() != nil && (errors.Is(each, ctx.Err()) || errors.Is(each, errDeclined)); !echo || errors.Is(each, mount.ErrInFlight) {
 			r.Problems = append(r.Problems, describe(step, each))
@@ -62,14 +65,22 @@ func (r *report) fail(ctx context.Context, step string, err error) {
 	}
 }
 
-// isMount reports whether a holder is a mount that is stored in what is to be deleted.
-func isMount(h mount.Holder) bool { return h.How == mount.HowMount }
+// failure returns the fields of one error.
+func failure(err error) *mount.Error {
+	fields := &mount.Error{Err: err}
+	errors.As(err, &fields)
+	return fields
+}
+
+// holdsAMount reports whether the error is that a mount is stored in what is to be deleted.
+func holdsAMount(err error) bool {
+	return slices.ContainsFunc(failure(err).Holders, func(h mount.Holder) bool { return h.How == mount.HowMount })
+}
 
 // isUnverified reports whether TeardownAll failed in neither of its halves.
 func isUnverified(err error) bool {
 	return err != nil && !slices.ContainsFunc(multierr.Errors(err), func(each error) bool {
-		failure := new(mount.Error)
-		return errors.As(each, &failure) && (failure.Op == mount.OpUnmount || failure.Op == mount.OpRemove)
+		return failure(each).Op == mount.OpUnmount || failure(each).Op == mount.OpRemove
 	})
 }
 
@@ -81,12 +92,9 @@ func interruption(ctx context.Context, step string) problem {
 }
 
 func describe(step string, err error) problem {
-	p := problem{Step: step, Error: printable(err.Error()), Holders: []holder{}, Advice: advise(step, err)}
-	if failure := new(mount.Error); errors.As(err, &failure) {
-		p.Path, p.Error = name(failure.Path), printable(failure.Err.Error())
-		for _, h := range failure.Holders {
-			p.Holders = append(p.Holders, holder(h))
-		}
+	p := problem{Step: step, Path: name(failure(err).Path), Error: printable(failure(err).Err.Error()), Holders: []holder{}, Advice: advise(step, err)}
+	for _, h := range failure(err).Holders {
+		p.Holders = append(p.Holders, holder(h))
 	}
 	return p
 }

@@ -2,52 +2,92 @@ package main
 
 import (
 	"context"
-	"os"
 	"path"
 	"slices"
 )
 
-var profiles = map[string][]target{
+const kubeletDir = "/var/lib/kubelet"
+
+type profile struct {
+	targets []target
+	// last go once all else has: what a guard and the plan read, so that a run that fails can be repeated.
+	last []string
+	// look adds what depends on the node.
+	look func(*reset, context.Context) error
+}
+
+var profiles = map[string]profile{
 	"kubeadm": {
-		{Path: "/var/lib/kubelet", Action: empty},
-		{Path: "/etc/kubernetes/pki", Action: empty},
-		{Path: etcdDir, Action: emptyIfOurs},
-		{Path: "/etc/kubernetes/admin.conf", Action: remove},
-		{Path: "/etc/kubernetes/super-admin.conf", Action: remove},
-		{Path: "/etc/kubernetes/kubelet.conf", Action: remove},
-		{Path: "/etc/kubernetes/bootstrap-kubelet.conf", Action: remove},
-		{Path: "/etc/kubernetes/controller-manager.conf", Action: remove},
-		{Path: "/etc/kubernetes/scheduler.conf", Action: remove},
-		{Path: path.Dir(etcdManifest), Action: empty, last: []string{etcdManifest}},
+		targets: []target{
+			{Path: kubeletDir, Action: empty},
+			{Path: "/etc/kubernetes/pki", Action: empty},
+			{Path: etcdDir, Action: empty}, // but see findEtcd
+			{Path: "/etc/kubernetes/admin.conf", Action: remove},
+			{Path: "/etc/kubernetes/super-admin.conf", Action: remove},
+			{Path: "/etc/kubernetes/kubelet.conf", Action: remove},
+			{Path: "/etc/kubernetes/bootstrap-kubelet.conf", Action: remove},
+			{Path: "/etc/kubernetes/controller-manager.conf", Action: remove},
+			{Path: "/etc/kubernetes/scheduler.conf", Action: remove},
+			{Path: path.Dir(etcdManifest), Action: empty},
+		},
+		last: []string{etcdManifest, kubeletFlags, kubeletDir + "/pki", "/etc/kubernetes/kubelet.conf", "/etc/kubernetes/pki/ca.crt"},
+		look: (*reset).lookAtKubeadm,
 	},
 	"k0s": {
-		{Path: "/var/lib/k0s", Action: removeUnlessPlaced},
-		{Path: "/run/k0s", Action: removeUnlessPlaced},
-		{Path: "/etc/k0s/k0stoken", Action: remove},
-		{Path: "/etc/cni/net.d/10-calico.conflist", Action: remove},
-		{Path: "/etc/cni/net.d/calico-kubeconfig", Action: remove},
-		{Path: "/etc/cni/net.d/10-kuberouter.conflist", Action: remove},
-		{Path: "/etc/k0s", Action: removeIfEmpty},
+		targets: []target{
+			{Path: "/var/lib/k0s", Action: removeUnlessPlaced},
+			{Path: "/run/k0s", Action: removeUnlessPlaced},
+			{Path: "/etc/k0s/k0stoken", Action: remove},
+			{Path: "/etc/cni/net.d/10-calico.conflist", Action: remove},
+			{Path: "/etc/cni/net.d/calico-kubeconfig", Action: remove},
+			{Path: "/etc/cni/net.d/10-kuberouter.conflist", Action: remove},
+			{Path: "/etc/k0s", Action: removeIfEmpty},
+		},
+		look: (*reset).lookAtK0s,
 	},
 }
 
-// addNetworkNamespaces adds those that the CNI has made for k0s's pods.
-func (r *reset) addNetworkNamespaces(ctx context.Context) error {
-	if !slices.Contains(r.profiles, "k0s") {
-		return nil
+func (r *reset) lookAtProfiles(ctx context.Context) error {
+	for _, name := range r.profiles {
+		r.last = append(r.last, profiles[name].last...)
+		if err := profiles[name].look(r, ctx); err != nil {
+			return err
+		}
 	}
+	return nil
+}
+
+func (r *reset) lookAtKubeadm(ctx context.Context) error {
+	r.watch("kubeadm's upgrade backups, which can hold etcd's data", "/etc/kubernetes/tmp")
+	if err := r.watchKubelet(ctx); err != nil {
+		return err
+	}
+	return r.findEtcd(ctx)
+}
+
+// lookAtK0s adds the network namespaces that the CNI has made for k0s's pods.
+func (r *reset) lookAtK0s(ctx context.Context) error {
+	r.watch(etcdData, "/var/lib/k0s/etcd/member")
+	r.watch(kubeletKeys, "/var/lib/k0s/kubelet/pki")
 	files, err := look(ctx, r, "/run/netns", func() []string { return glob("/run/netns/cni-*") })
 	for _, file := range files {
-		r.targets = append(r.targets, target{Path: file, Action: removeIfIdle})
+		r.given = append(r.given, target{Path: file, Action: removeIfIdle})
 	}
 	return err
 }
 
-// isOccupied reports whether a process is in the network namespace that is mounted on file.
-func isOccupied(file string) bool {
-	namespace, err := os.Stat(file)
-	return err == nil && slices.ContainsFunc(glob("/proc/[0-9]*/ns/net"), func(link string) bool {
-		theirs, err := os.Stat(link)
-		return err == nil && os.SameFile(namespace, theirs)
-	})
+type fileID struct{ device, inode uint64 }
+
+// idleNetworkNamespaces returns those of the targets that no process is in now.
+func (r *reset) idleNetworkNamespaces() []*target {
+	files := r.pick(func(t *target) bool { return t.Action == removeIfIdle })
+	if len(files) == 0 {
+		return nil
+	}
+	occupied := map[fileID]bool{}
+	for _, link := range glob("/proc/[0-9]*/ns/net") {
+		occupied[identify(link)] = true
+	}
+	delete(occupied, fileID{})
+	return slices.DeleteFunc(files, func(t *target) bool { return occupied[identify(t.real)] })
 }

@@ -61,15 +61,17 @@ func (r *reset) endWaits() {
 	clear(r.waits)
 }
 
-func (r *reset) onDelete(t *target, e cleanup.Event) {
-	if r.report.Changed = true; e.Kind == cleanup.Unlocked {
-		r.screen.progress("unlocked " + quote(e.Path))
-		return
-	}
-	t.deleted++
-	if r.report.Deleted++; r.report.Deleted%100 == 1 {
-		r.screen.status(fmt.Sprintf("deleted %d: %s", r.report.Deleted, quote(e.Path)))
-	}
+func (r *reset) onDelete(t *target) cleanup.Option {
+	return cleanup.OnEvent(func(e cleanup.Event) {
+		if r.report.Changed = true; e.Kind == cleanup.Unlocked {
+			r.screen.progress("unlocked " + quote(e.Path))
+			return
+		}
+		t.deleted++
+		if r.report.Deleted++; r.report.Deleted%100 == 1 {
+			r.screen.status(fmt.Sprintf("deleted %d: %s", r.report.Deleted, quote(e.Path)))
+		}
+	})
 }
 
 func (r *reset) warn(text string) {

@@ -17,6 +17,7 @@ const hostsDatabase = etcdDir + "/member/db"
 func TestDatabaseWithoutAManifestIsNotTheNodes(t *testing.T) {
 	for name, manifest := range map[string]func() error{
 		"no manifest":   func() error { return os.Remove(etcdManifest) },
+		"an empty one":  func() error { return os.WriteFile(etcdManifest, nil, 0o600) },
 		"a damaged one": func() error { return os.WriteFile(etcdManifest, []byte("spec: ["), 0o600) },
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -54,7 +55,7 @@ func TestDatabaseThatTheManifestNamesGoes(t *testing.T) {
 		kubeadmNode(t)
 		h.Build(t, "file /data/etcd/member/db", "file /data/etcd/backup", "link /link "+etcdDir)
 		writeManifest(t, "/data/etcd")
-		wantNoUser(t, runJSON(t, 0, kubeadm...))
+		wantStaying(t, runJSON(t, 0, kubeadm...), etcdDir+"/member")
 		h.WantEntries(t, "/data/etcd", "backup")
 		h.WantFiles(t, hostsDatabase)
 		h.WantEntries(t, path.Dir(etcdManifest))
@@ -90,8 +91,8 @@ func TestPodVolumesOutsideEveryTargetAreARefusal(t *testing.T) {
 				const other = "/data/kubelet"
 				h.Build(t, "tmpfs "+other+"/pods/1/volumes/kubernetes.io~projected/token", "tmpfs "+other+"/pods/2/volumes/kubernetes.io~secret/s")
 				args := []string{"--profile", profile}
-				wantRefusal(t, args, other+": ", "--empty", "--keep")
-				wantRefusal(t, append(args, anyway), other+": ")
+				wantRefusal(t, args, other+"/pods: ", "--empty", "--keep")
+				wantRefusal(t, append(args, anyway), other+"/pods: ")
 				runJSON(t, 0, "--remove", "/unrelated")
 				runJSON(t, 0, append(args, "--keep", other)...)
 				runJSON(t, 0, append(args, "--empty", other)...)
@@ -167,5 +168,22 @@ func TestK0sProfileTakesTheNetworkNamespacesThatNoProcessIsIn(t *testing.T) {
 		runJSON(t, 0, "--profile", "k0s", "--before-unmount", fmt.Sprintf("kill %d; while [ -e /proc/%[1]d/ns/net ]; do sleep 0.1; done", pod))
 		h.WantEntries(t, "/run/netns", "cni-podman", "the-operators")
 		wantText(t, runJSON(t, 0, "--profile", "k0s").Summary, "clean already")
+	})
+}
+
+func TestWhatAGuardNeedsGoesLast(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		const certificate = kubelet + "/pki/kubelet-client-current.pem"
+		kubeadmNode(t)
+		h.Build(t, "file "+kubelet+"/pki/kubelet-client-1.pem", "link "+certificate+" kubelet-client-1.pem", "tmpfs "+etcdDir, "file "+hostsDatabase)
+		h.Must(t, unix.Mount("", etcdDir, "", unix.MS_REMOUNT|unix.MS_RDONLY, ""))
+		args := []string{"--profile", "kubeadm", "--require", "cat /etc/kubernetes/kubelet.conf " + certificate}
+		for range 2 {
+			runJSON(t, 1, args...)
+			h.WantEntries(t, kubelet, "pki")
+		}
+		h.Must(t, unix.Mount("", etcdDir, "", unix.MS_REMOUNT, ""))
+		wantNoUser(t, runJSON(t, 0, args...))
+		wantKubeadmReset(t)
 	})
 }

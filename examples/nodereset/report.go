@@ -8,8 +8,6 @@ import (
 	"strings"
 	"unicode/utf16"
 	"unicode/utf8"
-
-	"github.com/teardown/teardown/cleanup"
 )
 
 type result string
@@ -37,9 +35,9 @@ type report struct {
 	Warnings    []string       `json:"warnings"`
 	Summary     string         `json:"summary"`
 
+	notes     []string
 	unchecked bool // for users
-	confined  bool // to a PID namespace
-	blocked   bool // in a system call
+	leaves    bool // something stays that the operator has not asked to keep
 }
 
 // A targetReport is the plan for one target.
@@ -76,7 +74,8 @@ func newReport(dryRun bool) *report {
 	}
 }
 
-func (r *report) addTarget(t target, plan cleanup.Plan) {
+func (r *report) addTarget(t *target) {
+	plan := t.plan
 	entry := targetReport{Path: name(t.Path), Action: t.Action, Mounts: []mountReport{}, Delete: []name{}, Entries: plan.Entries}
 	for _, m := range plan.Unmount {
 		entry.Mounts = append(entry.Mounts, mountReport{name(m.Path), m.FSType, m.IsNetwork()})

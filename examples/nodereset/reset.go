@@ -19,16 +19,24 @@ type reset struct {
 	screen *screen
 	prompt *output
 	report *report
+	step   string                 // the one under way
+	waits  map[string]*time.Timer // for the mounts that are slow to go
 
-	step    string // the one under way
-	pending []step
-	users   users                  // as of the last scan
-	waits   map[string]*time.Timer // for the mounts that are slow to go
+	targets   []*target
+	kept      []string // the symlinks on the way to the operator's kept paths, and where those end
+	spared    []string // kept without the operator's word
+	last      []string // as in profile
+	valuables []valuable
+
+	refused  error   // before the plan was made, and to be shown with it
+	foreseen []error // what the library would refuse
+	users    []mount.Holder
+	inUse    []error // the users and suspects, as problems
 }
 
 type step struct {
 	name string
-	run  func(context.Context) error // nil for a step of TeardownAll, whose guard runs those between
+	run  func(context.Context) error // nil for what TeardownAll does next
 }
 
 // errFinished ends the steps early without a failure.
@@ -37,37 +45,38 @@ var errFinished = errors.New("finished")
 // steps are the whole reset. Planning only looks, so it comes before the guard: on
 // a node that is reset already, a guard that needs the kubeconfig could never pass.
 //
-// TeardownAll begins before the plan. It knows each directory by its identity from then on, and
-// so leaves alone whatever is mounted or put in its place during the question or a command.
-func (r *reset) steps() []step {
-	return []step{
-		{"plan", r.findEtcd},
-		{"plan", r.addNetworkNamespaces},
-		{"plan", r.locate},
-		{"plan", nil},
-		{"plan", r.plan},
-		{"in-use", r.endPlan},
-		{"guard", r.guard},
-		{"confirm", r.confirm},
-		{"delay", r.wait},
-		{"guard", r.guardAfterWaiting},
-		{"sysctl", r.setSysctl},
-		{"before-unmount", r.runAll(r.beforeUnmount)},
-		{"verify", r.verifyLinks},
-		{"guard", r.guard},
-		{"in-use", r.refuseUsers},
-		{"unmount", nil},
-		{"before-delete", r.runAll(r.beforeDelete)},
-		{"verify", r.verifyLinks},
-		{"guard", r.guard},
-		{"in-use", r.refuseUsers},
-		{"delete", nil},
+// TeardownAll begins before the plan, and runs the other steps as its guard. It knows each directory by its
+// identity from then on, and so leaves alone whatever is put in its place during the question or a command.
+func (r *reset) steps() map[cleanup.Stage][]step {
+	return map[cleanup.Stage][]step{
+		cleanup.BeforeUnmount: {
+			{"plan", r.plan},
+			{"in-use", r.refuseUsersEarly},
+			{"plan", r.endDryRun},
+			{"guard", r.guard},
+			{"confirm", r.confirm},
+			{"delay", r.wait},
+			{"guard", r.guardAfterWaiting},
+			{"sysctl", r.setSysctl},
+			{"before-unmount", r.runAll(r.beforeUnmount)},
+			{"verify", r.verifyLinks},
+			{"guard", r.guard},
+			{"in-use", r.refuseUsers},
+			{"unmount", nil},
+		},
+		cleanup.BeforeRemoval: {
+			{"before-delete", r.runAll(r.beforeDelete)},
+			{"verify", r.verifyLinks},
+			{"guard", r.guard},
+			{"in-use", r.refuseUsers},
+			{"delete", nil},
+		},
 	}
 }
 
 func (r *reset) run(ctx context.Context) {
 	var err error
-	if r.step, r.pending = "plan", r.steps(); r.namespace == "" {
+	if r.step = "plan"; r.namespace == "" {
 		err = r.tearDown(ctx)
 	} else {
 		err = mount.InNamespace(ctx, r.namespace, r.tearDown)
@@ -77,55 +86,26 @@ func (r *reset) run(ctx context.Context) {
 	}
 }
 
-// advance runs the steps up to the next one that is the library's.
-func (r *reset) advance(ctx context.Context) (err error) {
+// runStage is the guard that the library is given.
+func (r *reset) runStage(ctx context.Context) error {
 	r.endWaits()
-	for err == nil {
-		s := r.pending[0]
-		if r.step, r.pending = s.name, r.pending[1:]; s.run == nil || ctx.Err() != nil {
-			return ctx.Err()
+	for _, s := range r.steps()[cleanup.StageOf(ctx)] {
+		if r.step = s.name; s.run == nil || ctx.Err() != nil {
+			break
 		}
-		err = s.run(ctx)
-	}
-	return err
-}
-
-func (r *reset) plan(ctx context.Context) error {
-	var refused error
-	finished := true
-	for i, t := range r.targets {
-		r.screen.status("looking at " + quote(t.Path))
-		plan, err := r.preview(ctx, t)
-		if err != nil {
+		if err := s.run(ctx); err != nil {
 			return err
 		}
-		finished = finished && len(plan.Refused) == 0
-		for _, refusal := range append(plan.Refused, t.refused) {
-			// The operator's commands may yet take away a mount that we have to leave.
-			if r.dryRun || !errors.Is(refusal, mount.ErrMountsRemain) {
-				refused = multierr.Append(refused, refusal)
-			}
-		}
-		r.report.addTarget(t, r.lookPastObstacles(ctx, &r.targets[i], plan))
 	}
-	r.scanForUsers(ctx)
-	refused = multierr.Append(refused, r.users.refused)
-	if finished && refused == nil && !r.report.hasWork() && !r.users.mayRemain() {
-		return cmp.Or(ctx.Err(), errFinished)
-	}
-	r.screen.print(r.describePlan())
-	return refused
+	return ctx.Err()
 }
 
-// endPlan refuses before the question, if no command or delay is going to end the users.
-func (r *reset) endPlan(ctx context.Context) (err error) {
-	if r.users.mayRemain() && len(r.beforeUnmount) == 0 && (r.delay == 0 || r.dryRun) {
-		err = r.refuseUsers(ctx)
+// refuseUsersEarly refuses before the question, if no command or delay is going to end the users.
+func (r *reset) refuseUsersEarly(ctx context.Context) error {
+	if len(r.inUse) > 0 && len(r.beforeUnmount) == 0 && (r.delay == 0 || r.dryRun) {
+		return r.refuseUsers(ctx)
 	}
-	if r.dryRun {
-		return cmp.Or(err, errFinished)
-	}
-	return err
+	return nil
 }
 
 func (r *reset) wait(ctx context.Context) error {
@@ -162,76 +142,80 @@ func (r *reset) setSysctl(context.Context) error {
 }
 
 func (r *reset) tearDown(ctx context.Context) error {
-	stopped := r.advance(ctx)
-	if stopped != nil {
-		return stopped
+	if err := r.lookAtProfiles(ctx); err != nil {
+		return err
 	}
-	var trees []cleanup.Target
-	for i, t := range r.targets {
-		if t.isTree() {
-			trees = append(trees, cleanup.Target{Path: t.Path, Options: append(t.options(r.deleting(i)...), cleanup.Keep(t.last...))})
+	if err := r.locate(ctx); err != nil {
+		return err
+	}
+	var err error
+	if len(r.last) == 0 {
+		err = r.tearDownFirst(ctx)
+	} else {
+		// The call that deletes the last files begins first, so that it knows the same directories.
+		err = r.tearDownTrees(ctx, nil, func(ctx context.Context) error {
+			if cleanup.StageOf(ctx) == cleanup.BeforeUnmount {
+				return r.tearDownFirst(ctx)
+			}
+			return nil
+		})
+	}
+	if r.step != "delete" {
+		return err
+	}
+	for _, t := range r.targets {
+		if t.Action == removeIfEmpty {
+			err = multierr.Append(err, r.removeIfEmpty(ctx, t))
+		}
+		if t.deleted > 0 {
+			r.screen.progress(fmt.Sprintf("deleted %s at %s", count(t.deleted, "entry", "entries"), quote(t.Path)))
 		}
 	}
-	guard := cleanup.Guard(func(ctx context.Context) error { stopped = r.advance(ctx); return stopped })
-	err := cleanup.TeardownAll(ctx, trees, guard, r.unmounting())
-	r.endWaits()
-	switch {
+	return err
+}
+
+// tearDownFirst takes all but the last files, and the directories that may become empty.
+func (r *reset) tearDownFirst(ctx context.Context) error {
+	err := r.tearDownTrees(ctx, r.last, r.runStage)
+	if r.step != "delete" {
+		return err
+	}
+	for _, t := range r.pick(func(t *target) bool { return t.isLink }) {
+		// A directory that has taken the symlink's place must not be removed for it.
+		failed := r.verifyThat(ctx, t.real, func() bool { return readlink(t.real) != "" })
+		if failed == nil {
+			failed = cleanup.SafeRemoveAll(ctx, t.real, append(r.options(), r.onDelete(t))...)
+		}
+		err = multierr.Append(err, failed)
+	}
+	if idle, opts := r.call(ctx, r.idleNetworkNamespaces()); len(idle) > 0 {
+		err = multierr.Append(err, cleanup.TeardownAll(ctx, idle, opts...))
+	}
+	return err
+}
+
+// tearDownTrees returns the guard's own error, if that has stopped the call.
+func (r *reset) tearDownTrees(ctx context.Context, alsoKeep []string, guard func(context.Context) error) error {
+	var stopped error
+	trees, opts := r.call(ctx, r.pick((*target).isTree), alsoKeep...)
+	err := cleanup.TeardownAll(ctx, trees, append(opts, cleanup.Guard(func(ctx context.Context) error { stopped = guard(ctx); return stopped }))...)
+	switch r.endWaits(); {
 	case stopped == nil && r.step == "plan":
 		// A path was refused at the outset. The plan shows that in its place.
-		if refused := r.plan(ctx); refused != nil && !errors.Is(refused, errFinished) {
-			return refused
+		if refused := r.plan(ctx); !errors.Is(refused, errFinished) {
+			stopped = refused
 		}
 	case stopped == nil && isUnverified(err):
 		r.step = "verify"
-	case r.step == "delete":
-		return r.removeEntries(ctx, err)
 	}
 	return cmp.Or(stopped, err)
 }
 
-func (r *reset) removeEntries(ctx context.Context, failures error) error {
-	for i, t := range r.targets {
-		if len(t.last) > 0 && failures == nil {
-			failures = cleanup.Teardown(ctx, t.Path, append(t.options(r.deleting(i)...), r.unmounting())...)
-		}
-		if !t.isTree() {
-			failures = multierr.Append(failures, r.removeEntry(ctx, t, r.deleting(i)))
-		}
-		if n := r.targets[i].deleted; n > 0 {
-			r.screen.progress(fmt.Sprintf("deleted %s at %s", count(n, "entry", "entries"), quote(t.Path)))
-		}
+func (r *reset) removeIfEmpty(ctx context.Context, t *target) error {
+	// The other targets have had their turn. Those that were emptied still have to stay.
+	isEmpty, err := r.endsUpEmpty(ctx, t, r.pick(func(t *target) bool { return t.Action == empty }))
+	if isEmpty {
+		err = cleanup.SafeRemoveAll(ctx, t.real, append(r.options(), r.onDelete(t), cleanup.EmptyDirsOnly())...)
 	}
-	return failures
-}
-
-func (r *reset) removeEntry(ctx context.Context, t target, opts []cleanup.Option) error {
-	switch plan, err := r.preview(ctx, t); {
-	case err != nil || plan.Entries == 0:
-		return err
-	case t.Action == removeIfIdle:
-		return cleanup.Teardown(ctx, t.real, append(opts, r.unmounting())...)
-	case t.Action == removeIfEmpty:
-		return cleanup.SafeRemoveAll(ctx, t.real, append(opts, cleanup.EmptyDirsOnly())...)
-	}
-	// A directory that has taken the symlink's place must not be removed for it.
-	if err := r.verifyThat(ctx, t.real, func() bool { return readlink(t.real) != "" }); err != nil {
-		return err
-	}
-	return cleanup.SafeRemoveAll(ctx, t.real, opts...)
-}
-
-func (r *reset) unmounting() cleanup.Option {
-	when := map[bool]mount.When{false: mount.Never, true: mount.AsFallback}
-	return cleanup.WithUnmount(mount.RetryBusy(r.retryBusy), mount.OnEvent(r.onUnmount), mount.Detach(when[r.detach]), mount.Force(when[r.force]))
-}
-
-func (r *reset) deleting(i int) []cleanup.Option {
-	opts := []cleanup.Option{cleanup.OnEvent(func(e cleanup.Event) { r.onDelete(&r.targets[i], e) })}
-	if r.unlock {
-		opts = append(opts, cleanup.Unlock())
-	}
-	if !r.refuseInUse {
-		opts = append(opts, cleanup.IgnoreDependentMounts())
-	}
-	return opts
+	return err
 }

@@ -25,11 +25,8 @@ func (r *report) conclude() {
 	for _, warning := range r.Warnings {
 		lines = append(lines, "  warning: "+warning)
 	}
-	if r.blocked {
-		lines = append(lines, "  note: nodereset does no more, but the kernel may keep its process until the blocked call returns")
-	}
-	if r.confined {
-		lines = append(lines, "  note: "+confinedNote)
+	for _, note := range r.notes {
+		lines = append(lines, "  note: "+note)
 	}
 	r.Summary = strings.Join(lines, "\n")
 }
@@ -44,6 +41,8 @@ func (r *report) headline() string {
 		return "Dry run. " + done
 	case r.Result == clean && r.unchecked:
 		return "The node's files are gone, but it may still be in use. " + done
+	case r.Result == clean && r.leaves:
+		return "The node is clean, except for what stays. " + done
 	case r.Result == clean && !r.Changed:
 		return "The node is clean already."
 	case r.Result == clean:

@@ -29,3 +29,10 @@ func ownGroup(cmd *exec.Cmd) (kill func()) {
 
 // thisThread is the calling thread's directory in /proc, spelled so that other threads can use it.
 func thisThread() string { return fmt.Sprint("/proc/self/task/", unix.Gettid()) }
+
+// identify returns the zero fileID for a file that has gone.
+func identify(file string) fileID {
+	var st unix.Stat_t
+	_ = unix.Stat(file, &st)
+	return fileID{uint64(st.Dev), st.Ino} //nolint:unconvert // Dev has 32 bits on MIPS.
+}

@@ -3,7 +3,6 @@
 package main
 
 import (
-	"errors"
 	"os"
 	"os/exec"
 )
@@ -16,4 +15,4 @@ func ownGroup(cmd *exec.Cmd) (kill func()) { return func() { _ = cmd.Process.Kil
 
 func thisThread() string { return "" }
 
-func parseMounts(string) ([]*mounted, error) { return nil, errors.ErrUnsupported }
+func identify(string) fileID { return fileID{} }

@@ -2,93 +2,126 @@ package main
 
 import (
 	"context"
-	"errors"
-	"regexp"
+	"fmt"
+	"path"
 	"slices"
 	"strings"
 	"time"
 
 	"go.uber.org/multierr"
+
+	"github.com/teardown/teardown/cleanup"
+	"github.com/teardown/teardown/mount"
 )
 
 const (
-	scanLimit = 30 * time.Second
-	goOn      = "pass --refuse-in-use=false to go on"
+	goOn         = "pass --refuse-in-use=false to go on"
+	confinedNote = "processes outside this PID namespace cannot be seen; a pod needs hostPID"
+	shownUsers   = 20
 )
-
-// users is the outcome of one scan.
-type users struct {
-	found []user
-	blind error // why there may be more
-	// refused has what the mount tables show, and none of the operator's commands is expected to change.
-	refused error
-}
-
-func (u users) mayRemain() bool { return len(u.found) > 0 || u.blind != nil }
 
 // refuseUsers gives processes that were told to end a moment to do so.
 func (r *reset) refuseUsers(ctx context.Context) error {
 	for deadline := time.Now().Add(r.retryBusy); ; time.Sleep(100 * time.Millisecond) {
 		last := !time.Now().Before(deadline)
-		if r.scanForUsers(ctx); !r.users.mayRemain() || r.users.refused != nil {
-			return r.users.refused
+		if err := r.findUsers(ctx); err != nil || len(r.inUse) == 0 {
+			return err
 		} else if last || ctx.Err() != nil {
-			inUse := refuse("", "processes still use what is to be reset, or cannot be ruled out", "end them, as with --before-unmount, or "+goOn)
-			return multierr.Combine(append(r.users.problems(), inUse)...)
+			inUse := refuse("", "what is to be reset is still in use, or may be", "end its users, as with --before-unmount, or "+goOn)
+			return multierr.Combine(append(r.inUse, inUse)...)
 		}
 	}
 }
 
-// scanForUsers leaves a scan behind that takes too long, so the two share nothing.
-func (r *reset) scanForUsers(ctx context.Context) {
+// findUsers puts what a command may end in r.inUse. It returns the other reasons to refuse.
+func (r *reset) findUsers(ctx context.Context) (refused error) {
+	if !r.refuseInUse {
+		return nil
+	}
 	r.screen.status("looking for processes that use it")
-	ctx, cancel := context.WithTimeout(ctx, scanLimit)
-	defer cancel()
-	s, ours := r.settings, "/proc/self"
-	s.targets = slices.Clone(s.targets)
-	if r.namespace != "" {
-		ours = thisThread()
-	}
-	var err error
-	if r.users, err = lookFrom(ctx, false, "/proc", func() users { return findUsers(ctx, ours, s) }); err != nil {
-		r.users.blind = errors.New("the time ran out")
-	}
-}
-
-// podVolume matches the mount point of a volume, and gives the kubelet's root directory.
-var podVolume = regexp.MustCompile(`^(.*?)/(?:pods/[^/]+/volume(?:s|-subpaths|Devices)|plugins/kubernetes\.io)/`)
-
-// refuseOtherKubelets keeps a profile from calling a node clean whose kubelet has another root directory.
-func (s *scope) refuseOtherKubelets(kept []string) (refused error) {
-	named := map[string]bool{}
-	for _, m := range s.ours.mounts {
-		match := podVolume.FindStringSubmatch(m.point)
-		holds := func(dir string) bool { return within(m.point, dir) }
-		if match == nil || named[match[1]] || s.mountPoint(m) != "" || slices.ContainsFunc(kept, holds) {
-			continue
+	targets, opts := r.call(ctx, r.pick((*target).isTree))
+	users, err := cleanup.Users(ctx, targets, opts...)
+	r.users, r.inUse = users, append(blockedRuns(), describeUsers(users)...)
+	for _, each := range multierr.Errors(err) {
+		doubt := *failure(each)
+		if doubt.Path, doubt.Err = "", fmt.Errorf("%w%w", refusal(""), doubt.Err); len(doubt.Holders) > 0 {
+			r.inUse = append(r.inUse, &doubt)
+		} else {
+			doubt.Hint = strings.Join(append(waysOn(&doubt), goOn), ", or ")
+			refused = multierr.Append(refused, &doubt)
 		}
-		named[match[1]] = true
-		refused = multierr.Append(refused, refuse(match[1], "pod volumes are mounted there, outside all that is reset",
-			"pass --empty with this path to reset it too, or --keep to leave it"))
 	}
 	return refused
 }
 
-// refuseOwnPod is for a pod without hostPID, which cannot see the kubelet or the other containers. Its
-// /etc/hosts is bound from the kubelet's directory. That of a node which is itself a container is not.
-func (s *scope) refuseOwnPod(own *table) error {
-	for _, m := range own.mounts {
-		if name := s.spell(m.shows); strings.Contains(name, "/pods/") && s.mountPoint(m) == "" && !podVolume.MatchString(m.point) && !firstProcessHas(m.shows) {
-			return refuse(name, "nodereset runs in a pod of this node, and cannot see the processes outside it", "give the pod hostPID, or "+goOn)
+// describeUsers puts the processes of a container together, and the host's own first.
+func describeUsers(users []mount.Holder) (each []error) {
+	var own, contained [][]mount.Holder
+	index := map[string]int{}
+	for _, u := range users {
+		if u.Namespace == "" || u.Command == "kubelet" {
+			own = append(own, []mount.Holder{u})
+		} else if i, known := index[u.Namespace]; known {
+			contained[i] = append(contained[i], u)
+		} else {
+			index[u.Namespace], contained = len(contained), append(contained, []mount.Holder{u})
 		}
 	}
-	return nil
+	groups := slices.Concat(own, contained)
+	for _, group := range groups[:min(len(groups), shownUsers)] {
+		each = append(each, describeGroup(group[0], len(group)-1))
+	}
+	if len(groups) > shownUsers {
+		each = append(each, refusal("it is also in use by "+count(len(slices.Concat(groups[shownUsers:]...)), "more process", "more processes")))
+	}
+	return each
 }
 
-// firstProcessHas reports whether PID 1 is the node's, as with hostPID: it is outside our container,
-// and can reach a file of the kubelet's, which a pod's pause process cannot.
-func firstProcessHas(file place) bool {
-	first, err := readTable("/proc/1", "/")
-	return err == nil && readlink("/proc/1/ns/mnt") != readlink("/proc/self/ns/mnt") &&
-		slices.ContainsFunc(first.mounts, func(m *mounted) bool { return file.within(m.shows) })
+var releaseCommands = map[string]string{mount.HowLoopDevice: "losetup -d", mount.HowSwapFile: "swapoff", mount.HowNFSExport: "exportfs -u"}
+
+func describeGroup(first mount.Holder, others int) error {
+	if first.PID == 0 {
+		device := mount.Holder{How: first.How, Device: first.Device}
+		return &mount.Error{Path: first.Path, Err: refusal("in use by the kernel"), Holders: []mount.Holder{device}, Hint: "release it with " + releaseCommands[first.How]}
+	}
+	text := fmt.Sprintf("in use by PID %d (%s)", first.PID, quote(first.Command))
+	if others > 0 {
+		text += fmt.Sprint(" and ", others, " more")
+	}
+	lead := " in "
+	for _, owner := range [][2]string{{"container ", first.Container}, {"pod ", first.Pod}, {"", first.Service}} {
+		if owner[1] != "" {
+			text, lead = text+lead+owner[0]+printable(owner[1]), " of "
+		}
+	}
+	hasOwnMount := first.How == mount.HowMount && first.Device == first.Path
+	switch {
+	case hasOwnMount:
+		first.How = "a mount that only its namespace has"
+	case first.How == mount.HowMount:
+		first.How = "mounted in its namespace"
+	case first.How == mount.HowMapping:
+		first.How = "mapped file"
+	}
+	if text += ": " + first.How; hasOwnMount && first.Pod == "" || first.Command == "kubelet" && first.Namespace != "" {
+		text += fmt.Sprintf(". It has a mount namespace of its own: stop it, or work there with --mount-namespace /proc/%d/ns/mnt", first.PID)
+	}
+	return refuse(first.Path, text, "")
 }
+
+var ownName = read("/proc/self/comm")
+
+// blockedRuns finds the earlier runs that have exited but for one thread. An unmount that waits for a
+// dead disk has left the mount table already, and the thread that is stuck in it is its only trace.
+func blockedRuns() (found []error) {
+	isBlocked := func(status string) bool { return strings.Contains(read(status), "\nState:\tD") }
+	for _, process := range glob("/proc/[0-9]*") {
+		if read(process+"/comm") == ownName && readlink(process+"/ns/mnt") == "" && slices.ContainsFunc(glob(process+"/task/*/status"), isBlocked) {
+			found = append(found, refusal("PID "+path.Base(process)+" is an earlier run that is still blocked in the kernel, perhaps unmounting a dead disk"))
+		}
+	}
+	return found
+}
+
+// seesAllProcesses knows the initial PID namespace by its fixed number.
+func seesAllProcesses() bool { return readlink("/proc/self/ns/pid") == "pid:[4026531836]" }

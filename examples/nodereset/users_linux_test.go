@@ -281,7 +281,7 @@ func TestBlindScanSaysSo(t *testing.T) {
 		h.Write(t, "/x/f")
 		h.OnOwnThread(t, func() {
 			h.DropCapabilities(t)
-			wantText(t, runJSON(t, 3, "--remove", "/x").Summary, "may not be inspected", confinedNote)
+			wantText(t, runJSON(t, 3, "--remove", "/x").Summary, "CAP_SYS_PTRACE", "PID 1 ", confinedNote)
 			h.WantFiles(t, "/x/f")
 			wantText(t, runJSON(t, 0, "--remove", "/x", anyway).Summary, "may still be in use")
 		})
@@ -295,5 +295,44 @@ func TestScanAsksNoMountAsRoot(t *testing.T) {
 		pid, _ := startProcess(t, false, "cd "+kubelet+"/hung")
 		hung.Stall()
 		wantUser(t, runJSON(t, 3, "--profile", "kubeadm"), pid, kubelet+"/hung")
+	})
+}
+
+// Without CAP_SYS_PTRACE, hidepid leaves out the processes of other users and those with more capabilities.
+func TestProcessesThatProcHidesAreARefusal(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		kubeadmNode(t)
+		startProcess(t, false, "cd /var/lib/etcd/member")
+		for _, hidepid := range []string{"1", "2"} {
+			h.Must(t, unix.Mount("", "/proc", "", unix.MS_REMOUNT, "gid=1,hidepid="+hidepid))
+			h.OnOwnThread(t, func() {
+				h.Must(t, unix.Prctl(unix.PR_CAPBSET_DROP, unix.CAP_SYS_PTRACE, 0, 0, 0))
+				wantRefusal(t, kubeadm, "hidepid", "CAP_SYS_PTRACE", anyway)
+				wantRefusal(t, append(kubeadm, "--before-unmount", "true"), "hidepid")
+			})
+		}
+		wantUntouched(t)
+		h.Write(t, "/x/f")
+		wantNoUser(t, runJSON(t, 0, "--remove", "/x"))
+	})
+}
+
+func TestUnrelatedProcessThatIsStuckIsNamedAsRoot(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		kubeadmNode(t)
+		h.Build(t, "file /served/f", "file /served/g")
+		server := fusetest.Mount(t, "/served", "/mnt/hung")
+		stuck := h.Holder.Command(t, "stuck-map", "/mnt/hung")
+		stop := h.Start(t, stuck)
+		defer stop()
+		defer server.Kill()
+		server.Stall()
+		h.Write(t, "/mnt/lock")
+		h.Eventually(t, "the process to be stuck", func() bool {
+			status, _ := tryJSON(t, "--profile", "kubeadm", "--dry-run")
+			return status != 0
+		})
+		wantText(t, runJSON(t, 3, kubeadm...).Summary, "stuck", fmt.Sprint("PID ", stuck.Process.Pid, " "), anyway)
+		wantUntouched(t)
 	})
 }

@@ -1,0 +1,100 @@
+package main
+
+import (
+	"context"
+	"path"
+	"slices"
+	"time"
+
+	"github.com/teardown/teardown/mount"
+)
+
+const (
+	kubeletFlags = kubeletDir + "/kubeadm-flags.env"
+
+	etcdData    = "etcd's data"
+	kubeletKeys = "the kubelet's keys"
+)
+
+// A valuable is a directory that the operator takes for gone once the node is clean.
+type valuable struct{ path, holds string }
+
+// watch has the directories named if anything in them stays.
+func (r *reset) watch(holds string, dirs ...string) {
+	for _, dir := range dirs {
+		if v := (valuable{path.Clean(dir), holds}); path.IsAbs(dir) && !slices.Contains(r.valuables, v) {
+			r.valuables = append(r.valuables, v)
+		}
+	}
+}
+
+// watchKubelet reads the flags that kubeadm's unit gives the kubelet.
+func (r *reset) watchKubelet(ctx context.Context) error {
+	flags, err := look(ctx, r, kubeletFlags, func() []string {
+		return []string{read(kubeletFlags), read("/etc/default/kubelet"), read("/etc/sysconfig/kubelet")}
+	})
+	r.watch(kubeletKeys, kubeletDir+"/pki", flagValue(flags, "cert-dir"))
+	if root := flagValue(flags, "root-dir"); root != "" {
+		r.watch(kubeletKeys, root+"/pki")
+		r.watch("the kubelet's files", root)
+	}
+	return err
+}
+
+// nameWhatStays warns of what the plan leaves unasked, and notes the valuables that the operator keeps.
+func (r *reset) nameWhatStays(ctx context.Context) {
+	var named []string
+	name := func(p, why string) {
+		switch text := quote(p) + " stays: " + why; {
+		case withinAny(p, named):
+		case withinAny(p, r.kept):
+			r.report.notes = append(r.report.notes, text)
+		default:
+			r.report.Warnings, r.report.leaves = append(r.report.Warnings, text), true
+		}
+		named = append(named, p)
+	}
+	for _, v := range r.valuables {
+		for _, p := range r.staying(ctx, v.path) {
+			name(p, "it holds "+v.holds)
+		}
+	}
+	for _, t := range r.targets {
+		for _, p := range t.plan.Keep {
+			if !withinAny(p, r.kept) && !r.isNeeded(p) {
+				name(p, "what is kept needs it")
+			}
+		}
+	}
+}
+
+// staying returns where the files of dir stay: dir itself, or what a symlink or a mount in it shows.
+func (r *reset) staying(ctx context.Context, dir string) (paths []string) {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second) // What cannot be read is named.
+	defer cancel()
+	ends, err := look(ctx, r, dir, func() (ends []string) {
+		for _, p := range append(contents(dir), dir) {
+			ends = append(ends, last(follow(p)))
+		}
+		return slices.DeleteFunc(ends, isMissing)
+	})
+	if err != nil || len(ends) == 0 {
+		return slices.DeleteFunc([]string{dir}, func(string) bool { return err == nil })
+	}
+	dir = last(ends)
+	for _, p := range slices.DeleteFunc(ends[:len(ends)-1], r.deletes) {
+		if within(p, dir) && !r.deletes(dir) && !slices.ContainsFunc(r.unmounts(), func(m mount.Mount) bool { return m.Path == p }) {
+			p = dir
+		}
+		paths = append(paths, p)
+	}
+	return paths
+}
+
+// unmounts returns all mounts of the plan.
+func (r *reset) unmounts() (all []mount.Mount) {
+	for _, t := range r.targets {
+		all = append(all, t.plan.Unmount...)
+	}
+	return all
+}
