@@ -32,7 +32,8 @@ func (n *node) checks(t *testing.T) []check {
 		check{"sandboxes and containers left", strings.Fields(sh(t, "ctr --namespace k8s.io containers list --quiet"))},
 		check{"pod processes left", podProcesses(t)},
 		check{"mounts left", slices.Concat(mountsBelow(t, kubeletDir), mountsBelow(t, "/mnt/disk/kubelet"))},
-		check{"files left", nodeFiles(t)})
+		check{"files left", nodeFiles(t)},
+		check{"markers left", markers(t)})
 }
 
 func wantNothing(t *testing.T, checks []check) {
@@ -82,6 +83,10 @@ func podProcesses(t *testing.T) (pids []string) {
 		return nil
 	}))
 	return pids
+}
+
+func markers(t *testing.T) []string {
+	return glob(t, "/etc/kubernetes/kubelet-stopped", "/etc/kubernetes/left-etcd")
 }
 
 // nodeFiles lists the outermost of what a reset has to delete.

@@ -12,7 +12,6 @@ import (
 	"errors"
 	"math/big"
 	"net"
-	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -28,26 +27,25 @@ const (
 
 func TestControlPlane(t *testing.T) {
 	n := newNode(t, plain)
-	scripts := documented(t, "A kubeadm control plane", 2)
-	h.Must(t, os.WriteFile("/usr/local/sbin/leave-etcd", []byte(scripts[0]), 0o755))
-	h.Must(t, os.WriteFile("/usr/local/sbin/reset-node", []byte(scripts[1]), 0o755))
+	install(t, "A kubeadm control plane", "leave-etcd")
 	write(t, "/etc/kubernetes/left-etcd", "") // of an earlier life
 	step(t, "the cluster starts", startCluster)
 
 	step(t, "recipe on an uncordoned node", func(t *testing.T) {
-		n.wantRefusal(t, "reset-node --yes", "the guard refused")
+		n.wantGuardRefusal(t, inService)
 		wantMembers(t, "node", "other")
 	})
 	step(t, "recipe that is held up after leaving", func(t *testing.T) {
-		cordon(t)
+		setState(t, cordoned)
 		sh(t, "reset-node --dry-run; systemd-run --unit holder --service-type exec --working-directory /srv/etcd/member sleep 1d")
 		n.wantRefusal(t, "reset-node --yes", "(sleep) in holder.service")
 		wantMembers(t, "other")
 		sh(t, "systemctl stop holder; reset-node --dry-run")
 	})
 	step(t, "recipe once the API server has gone", func(t *testing.T) {
-		n.recipeResets(t)
-		wantNothing(t, []check{{"files left", glob(t, "/srv/etcd/member", "/etc/kubernetes/left-etcd")}})
+		sh(t, "rm /etc/kubernetes/kubelet-stopped") // as void as after a reboot, which starts the kubelet
+		withBlockVolumes(kubeletDir, n.recipeResets)(t)
+		wantNothing(t, []check{{"files left", glob(t, "/srv/etcd/member")}})
 		wantText(t, read(t, "/srv/etcd/backup"), "kept")
 		sh(t, askOther+"member add node --peer-urls http://127.0.0.1:2380") // which a stale member would forbid
 	})
@@ -57,8 +55,7 @@ func startCluster(t *testing.T) {
 	writeCertificate(t, "/etc/kubernetes/pki/etcd", "/srv/pki")
 	write(t, "/run/control-plane", "")
 	write(t, "/srv/etcd/backup", "kept")
-	write(t, kubeletDir+"/config.yaml", read(t, "kubelet.yaml"))
-	write(t, "/etc/kubernetes/kubelet.conf", "")
+	join(t)
 	write(t, "/etc/kubernetes/manifests/etcd.yaml", read(t, "pods/member.yaml"))
 	sh(t, `systemctl start kubelet
 		systemd-run --unit other /node/etcd/etcd --name other --data-dir /srv/other \

@@ -25,12 +25,12 @@ func TestK0s(t *testing.T) {
 		sh(t, "test -e /var/lib/k0s/bin/kubelet; systemctl start k0sworker")
 		await(t, "the kubelet to start", func() bool { _, status := try(t, "pgrep -x kubelet"); return status == 0 })
 	})
-	step(t, "recipe", func(t *testing.T) {
+	step(t, "recipe", withBlockVolumes("/var/lib/k0s/kubelet", func(t *testing.T) {
 		recipe := documented(t, "A k0s node", 1)[0]
 		wantClean(t, sh(t, recipe))
 		wantNothing(t, append(n.losses(t),
 			check{"pod processes left", podProcesses(t)},
 			check{"files left", glob(t, "/var/lib/k0s", "/run/k0s", "/run/netns/*")}))
 		wantText(t, sh(t, recipe), "clean already")
-	})
+	}))
 }

@@ -18,6 +18,11 @@ const (
 	kubeletDir = "/var/lib/kubelet"
 	driverDir  = kubeletDir + "/plugins/driver"
 	heldVolume = driverDir + "/volume"
+
+	kubeletConfig = kubeletDir + "/config.yaml"
+	certificate   = kubeletDir + "/pki/kubelet-client-2026-01-01-00-00-00.pem"
+	kubeconfig    = "/etc/kubernetes/kubelet.conf"
+	nodeUser      = "system:node:worker-1.example" // not the host's name
 )
 
 // A layout is the script that puts the kubelet's directory in place.
@@ -26,6 +31,7 @@ type layout string
 const (
 	plain   layout = "mkdir /var/lib/kubelet"
 	ownDisk layout = "mkdir /var/lib/kubelet; mount /dev/vdc /var/lib/kubelet"
+	linked  layout = "mkdir -p /srv/kubelet; ln -s /srv/kubelet /var/lib/kubelet"
 	bound   layout = "mkdir /mnt/disk; mount /dev/vdc /mnt/disk; mkdir /mnt/disk/kubelet /var/lib/kubelet; mount --bind /mnt/disk/kubelet /var/lib/kubelet"
 )
 
@@ -46,7 +52,7 @@ func newNode(t *testing.T, l layout) *node {
 		write(t, path, path)
 	}
 	importImage(t)
-	installResetScript(t)
+	install(t, "A kubeadm worker", "reset-node", "may-reset")
 	n := new(node)
 	n.place(t, l)
 	return n
@@ -60,13 +66,19 @@ func (n *node) place(t *testing.T, l layout) {
 	n.hostMounts = slices.DeleteFunc(h.Table(t), func(m *mountinfo.Info) bool { return strings.HasPrefix(m.Mountpoint, "/run/credentials/") })
 }
 
-// startPods does what joining a cluster would, and clears nothing away first.
+// join writes the files that joining a cluster would, and clears nothing away first.
+func join(t *testing.T) {
+	write(t, kubeletConfig, read(t, "kubelet.yaml"))
+	write(t, certificate, "")
+	sh(t, "ln -sf "+certificate+" "+kubeletDir+"/pki/kubelet-client-current.pem")
+	write(t, kubeconfig, nodeUser)
+	write(t, "/etc/kubernetes/pki/ca.crt", "")
+}
+
 func startPods(t *testing.T) {
 	h.Must(t, os.RemoveAll("/run/started"))
 	h.Must(t, os.Mkdir("/run/started", 0o755))
-	write(t, kubeletDir+"/config.yaml", read(t, "kubelet.yaml"))
-	write(t, "/etc/kubernetes/kubelet.conf", "")
-	write(t, "/etc/kubernetes/pki/ca.crt", "")
+	join(t)
 	for _, pod := range pods {
 		addPod(t, pod)
 	}

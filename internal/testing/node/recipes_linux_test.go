@@ -20,8 +20,9 @@ func TestPlainNode(t *testing.T) {
 	step(t, "pods start", startPods)
 	step(t, "live pods are named", livePodsAreNamed)
 	step(t, "live pods are a refusal", n.livePodsAreARefusal)
-	step(t, "recipe on an uncordoned node", n.recipeIsRefusedUncordoned)
-	step(t, "recipe", n.recipeResets)
+	step(t, "recipe on a node that may be in service", n.guardRefusesANodeThatMayBeInService)
+	step(t, "recipe", withBlockVolumes(kubeletDir, n.recipeResets))
+	step(t, "recipe on a deleted Node", n.recipeResetsADeletedNode)
 	step(t, "pods start again", startPods)
 	step(t, "recipe from a pod", n.recipeResetsFromAPod)
 	step(t, "pods start after that", startPods)
@@ -31,16 +32,24 @@ func TestPlainNode(t *testing.T) {
 }
 
 func TestNodeWithKubeletDisk(t *testing.T) {
-	n := newNode(t, ownDisk)
+	n := newNode(t, linked)
+	join(t)
+	step(t, "recipe through a symlink", withBlockVolumes(kubeletDir, n.recipeResets))
+	step(t, "recipe with immutable credentials", n.recipeIsRepeatedWithHalfItsCredentials)
+	step(t, "unfinished recipe and a new join", n.markerEndsWhenTheNodeJoins)
+	step(t, "unfinished recipe and a kubelet that ran", n.markerEndsWhenTheKubeletRuns)
+
+	sh(t, "rm /var/lib/kubelet")
+	n.place(t, ownDisk)
 	step(t, "pods start on its own disk", startPods)
-	step(t, "recipe on its own disk", n.recipeResets)
+	step(t, "recipe on its own disk with an immutable file", n.recipeIsRepeatedAfterAFailure)
 	step(t, "pods start again on its own disk", startPods)
 	step(t, "recipe while the host holds a volume", n.recipeWaitsForAHolderOnTheHost)
 
 	sh(t, "umount /var/lib/kubelet; rmdir /var/lib/kubelet")
 	n.place(t, bound)
 	step(t, "pods start when bound", startPods)
-	step(t, "recipe when bound", n.recipeResets)
+	step(t, "recipe when bound", withBlockVolumes(kubeletDir, n.recipeResets))
 	step(t, "pods start again when bound", startPods)
 	step(t, "a kubelet in its own namespace is named", kubeletInItsOwnNamespaceIsNamed)
 }
@@ -59,12 +68,12 @@ func documented(t *testing.T, heading string, count int) (blocks []string) {
 	return blocks
 }
 
-func installResetScript(t *testing.T) {
-	h.Must(t, os.WriteFile("/usr/local/sbin/reset-node", []byte(documented(t, "A kubeadm worker", 1)[0]), 0o755))
+// install saves the scripts of one section under these names.
+func install(t *testing.T, heading string, names ...string) {
+	for i, script := range documented(t, heading, len(names)) {
+		h.Must(t, os.WriteFile("/usr/local/sbin/"+names[i], []byte(script), 0o755))
+	}
 }
-
-// cordon tells the stand-in for kubectl what to answer.
-func cordon(t *testing.T) { write(t, "/run/cordoned", "") }
 
 func wantClean(t *testing.T, output string) {
 	t.Helper()
@@ -75,19 +84,14 @@ func wantClean(t *testing.T, output string) {
 }
 
 func (n *node) recipeResets(t *testing.T) {
-	cordon(t)
+	setState(t, cordoned)
 	wantClean(t, sh(t, "reset-node --yes"))
 	wantNothing(t, n.checks(t))
 }
 
-func (n *node) recipeIsRefusedUncordoned(t *testing.T) {
-	n.wantRefusal(t, "reset-node --yes", "the guard refused")
-	sh(t, "systemctl is-active kubelet")
-}
-
 // The recipe cannot end a process of the host's. Once that has gone, it can be repeated.
 func (n *node) recipeWaitsForAHolderOnTheHost(t *testing.T) {
-	cordon(t)
+	setState(t, cordoned)
 	sh(t, "systemd-run --unit holder --service-type exec --working-directory "+heldVolume+" sleep 1d")
 	n.wantRefusal(t, "reset-node --yes", "(sleep) in holder.service")
 	sh(t, "systemctl stop holder")
@@ -118,7 +122,7 @@ func (n *node) wantRefusal(t *testing.T, script string, reasons ...string) {
 func (n *node) recipeResetsFromAPod(t *testing.T) {
 	blocks := documented(t, "From a pod", 2)
 	start, showSummary := blocks[0], blocks[1]
-	cordon(t)
+	setState(t, cordoned)
 	write(t, "/run/operator/script", start)
 	addPod(t, "operator")
 	await(t, "the pod to start", func() bool { return len(glob(t, "/run/operator/ready")) > 0 })
