@@ -170,6 +170,11 @@ func ExampleWhen_ifBlocked() {
 	// Output: true {Detach:false Force:false}
 }
 
+func ExampleWhen_String() {
+	fmt.Println("lazy unmount:", mount.AsFallback)
+	// Output: lazy unmount: AsFallback
+}
+
 func ExampleWithoutHints() {
 	fake := mounttest.New("/node/volume").Fail("/node/volume", syscall.EPERM)
 

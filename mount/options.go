@@ -2,6 +2,7 @@ package mount
 
 import (
 	"slices"
+	"strconv"
 	"time"
 
 	"github.com/teardown/teardown/internal/fault"
@@ -131,6 +132,22 @@ const (
 	// busy mount whose server is healthy is never detached or forced.
 	IfBlocked
 )
+
+// String returns the name of the constant, such as "AsFallback". For any other value it returns a
+// text such as "When(7)".
+func (w When) String() string {
+	switch w {
+	case Never:
+		return "Never"
+	case AsFallback:
+		return "AsFallback"
+	case FromStart:
+		return "FromStart"
+	case IfBlocked:
+		return "IfBlocked"
+	}
+	return "When(" + strconv.Itoa(int(w)) + ")"
+}
 
 // Detach allows a lazy unmount (MNT_DETACH). The mount is removed from the mount namespace, but the
 // processes that are using it can go on doing so. The mount is made a recursive slave first, so
