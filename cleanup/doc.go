@@ -2,8 +2,32 @@
 //
 // [Teardown] unmounts everything at or below a directory and then deletes the directory, and
 // [TeardownAll] does the same for several directories. [RemoveMountPoint] unmounts and removes a
-// single mount point. [SafeRemoveAll] deletes without unmounting. [Preview] tells what Teardown
-// would do. In this documentation, "the root" is the directory that the given path leads to.
+// single mount point. [SafeRemoveAll] deletes without unmounting. In this documentation, "the root"
+// is the directory that the given path leads to.
+//
+// Three functions change nothing. [Preview] tells what Teardown would do, and [PreviewAll] tells
+// what TeardownAll would do, with one plan for each target. [Users] lists the processes and devices
+// that still use the targets.
+//
+// # What becomes of the root
+//
+// That depends on the options given to [Teardown], and on what the path leads to:
+//
+//	Option                  Plain directory         Mount point                   Symlink
+//	none                    deleted                 unmounted, deleted            refused
+//	KeepDir                 emptied                 unmounted, and the directory  refused
+//	                                                underneath emptied
+//	EmptyMountedRoot        emptied                 stays mounted, emptied        refused
+//	EmptyIfMountedOrLinked  deleted                 stays mounted, emptied        stays, target emptied
+//	EmptyDirsOnly           deleted if it holds no  unmounted, then as a plain    refused
+//	                        file                    directory
+//	FollowRoot              deleted                 unmounted, deleted            stays, target deleted
+//	mount.KeepRoot          stays                   stays mounted                 refused
+//
+// The last row is for [mount.UnmountTree], which deletes nothing. In every row, the mounts below the
+// root are unmounted, unless you [Keep] them. With [FollowRoot], the other options apply to the
+// symlink's target. [SafeRemoveAll] refuses where the table says "unmounted", and with no option
+// deletes a symlink itself.
 //
 // # What is protected
 //
@@ -21,8 +45,9 @@
 // unless [mount.Detach] allows detaching the mount. A mount that nothing uses is detached, and so
 // is a private copy that is only being read.
 //
-// The mounts of processes that the caller's /proc does not show are not protected.
-// docs/guarantees.md in the repository has the exact rule and its limits.
+// This protection has limits. In the repository, docs/guarantees.md has the exact rule ("Other
+// namespaces") and its limits ("Races that no system call can close" and "Not covered").
+// docs/propagation.md lists the layouts in which a mount outside the root can be lost ("Limits").
 //
 // # Paths and errors
 //
@@ -33,10 +58,4 @@
 // On systems other than Linux, the functions serve unit tests only. They work with the fake of
 // package mounttest, or with the FakeMounter of k8s.io/mount-utils behind kubemount.New. With any
 // other mounter they delete nothing, and fail with [errors.ErrUnsupported].
-//
-// # Reading the source
-//
-// This package only turns its options into a request, and makes no system calls itself. The internal
-// package engine decides what may be unmounted or deleted. Read internal/engine/call.go first: its
-// function tearDown lists the steps of a teardown in order.
 package cleanup

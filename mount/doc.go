@@ -32,10 +32,9 @@
 // On systems other than Linux only calls with a fake [Mounter] work. All other calls fail with
 // [errors.ErrUnsupported].
 //
-// # Reading the source
+// # Limits
 //
-// Read tree.go first, and then entry.go. This package is a thin layer that makes no system calls
-// itself and never deletes a file. It unmounts and changes propagation through the internal
-// packages unmount, which has the unmount loop, and kernel. It also uses the internal packages
-// rootpath, mounttree, namespace, survey, diagnose, worker and fault.
+// In the repository, docs/propagation.md lists the layouts in which a mount outside the root can be
+// unmounted too ("Limits"). docs/guarantees.md lists the other limits ("Races that no system call can
+// close" and "Not covered").
 package mount

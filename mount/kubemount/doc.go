@@ -35,15 +35,9 @@
 // # In a driver's container
 //
 // Mount the kubelet's directory with mountPropagation: Bidirectional, and set hostPID: true. Without
-// hostPID, the driver cannot see which processes of the host or of other pods use a mount. That
-// matters for a target with several mounts stacked on it. Removing such a target can detach the
-// host's copy of a mount although a file is open there. And after a volume was published twice, an
-// idle target gives EBUSY while another pod uses its propagated copy of the upper mount.
+// hostPID, the driver cannot see which processes of the host or of other pods use a mount. In the
+// repository, docs/switching.md says what can then go wrong ("A CSI driver").
 //
-// # Reading the source
-//
-// Read cleanup.go first for the two cleanup functions, and adapter.go for New. The cleanup functions
-// unmount and remove with one request to the internal package engine, as package cleanup does, or
-// else through mount-utils (delegate.go). The package changes only one thing directly: it unlinks a
-// symlink that is given as the path (cleanup.go).
+// The limits of packages mount and cleanup apply here too: see docs/guarantees.md and
+// docs/propagation.md.
 package kubemount

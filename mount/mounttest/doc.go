@@ -89,15 +89,4 @@
 //
 // To use the FakeMounter of k8s.io/mount-utils, adapt it with kubemount.New. That function also
 // accepts the real mount-utils mounter, and its documentation says which guarantees are then lost.
-//
-// # Reading the source
-//
-// Read mounter.go first. The model of the kernel is in namespace.go, node.go, peergroups.go,
-// attach.go and unmount.go, and the reader for mountinfo starts in parse.go. holders.go, layers.go,
-// server.go and survey.go act out the refusals.
-//
-// The package never mounts, unmounts or deletes anything on the machine. Its only access to the
-// disk is to look paths up, through internal/rootpath and internal/worker (see resolve.go and
-// survey.go). It also calls internal/mounttree and internal/survey, for paths and mountinfo fields,
-// and internal/unmount, to declare itself a fake.
 package mounttest
