@@ -203,7 +203,17 @@ func TestOverlayOnAHungServerHoldsUpNoDeletionAsRoot(t *testing.T) {
 		}
 		h.Eventually(t, "the later calls to have left nothing behind", func() bool { return len(h.Descriptors()) <= descriptors })
 		h.WantFailures(t, cleanup.Teardown(ctx, "/store"), "/store/1/fs")
-		h.Must(t, cleanup.Teardown(ctx, "/bundle", atOnce)) // the blocked read does not keep the overlay busy
+
+		// Our blocked read does not keep the overlay busy. But a test that runs outside any host may have
+		// asked this overlay too. Its read does keep the overlay busy, and no scan from here can see it.
+		if err := cleanup.Teardown(ctx, "/bundle", atOnce); err != nil {
+			h.WantError(t, err, unix.EBUSY)
+			if holders := h.WantFailures(t, err, "/bundle/rootfs")[0].Holders; len(holders) > 0 {
+				t.Fatalf("the overlay is kept busy by %v", holders)
+			}
+			server.Resume()
+			h.Must(t, cleanup.Teardown(ctx, "/bundle"))
+		}
 	})
 }
 
