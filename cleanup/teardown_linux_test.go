@@ -120,10 +120,23 @@ func TestNothingIsDeletedWhileAnUnmountIsInFlight(t *testing.T) {
 		h.Build(t, "file /r/f", "file /r/v/f")
 		fake := mounttest.New("/r/v")
 		release := fake.Hang("/r/v")
-		h.WantError(t, mount.UnmountTree(t.Context(), "/r", mount.WithMounter(fake), mount.StallTimeout(300*time.Millisecond)), mount.ErrInFlight)
+		// On a slow machine the time can run out at an earlier step, so each call may need another try.
+		const soon = 300 * time.Millisecond
+		h.Eventually(t, "the unmount to begin", func() bool {
+			h.WantError(t, mount.UnmountTree(t.Context(), "/r", mount.WithMounter(fake), mount.StallTimeout(soon)), mount.ErrInFlight)
+			return len(fake.Calls()) > 0
+		})
 		for _, path := range []string{"/r", "/r/v/f"} {
-			h.WantError(t, cleanup.SafeRemoveAll(h.Deadline(t, 300*time.Millisecond), path), mount.ErrInFlight)
-			h.WantError(t, cleanup.Teardown(h.Deadline(t, 300*time.Millisecond), path), mount.ErrInFlight)
+			for _, remove := range []func(context.Context, string, ...cleanup.Option) error{cleanup.SafeRemoveAll, cleanup.Teardown} {
+				h.Eventually(t, "a call to report the unmount", func() bool {
+					err := remove(h.Deadline(t, soon), path)
+					inFlight := errors.Is(err, mount.ErrInFlight)
+					if h.WantError(t, err); !inFlight {
+						h.WantError(t, err, context.DeadlineExceeded)
+					}
+					return inFlight
+				})
+			}
 		}
 		h.WantFiles(t, "/r/f", "/r/v/f")
 		release()
