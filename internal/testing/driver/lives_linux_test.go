@@ -234,6 +234,9 @@ func eachBatch(t *testing.T, test func(t *testing.T, seeds []uint64)) {
 func TestEveryLifeOfAVolumeGoesRight(t *testing.T) {
 	for _, call := range []string{dropIn, dropInWithForce, dropInOwnMounter, removeMountPoint} {
 		t.Run(call, func(t *testing.T) {
+			if !testing.Short() { // in an emulated guest each would slow the other down too far
+				t.Parallel()
+			}
 			eachBatch(t, func(t *testing.T, seeds []uint64) {
 				for _, seed := range seeds {
 					if l := live(t, seed, call); l.wrong != "" {
