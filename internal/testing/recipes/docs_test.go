@@ -52,7 +52,7 @@ func TestDocsHoldNoCodeThatIsNotRun(t *testing.T) {
 func TestDocsLinksLeadSomewhere(t *testing.T) {
 	pages, err := filepath.Glob("../../../docs/*.md")
 	h.Must(t, err)
-	for _, page := range append(pages, "../../../README.md", "../../../CHANGELOG.md") {
+	for _, page := range append(pages, "../../../README.md", "../../../CHANGELOG.md", "../../../CONTRIBUTING.md") {
 		text, err := os.ReadFile(page)
 		h.Must(t, err)
 		for _, link := range regexp.MustCompile(`\]\(([^)#]*)#?([^)]*)\)`).FindAllStringSubmatch(string(text), -1) {
