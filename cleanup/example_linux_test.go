@@ -234,3 +234,44 @@ func ExampleIgnoreDependentMounts() {
 	// true
 	// <nil> gone
 }
+
+// The bind on pods/volume is kept, so its source stays too, although that is in the other root.
+func ExamplePreviewAll() {
+	dir := tempTree("data/rows/f", "data/junk", "pods/volume/f", "pods/junk")
+	defer os.RemoveAll(dir)
+	fake := mounttest.New().Bind(dir+"/data/rows", dir+"/pods/volume")
+
+	targets := []cleanup.Target{{Path: dir + "/data"}, {Path: dir + "/pods"}}
+	plans, err := cleanup.PreviewAll(context.Background(), targets, cleanup.Keep(dir+"/pods/volume"), cleanup.WithMounter(fake))
+	if err != nil {
+		log.Fatal(err)
+	}
+	for _, plan := range plans {
+		fmt.Println("delete", filepath.Base(plan.Delete[0]), "and keep", filepath.Base(plan.Keep[0]))
+	}
+	// Output:
+	// delete junk and keep rows
+	// delete junk and keep volume
+}
+
+func ExampleUsers() {
+	fake := mounttest.New("/example/data").Hold("/example/data", mount.Holder{How: mount.HowOpenFile, PID: 412, Command: "etcd"})
+
+	fmt.Println(cleanup.Users(context.Background(), []cleanup.Target{{Path: "/example"}}, cleanup.WithMounter(fake)))
+	// Output: [PID 412 "etcd" (open file) uses /example/data] <nil>
+}
+
+func ExampleStageOf() {
+	dir := tempTree("config.yaml")
+	fake := mounttest.New(dir + "/volume")
+
+	guard := cleanup.Guard(func(ctx context.Context) error {
+		fmt.Println(cleanup.StageOf(ctx), len(fake.Paths()))
+		return nil
+	})
+	fmt.Println(cleanup.Teardown(context.Background(), dir, guard, cleanup.WithMounter(fake)))
+	// Output:
+	// before unmount 1
+	// before removal 0
+	// <nil>
+}

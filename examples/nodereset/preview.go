@@ -56,8 +56,12 @@ func (r *reset) preview(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	r.mountPoints = map[string]bool{}
 	for i, t := range targets {
 		t.plan, r.foreseen = plans[i], append(r.foreseen, plans[i].Refused...)
+		for _, m := range t.plan.Unmount {
+			r.mountPoints[m.Path] = true
+		}
 	}
 	if len(r.foreseen) > 0 {
 		r.lookPastObstacles(ctx, targets)
@@ -69,7 +73,7 @@ func (r *reset) preview(ctx context.Context) error {
 				return err
 			}
 		}
-		if goes && !r.deletes(t.real) {
+		if goes && !r.deletes(t.real) && !r.isUnmounted(path.Dir(t.real)) {
 			t.plan = cleanup.Plan{Delete: []string{t.real}, Entries: 1}
 			targets = append(targets, t)
 		}
@@ -99,6 +103,9 @@ func (r *reset) lookPastObstacles(ctx context.Context, targets []*target) {
 
 // endsUpEmpty reports whether a teardown of dir, after the earlier targets, would take one empty directory.
 func (r *reset) endsUpEmpty(ctx context.Context, dir *target, earlier []*target) (bool, error) {
+	if mounted, err := mount.IsMountPoint(ctx, dir.real); mounted || errors.Is(err, fs.ErrNotExist) {
+		return false, nil //nolint:nilerr // a missing directory needs no removal
+	}
 	if isDir, err := look(ctx, r, dir.Path, func() bool { return isDirectory(dir.real) }); !isDir {
 		return false, err
 	}
@@ -109,7 +116,10 @@ func (r *reset) endsUpEmpty(ctx context.Context, dir *target, earlier []*target)
 		}
 	}
 	all, opts := r.call(ctx, append(slices.DeleteFunc(slices.Clone(earlier), func(t *target) bool { return t.isLink }), dir))
-	plans, err := cleanup.PreviewAll(ctx, all, append(opts, cleanup.IgnoreDependentMounts())...)
+	if r.step == "plan" && len(r.foreseen) > 0 { // as in lookPastObstacles
+		opts = append(opts, cleanup.IgnoreDependentMounts())
+	}
+	plans, err := cleanup.PreviewAll(ctx, all, opts...)
 	if errors.Is(err, fs.ErrInvalid) {
 		return false, nil
 	} else if err != nil {
@@ -121,13 +131,12 @@ func (r *reset) endsUpEmpty(ctx context.Context, dir *target, earlier []*target)
 
 // deletes reports whether the plan loses the data at p, which has no symlinks.
 func (r *reset) deletes(p string) bool {
-	isOnMount := func(m mount.Mount) bool { return within(p, m.Path) }
-	inTree := false
-	for _, t := range r.targets {
-		if withinAny(p, t.plan.Keep) || slices.ContainsFunc(t.plan.Unmount, isOnMount) {
-			return false
-		}
-		inTree = inTree || t.isTree() && within(p, t.real)
-	}
-	return inTree && !withinAny(p, r.kept)
+	holds := func(t *target) bool { return t.isTree() && within(p, t.real) }
+	keeps := func(t *target) bool { return withinAny(p, t.plan.Keep) }
+	return slices.ContainsFunc(r.targets, holds) && !slices.ContainsFunc(r.targets, keeps) && !withinAny(p, r.kept) && !r.isUnmounted(p)
+}
+
+// isUnmounted reports whether p is on a mount that the plan takes away.
+func (r *reset) isUnmounted(p string) bool {
+	return r.mountPoints[p] || p != "/" && r.isUnmounted(path.Dir(p))
 }

@@ -28,10 +28,11 @@ type reset struct {
 	last      []string // as in profile
 	valuables []valuable
 
-	refused  error   // before the plan was made, and to be shown with it
-	foreseen []error // what the library would refuse
-	users    []mount.Holder
-	inUse    []error // the users and suspects, as problems
+	mountPoints map[string]bool // of the plan's mounts
+	refused     error           // before the plan was made, and to be shown with it
+	foreseen    []error         // what the library would refuse
+	users       []mount.Holder
+	inUse       []error // the users and suspects, as problems
 }
 
 type step struct {
@@ -180,7 +181,7 @@ func (r *reset) tearDownFirst(ctx context.Context) error {
 	if r.step != "delete" {
 		return err
 	}
-	for _, t := range r.pick(func(t *target) bool { return t.isLink }) {
+	for _, t := range r.pick(func(t *target) bool { return t.isLink && t.plan.Entries > 0 }) {
 		// A directory that has taken the symlink's place must not be removed for it.
 		failed := r.verifyThat(ctx, t.real, func() bool { return readlink(t.real) != "" })
 		if failed == nil {

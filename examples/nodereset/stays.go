@@ -5,8 +5,6 @@ import (
 	"path"
 	"slices"
 	"time"
-
-	"github.com/teardown/teardown/mount"
 )
 
 const (
@@ -83,18 +81,10 @@ func (r *reset) staying(ctx context.Context, dir string) (paths []string) {
 	}
 	dir = last(ends)
 	for _, p := range slices.DeleteFunc(ends[:len(ends)-1], r.deletes) {
-		if within(p, dir) && !r.deletes(dir) && !slices.ContainsFunc(r.unmounts(), func(m mount.Mount) bool { return m.Path == p }) {
+		if within(p, dir) && !r.deletes(dir) && !r.mountPoints[p] {
 			p = dir
 		}
 		paths = append(paths, p)
 	}
 	return paths
-}
-
-// unmounts returns all mounts of the plan.
-func (r *reset) unmounts() (all []mount.Mount) {
-	for _, t := range r.targets {
-		all = append(all, t.plan.Unmount...)
-	}
-	return all
 }

@@ -64,17 +64,14 @@ func (r *reset) isGivenUp(volume string) bool {
 
 // sourcesOfVolumes returns the paths at which the data of the plan's persistent volumes can be found.
 func (r *reset) sourcesOfVolumes(table []mount.Mount) (sources []string) {
-	goes, others := map[uint64]bool{}, map[[2]uint32][]mount.Mount{}
-	for _, m := range r.unmounts() {
-		goes[m.ID] = true
-	}
+	others := map[[2]uint32][]mount.Mount{}
 	for _, m := range table {
-		if device := [2]uint32{m.Major, m.Minor}; !goes[m.ID] && !podVolume.MatchString(m.Path) {
+		if device := [2]uint32{m.Major, m.Minor}; !r.mountPoints[m.Path] && !podVolume.MatchString(m.Path) {
 			others[device] = append(others[device], m)
 		}
 	}
 	for _, m := range table {
-		if !goes[m.ID] || !podVolume.MatchString(m.Path) || ephemeral.MatchString(m.Path) {
+		if !r.mountPoints[m.Path] || !podVolume.MatchString(m.Path) || ephemeral.MatchString(m.Path) {
 			continue
 		}
 		for _, disk := range others[[2]uint32{m.Major, m.Minor}] {

@@ -22,6 +22,17 @@ import (
 //
 // Package survey finds them. This file knows which of them the call is going to unmount or keep.
 
+// A moment says when the dependent mounts are judged.
+type moment int
+
+const (
+	// beforeUnmount refuses no mount that may yet be unmounted, directly or by propagation.
+	beforeUnmount moment = iota
+	afterUnmount
+	// asPredicted is a preview's afterUnmount. The mounts that are expected to go count as gone.
+	asPredicted
+)
+
 // needsDependents reports whether the call has to look for dependent mounts. The data of a kept mount
 // stays even under IgnoreDependentMounts, so it has to unless a walk has shown that no mount is kept.
 func (c *call) needsDependents(known listing) bool {
@@ -35,7 +46,7 @@ func isIntact(t *target) bool { return !t.Replaced }
 
 // checkAhead refuses the entries in which other mounts store their data, as far as that can be known
 // before the unmount.
-func (s *surveyor) checkAhead(left *remains, marks *rootpath.Marks) (err error) {
+func (s *surveyor) checkAhead(left *remains, at moment) (err error) {
 	if len(left.jobs) != 1 {
 		return nil // With several mounters, one job may unmount a mount that another leaves.
 	}
@@ -53,19 +64,14 @@ func (s *surveyor) checkAhead(left *remains, marks *rootpath.Marks) (err error) 
 		return err
 	}
 	var refused failures
-	refused.add(s.protectDependents(report, left, known, false, marks, &refused))
+	refused.add(s.protectDependents(report, left, known, at, &refused))
 	return refused.orNil()
 }
 
 // protectDependents marks each entry in which a dependent mount stores its data, for the mounts in the
 // report and in the listings of custom mounters. If the mount is kept, that is all. Otherwise it also adds
 // a failure to refused, unless isSpared says so. It returns an error if the mounts could not be judged.
-//
-// isFinal says that no more unmounts will follow. Until then, a mount that may yet be unmounted, directly
-// or by propagation, is not refused.
-func (c *call) protectDependents(
-	report *survey.Report, left *remains, known listing, isFinal bool, marks *rootpath.Marks, refused *failures,
-) (err error) {
+func (c *call) protectDependents(report *survey.Report, left *remains, known listing, at moment, refused *failures) (err error) {
 	found := slices.DeleteFunc(slices.Clone(report.Dependents), known.unmountsUnderRoot)
 	// Only the mount table shows which mounts outside the root an unmount can take with it.
 	if len(found) > 0 && known.answer.All == nil {
@@ -73,7 +79,7 @@ func (c *call) protectDependents(
 			return err
 		}
 	}
-	kept, atRisk := c.judge(found, known, left, isFinal)
+	kept, atRisk := c.judge(found, known, left, at)
 	for _, job := range left.jobs {
 		if job.Mounter == nil || !c.needsDependents(listingOf(job)) {
 			continue
@@ -86,10 +92,15 @@ func (c *call) protectDependents(
 		if err != nil {
 			return failure(fault.OpVerify, c.errorPath, err)
 		}
-		moreKept, moreAtRisk := c.judge(listed.Dependents, listingOf(job), left, isFinal)
+		moreKept, moreAtRisk := c.judge(listed.Dependents, listingOf(job), left, at)
 		kept, atRisk = append(kept, moreKept...), append(atRisk, moreAtRisk...)
 	}
 
+	marks := &c.marks
+	if at == beforeUnmount {
+		// The marks are thrown away, or they would keep the mounts in a marked directory from being unmounted.
+		marks = new(rootpath.Marks)
+	}
 	c.markDependents(marks, kept)
 	byEntry := map[string][]survey.Dependent{}
 	for _, d := range atRisk {
@@ -139,7 +150,7 @@ func (known listing) unmountsUnderRoot(d survey.Dependent) bool {
 
 // judge returns those of the dependents that can lose data, given what is to be done to the known mounts:
 // the ones that the caller keeps, and the others.
-func (c *call) judge(found []survey.Dependent, known listing, left *remains, isFinal bool) (kept, atRisk []survey.Dependent) {
+func (c *call) judge(found []survey.Dependent, known listing, left *remains, at moment) (kept, atRisk []survey.Dependent) {
 	if len(found) == 0 {
 		return nil, nil // The table may be long.
 	}
@@ -153,6 +164,11 @@ func (c *call) judge(found []survey.Dependent, known listing, left *remains, isF
 	for _, d := range found {
 		var isKept, mayBeUnmounted bool
 		switch {
+		case d.IsOwn && at == asPredicted && known.Table.Contains(d.Mount.Mount):
+			if known.Table.Node(d.Mount.ID).WillBeUnmounted() {
+				continue
+			}
+			isKept = d.Mount.Path != "/" && c.keeps(d.Mount.Path)
 		case d.IsOwn:
 			isKept = d.Mount.Path != "/" && c.keeps(d.Mount.Path) // Every kept path leads through "/".
 			mayBeUnmounted = known.Table.Contains(d.Mount.Mount) && known.Table.Node(d.Mount.ID).MayBeUnmounted()
@@ -165,7 +181,7 @@ func (c *call) judge(found []survey.Dependent, known listing, left *remains, isF
 		case c.losesNothing(d, known, left):
 		case isKept:
 			kept = append(kept, d)
-		case mayBeUnmounted && !isFinal:
+		case mayBeUnmounted && at != afterUnmount:
 		case c.survivesUnlink(d, mayBeUnmounted):
 		default:
 			atRisk = append(atRisk, d)

@@ -27,7 +27,7 @@ type prediction struct {
 	plans []Plan // one for each target, in the order in which they were given
 	// isValid is set unless the roots could not be resolved or their mounts could not be listed.
 	isValid   bool
-	unmounted map[string]bool // the paths of the plans' mounts
+	unmounted map[string]bool // the paths of the mounts that would go
 	gone      *remove.Gone
 }
 
@@ -83,12 +83,19 @@ func (c *call) predictUnmount(job *unmount.Job, refuses func() bool) {
 		}
 		plan := c.planOf(path)
 		plan.Unmount = append(plan.Unmount, n.Mount)
-		c.prediction.unmounted[n.Path] = true
+	}
+	for n := range job.Tree.Table.Nodes() {
+		if n.WillBeUnmounted() {
+			c.prediction.unmounted[n.Path] = true
+		}
 	}
 	// A real unmount would leave the path of a root inside one of these mounts leading elsewhere.
 	for _, t := range job.Targets {
-		parent, _ := mounttree.Split(t.ListedPath)
-		if n := job.Tree.Table.MountAt(parent); n != nil && n.ToUnmount() {
+		dir := t.ListedPath
+		if !t.Config.KeepRoot {
+			dir, _ = mounttree.Split(dir)
+		}
+		if n := job.Tree.Table.MountAt(dir); n != nil && n.WillBeUnmounted() && !t.Root.Missing {
 			t.Replaced = true
 		}
 	}

@@ -51,7 +51,7 @@ func (s *surveyor) checkBeforeRemoval(left *remains, known listing, refused *fai
 	}
 	report, err := s.surveyUntilIdle(request, known)
 	if err == nil {
-		err = s.protectDependents(report, left, known, true, &s.marks, refused)
+		err = s.protectDependents(report, left, known, afterUnmount, refused)
 	}
 	if err != nil {
 		return err

@@ -5,7 +5,6 @@ import (
 
 	"github.com/teardown/teardown/internal/kernel"
 	"github.com/teardown/teardown/internal/mounttree"
-	"github.com/teardown/teardown/internal/rootpath"
 	"github.com/teardown/teardown/internal/unmount"
 )
 
@@ -67,8 +66,7 @@ func (c *call) unmountAll(s *surveyor) (*remains, error) {
 			if len(job.Tree.UnmountOrder) == 0 {
 				return false // Nothing is about to change, so the check can wait until verify.
 			}
-			// The marks are thrown away, or they would keep the mounts in a marked directory from being unmounted.
-			err := s.checkAhead(left, new(rootpath.Marks))
+			err := s.checkAhead(left, beforeUnmount)
 			c.expectSurvey(false)
 			failed.add(err)
 			return err != nil // A root that the listing found replaced must not stop the others' unmounts.

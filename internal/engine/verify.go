@@ -42,7 +42,7 @@ func (c *call) verify(left *remains, s *surveyor) (err error) {
 		return err
 	}
 	if c.dryRun { // The mounts are all still there, so only what can be known ahead counts.
-		return s.checkAhead(left, &c.marks)
+		return s.checkAhead(left, asPredicted)
 	}
 	var failed failures
 	known := unlisted

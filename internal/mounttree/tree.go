@@ -274,6 +274,9 @@ func (n *Node) ToUnmount() bool { return n.inTree && !n.Stays }
 // still there after the unmounts, a listing of the root shows it, and the call fails.
 func (n *Node) IsUnmountedUnderRoot() bool { return n.ToUnmount() && !n.addedFromOutside }
 
+// WillBeUnmounted reports whether unmounting the tree, as it is now, unmounts n directly or by propagation.
+func (n *Node) WillBeUnmounted() bool { return n.ToUnmount() || n.isUnmountedByPropagation() }
+
 // MayBeUnmounted reports whether unmounting the tree might unmount n, directly or by propagation. It is true
 // even for a foreign twin, because each unmount can change where the next one propagates to.
 func (n *Node) MayBeUnmounted() bool { return n.ToUnmount() || n.ownedAlias || n.isOutsideTwin }

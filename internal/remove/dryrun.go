@@ -16,9 +16,6 @@ type Gone struct {
 	byDir map[sys.FileID]map[string]bool
 }
 
-// byPath takes the place of a directory that is not open. Its names are whole paths.
-var byPath = sys.FileID{}
-
 // NewGone returns a Gone that is empty.
 func NewGone() *Gone { return &Gone{byDir: map[sys.FileID]map[string]bool{}} }
 

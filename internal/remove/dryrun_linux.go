@@ -12,9 +12,19 @@ func (g *Gone) addAll(dir sys.FileID) {
 	g.byDir[dir] = nil
 }
 
-// isGone reports whether the dry run of an earlier root has removed name.
-func (w *walker) isGone(name string) bool {
-	return w.Gone != nil && (w.Gone.has(w.dir.id, name) || w.Gone.has(byPath, w.pathOf(name)))
+// noteRootUnmounted reports as removed a root that a real run would have unmounted first.
+func (r *removal) noteRootUnmounted() error {
+	parentFD, name, err := sys.OpenPathParent(r.Root.Path)
+	if err != nil {
+		return unlessMissing(err)
+	}
+	defer parentFD.Close()
+	parent, err := sys.FileAt(parentFD, "")
+	if err == nil && !r.Gone.has(parent, name) {
+		r.Gone.add(parent, name)
+		r.emit(Event{Path: r.Root.Path})
+	}
+	return unlessMissing(err)
 }
 
 // keep leaves name in place, because it is marked.

@@ -23,10 +23,8 @@ func (r *removal) walkRoot() error {
 		return unlessMissing(err)
 	case !r.Unmounted[r.Root.Path]:
 		return r.MountedRootError()
-	case !r.KeepDir && !r.Gone.has(byPath, r.Root.Path):
-		// This is a dry run, and a real run would have unmounted and removed the root.
-		r.Gone.add(byPath, r.Root.Path)
-		r.emit(Event{Path: r.Root.Path})
+	case !r.KeepDir:
+		return r.noteRootUnmounted()
 	}
 	return nil
 }
@@ -53,7 +51,7 @@ func (r *removal) walkFrom(path string, parentFD, pathFD sys.FD) error {
 		}
 	}
 	switch {
-	case w.isGone(name):
+	case r.Gone.has(w.dir.id, name):
 	case r.RootOnly && !r.top.stays:
 		w.removeIfNoData(name)
 	default:

@@ -27,6 +27,9 @@ type step struct {
 	fs.FileInfo
 }
 
+// byPath stands for every directory in Request.Gone, whose names are then whole paths.
+var byPath = sys.FileID{}
+
 // walkRoot walks the root once.
 func (r *removal) walkRoot() error {
 	if !r.MountsAreFake {

@@ -240,7 +240,7 @@ func (w *walker) processBatch() {
 	for entry := range batch.Entries() {
 		dir.resumeOffset = entry.Next
 		switch {
-		case w.isGone(entry.Name):
+		case w.Gone.has(dir.id, entry.Name):
 		case w.markOf(entry.Name)&(rootpath.KeptWhole|rootpath.NotEntered) != 0:
 			// This case must come before IsDot. A kept path can mark the entry "." of a directory
 			// that may be emptied but must itself stay.

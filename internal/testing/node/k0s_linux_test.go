@@ -18,7 +18,7 @@ func TestK0s(t *testing.T) {
 		await(t, "the pod to start", func() bool { return len(glob(t, "/run/started/app")) > 0 })
 	})
 	step(t, "the kubeadm profile is refused", func(t *testing.T) {
-		n.wantRefusal(t, "nodereset --profile kubeadm --yes", "/var/lib/k0s/kubelet: pod volumes")
+		n.wantRefusal(t, "nodereset --profile kubeadm --yes", "/var/lib/k0s/kubelet/pods: pod volumes")
 	})
 	step(t, "k0s stop is not enough", func(t *testing.T) {
 		n.wantRefusal(t, "nodereset --profile k0s --before-unmount 'k0s stop' --yes", "(containerd-shim)", " of pod aaaaaaaa-")
