@@ -3,6 +3,7 @@ package cleanup_test
 import (
 	"os"
 	"strings"
+	"sync"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -76,8 +77,13 @@ func TestMountsOfOtherNamespacesAreUsers(t *testing.T) {
 			wantUsers(t, "/k/", want)
 			stop()
 		}
-		h.Container(t, "/rootfs", "", "/k/dir:/data")
-		h.Hold(t, "/k/volume") // by the caller's own process
+		// The caller's own process is no user, and its visit to a container hides none.
+		container, _ := h.Container(t, "/rootfs", "", "/k/dir:/data")
+		h.Hold(t, "/k/volume")
+		arrived, leave := make(chan bool), make(chan bool)
+		defer close(leave)
+		go h.In(t, container, func() { arrived <- true; <-leave })
+		<-arrived
 		if users := wantUsers(t, "/k/", "mount /k/dir /data"); len(users) == 1 && users[0].Namespace == "" {
 			t.Errorf("got %v", users)
 		}
@@ -131,5 +137,25 @@ func TestUsersOfAFakeAreThoseThatItWasGiven(t *testing.T) {
 		fake := mounttest.New("/k/v", "/k/v", "/k/kept").Hold("/k/v", holder).Hold("/k/kept", holder).HoldElsewhere("/k/theirs", holder)
 		wantUsers(t, "/k", "open file /k/v, open file /k/theirs", cleanup.WithMounter(fake), cleanup.Keep("/k/kept"))
 		wantUsers(t, "/k", "working directory /k/theirs", cleanup.WithMounter(struct{ mount.Mounter }{mount.System()}))
+	})
+}
+
+func TestCallsThatShareASurveyGetTheirOwnUsers(t *testing.T) {
+	h.Run(t, func(t *testing.T) {
+		var calls sync.WaitGroup
+		for _, dir := range []string{"/a", "/b", "/c"} {
+			h.Build(t, "dir "+dir)
+			h.Start(t, h.Sleeper("cd "+dir))
+		}
+		for range 10 {
+			for dir, want := range map[string]string{"/a": "working directory /a", "/b": "working directory /b", "/c/": ""} {
+				calls.Add(1)
+				go func() {
+					defer calls.Done()
+					wantUsers(t, dir, want)
+				}()
+			}
+		}
+		calls.Wait()
 	})
 }

@@ -13,7 +13,7 @@
 //
 //	removal_linux.go     ForRemoval: what a deletion would harm. Read rule_linux.go first.
 //	busy_linux.go        FindHolders: what keeps a mount busy
-//	inuse_linux.go       FindUsers: what still uses the roots, with reach_linux.go
+//	inuse_linux.go       FindUsers: what still uses the roots, with reach_linux.go and doubts_linux.go
 //	device_linux.go      FindClaims and HasLoopOn: what uses a block device
 //
 // They are built from these parts:

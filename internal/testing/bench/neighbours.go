@@ -126,6 +126,39 @@ func unpublishBesideAgent(n int) {
 	showCPU(fmt.Sprint(n, " calls"), build, concurrently(n, unpublish), targetsAreGone)
 }
 
+// lookAtPods times the calls that a reset tool makes before it tears down.
+func lookAtPods() {
+	defer running(200)()
+	prepare(pods(250))
+	defer sleepIn(func() error { return host.EnterContainer("/user", root+":/data") })() // a bind of the whole root is no obstacle
+	targets := []cleanup.Target{{Path: root}}
+	looks := []contender{
+		{"PreviewAll", func(string) error {
+			plans, err := cleanup.PreviewAll(context.Background(), targets)
+			return expect(err, err == nil && plans[0].Entries > 0)
+		}},
+		{"Users", func(string) error {
+			users, err := cleanup.Users(context.Background(), targets)
+			return expect(err, len(users) == 1)
+		}},
+	}
+	for _, c := range append(looks, atOnce(100, looks...)...) {
+		show(c.name, medians(1, func(int) time.Duration {
+			start := time.Now()
+			check(c.work(root))
+			return time.Since(start)
+		})[0])
+	}
+	fmt.Println("  alone, and then 100 at once")
+}
+
+func expect(err error, isRight bool) error {
+	if err == nil && !isRight {
+		return errors.New("the answer is wrong")
+	}
+	return err
+}
+
 func neighbourRows() []row {
 	return []row{
 		{"node: 100 bundles at once, beside 400 overlays and 200 containers", func() {
@@ -157,6 +190,7 @@ func neighbourRows() []row {
 			unpublishBesideAgent(500)
 			unpublishBesideAgent(2000)
 		}},
+		{"node: the plan and the users of 250 pods, beside 200 containers", lookAtPods},
 		{"node: stacked volumes", func() {
 			showCPU("25 volumes", each(25, restaged), teardown, isGone)
 			showCPU("400 volumes", each(400, restaged), teardown, isGone)
