@@ -116,6 +116,8 @@ func FollowRoot() Option { return flag("FollowRoot", engine.FollowRoot) }
 //     directory above the root;
 //   - the files in which a kept mount stores its data, such as the source of a bind mount.
 //
+// That holds on a case-insensitive filesystem too.
+//
 // A relative path starts at the working directory, as a relative root does. A path outside the
 // root is an error, so that a typing mistake deletes nothing.
 func Keep(paths ...string) Option { return Option{"Keep", engine.Options{Keep: slices.Clone(paths)}} }

@@ -69,6 +69,10 @@ type Target struct {
 //     [EmptyMountedRoot], and the symlinks that lead to it.
 //   - The files in a root with [EmptyDirsOnly] stay, except those in another root inside it.
 //
+// Inner roots are deleted first, and the others in the order given. One target's [mount.Detach] or
+// [mount.Force] reaches no mount of a root beside it. A root that is a mount point and holds a kept path
+// has to stay mounted, and so needs [EmptyMountedRoot].
+//
 // If a root is on a mount that another target unmounts, nothing on that mount is deleted. The root
 // is simply no longer visible after the unmount.
 func TeardownAll(ctx context.Context, targets []Target, opts ...Option) error {

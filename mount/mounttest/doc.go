@@ -34,6 +34,8 @@
 //   - To see which calls were made and which mounts are left, use [Mounter.Calls] and
 //     [Mounter.Paths].
 //
+// [mount.WaitReleased] takes no mounter, so let your code take that function as a value.
+//
 // The fake behaves like the kernel for stacked mounts, hidden mounts, EBUSY from a mount that has
 // child mounts, and propagation between peers and slaves. Kernels differ in the order in which they
 // list the propagated copies of one mount, and the fake has its own order, so do not depend on it.
@@ -46,7 +48,7 @@
 //
 //	dir := t.TempDir()
 //	fake := mounttest.New(dir + "/data")
-//	err := cleanup.Teardown(ctx, dir, cleanup.WithUnmount(mount.WithMounter(fake)))
+//	err := cleanup.Teardown(ctx, dir, cleanup.WithMounter(fake))
 //
 // cleanup.SafeRemoveAll accepts a fake in the same way, and stops at the fake's mounts as it does
 // at real mounts. On systems other than Linux, package cleanup deletes only if every mounter of the
