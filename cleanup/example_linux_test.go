@@ -243,15 +243,14 @@ func ExamplePreviewAll() {
 
 	targets := []cleanup.Target{{Path: dir + "/data"}, {Path: dir + "/pods"}}
 	plans, err := cleanup.PreviewAll(context.Background(), targets, cleanup.Keep(dir+"/pods/volume"), cleanup.WithMounter(fake))
-	if err != nil {
-		log.Fatal(err)
-	}
 	for _, plan := range plans {
 		fmt.Println("delete", filepath.Base(plan.Delete[0]), "and keep", filepath.Base(plan.Keep[0]))
 	}
+	fmt.Println(err)
 	// Output:
 	// delete junk and keep rows
 	// delete junk and keep volume
+	// <nil>
 }
 
 func ExampleUsers() {

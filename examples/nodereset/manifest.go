@@ -46,6 +46,7 @@ func parseEtcdManifest(text string) (found etcdPaths, err error) {
 	if err = yaml.Unmarshal([]byte(text), &pod); err == nil {
 		found, err = findEtcdPaths(pod.Spec.Containers, pod.Spec.Volumes)
 	}
+	var misfit *yaml.TypeError
 	switch slip := slips.FindStringSubmatchIndex(text); {
 	case err == nil && found.data != "":
 	case slip != nil:
@@ -53,8 +54,8 @@ func parseEtcdManifest(text string) (found etcdPaths, err error) {
 		err = fmt.Errorf("line %d %s", strings.Count(text[:slip[1]], "\n")+1, what)
 	case strings.TrimSpace(text) == "":
 		err = errors.New("it is empty")
-	case errors.As(err, new(*yaml.TypeError)): // which speaks of Go's types
-		line, _, _ := strings.Cut(err.Error()[strings.Index(err.Error(), "line "):], ":")
+	case errors.As(err, &misfit): // which speaks of Go's types
+		line, _, _ := strings.Cut(misfit.Errors[0], ":")
 		err = errors.New(line + " does not fit the manifest of a pod")
 	case err == nil && len(pod.Spec.Containers)+len(pod.Spec.Volumes) == 0:
 		err = errors.New("it describes no pod")

@@ -148,6 +148,16 @@ func (known listing) unmountsUnderRoot(d survey.Dependent) bool {
 	return d.IsOwn && known.Table.Contains(d.Mount.Mount) && known.Table.Node(d.Mount.ID).IsUnmountedUnderRoot()
 }
 
+// mayUnmount reports whether the unmount may take d's mount, which is in the caller's own table.
+func (known listing) mayUnmount(d survey.Dependent, at moment) bool {
+	if !known.Table.Contains(d.Mount.Mount) {
+		return false
+	} else if at == asPredicted {
+		return known.Table.Node(d.Mount.ID).WillBeUnmounted()
+	}
+	return known.Table.Node(d.Mount.ID).MayBeUnmounted()
+}
+
 // judge returns those of the dependents that can lose data, given what is to be done to the known mounts:
 // the ones that the caller keeps, and the others.
 func (c *call) judge(found []survey.Dependent, known listing, left *remains, at moment) (kept, atRisk []survey.Dependent) {
@@ -164,21 +174,16 @@ func (c *call) judge(found []survey.Dependent, known listing, left *remains, at 
 	for _, d := range found {
 		var isKept, mayBeUnmounted bool
 		switch {
-		case d.IsOwn && at == asPredicted && known.Table.Contains(d.Mount.Mount):
-			if known.Table.Node(d.Mount.ID).WillBeUnmounted() {
-				continue
-			}
-			isKept = d.Mount.Path != "/" && c.keeps(d.Mount.Path)
 		case d.IsOwn:
 			isKept = d.Mount.Path != "/" && c.keeps(d.Mount.Path) // Every kept path leads through "/".
-			mayBeUnmounted = known.Table.Contains(d.Mount.Mount) && known.Table.Node(d.Mount.ID).MayBeUnmounted()
+			mayBeUnmounted = known.mayUnmount(d, at)
 		case d.On != "" && c.keeps(d.On):
 			isKept = true
 		case d.Mount != nil:
 			mayBeUnmounted = d.On != "" || unmountedAt[d.Mount.PropagationDentry()]
 		}
 		switch {
-		case c.losesNothing(d, known, left):
+		case c.losesNothing(d, known, left, at):
 		case isKept:
 			kept = append(kept, d)
 		case mayBeUnmounted && at != afterUnmount:
@@ -192,13 +197,13 @@ func (c *call) judge(found []survey.Dependent, known listing, left *remains, at 
 
 // losesNothing reports whether d's mount is gone by the time that its entry is deleted, or the removal
 // never reaches that entry.
-func (c *call) losesNothing(d survey.Dependent, known listing, left *remains) bool {
+func (c *call) losesNothing(d survey.Dependent, known listing, left *remains, at moment) bool {
 	// The removal stops at a mount that stays, and so never reaches an entry that such a mount hides.
 	if over := known.Table.MountAt(d.Entry); d.IsHidden && over != nil && over.Stays {
 		return true
 	}
 	if d.IsOwn { // A deferred mount is still there, but removeDeferred detaches it first.
-		return known.unmountsUnderRoot(d) || left.isDeferred(d.Mount.Mount)
+		return known.unmountsUnderRoot(d) || left.isDeferred(d.Mount.Mount) || at == asPredicted && known.mayUnmount(d, at)
 	}
 	// Another namespace's mount is detached when its mount point is deleted.
 	return d.On != "" && c.removes(d.On) && (d.IsIdle || c.targetOf(d.On).mayDetach())

@@ -134,9 +134,10 @@ func (s *survey) visitSocket(t *thread, fd, target string, visit func(reference)
 	if s.canUsePIDs {
 		number, _ := strconv.Atoi(fd)
 		file, err := sys.OpenPathOfSocket(t.tid, number)
-		if err == unix.EBADF { // The process has closed the socket in the meantime.
+		switch err {
+		case unix.EBADF: // The process has closed the socket in the meantime.
 			return
-		} else if err == nil {
+		case nil:
 			r.path = cmp.Or(s.readlink("thread-self/fd/"+strconv.Itoa(file.Int())), unknownPath)
 		}
 		id, err := s.task.Namespace.MountIDOf(file, err)
