@@ -12,8 +12,9 @@ import (
 	"github.com/teardown/teardown/mount"
 )
 
-// An Option changes what a call does. Options compose, so that one slice can serve every call: if an
-// option is given twice, the last value wins, and a call ignores an option that has no bearing on it.
+// An Option changes what a call does. Options compose, so that one slice can serve every call: if a
+// setting is given twice, the last value wins, and a call ignores an option that has no bearing on it.
+// [Keep], [Guard], [OnEvent] and [WithUnmount] add up, and so does what the options for the root keep.
 // [Teardown], [TeardownAll] and [SafeRemoveAll] take every option. [PreviewAll] takes those of
 // [Preview], and [Users] those that say what is kept, and the mounter.
 //
@@ -119,7 +120,8 @@ func FollowRoot() Option { return flag("FollowRoot", engine.FollowRoot) }
 // That holds on a case-insensitive filesystem too.
 //
 // A relative path starts at the working directory, as a relative root does. A path outside the
-// root is an error, so that a typing mistake deletes nothing.
+// root is an error. A path inside the root that does not exist is none: it keeps whatever appears
+// there, and is missing from [Plan.Keep], which therefore shows a typing mistake.
 func Keep(paths ...string) Option { return Option{"Keep", engine.Options{Keep: slices.Clone(paths)}} }
 
 // EmptyDirsOnly deletes only empty directories, including those that become empty, and never a
@@ -157,8 +159,11 @@ func IgnoreDependentMounts() Option {
 // Guard makes the call depend on a condition of the caller's. The function check is called before
 // the unmount and again before the removal. If it returns an error, the call stops with
 // [ErrGuardRefused]. check runs on the calling goroutine, and must return when its context ends.
-// [StageOf] tells check which of the two calls it is in. Guard may be given more than once.
-// [SafeRemoveAll] calls check only once.
+// Guard may be given more than once. [SafeRemoveAll] calls check only once.
+//
+// check may also do work of its own, because the mounts are verified again after it. For a step
+// between the unmount and the deletion, do it when [StageOf] is [BeforeRemoval]. Given to
+// [TeardownAll], check runs once at each stage, even if no root exists.
 func Guard(check func(context.Context) error) Option {
 	if check == nil {
 		return givenNil("Guard")

@@ -29,7 +29,7 @@ type Plan struct {
 // calls no [Guard] function and reports no events.
 //
 // The errors that Teardown would return are in the plan's Refused field. Preview itself returns an
-// error only if it could not make a plan.
+// error only if it could not make a plan, as for a bad path or option.
 func Preview(ctx context.Context, root string, opts ...Option) (Plan, error) {
 	plans, err := newRequest(mount.OpPreview, opts).Preview(ctx, engine.Target{Path: root})
 	if err != nil {

@@ -95,10 +95,14 @@ func TeardownAll(ctx context.Context, targets []Target, opts ...Option) error {
 // [mount.Detach] allows detaching. It can see the host's processes only when it runs in the host's
 // PID namespace.
 //
+// On a staging path, RemoveMountPoint succeeds even while the volume is still published. [mount.Refs]
+// finds such binds, and [mount.WaitReleased] waits until the disk can be detached.
+//
 // RemoveMountPoint never recurses, so that a wrong path, such as a pod's directory, loses no
 // volume. If the directory or regular file is not empty after the unmount, it is left in place and
 // the error matches [syscall.ENOTEMPTY]. Only mounts on path, and inside those, are unmounted: if path
-// is a plain directory, a mount on path/x stays. Because no data is deleted, path may be on a
+// is a plain directory, a mount on path/x stays, with [mount.ErrMountsRemain].
+// Because no data is deleted, path may be on a
 // network or FUSE filesystem.
 //
 // A symlink is refused. Pass [FollowRoot] to work on the link's target, or use [SafeRemoveAll] to

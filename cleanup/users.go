@@ -33,7 +33,8 @@ import (
 // Otherwise Users takes the caller's PID namespace for the whole node, as it is in kind. It misses a
 // process whose only tie is a mount that the caller no longer has.
 //
-// With the fake of package mounttest, the users are those given to its Hold and HoldElsewhere.
+// With the fake of package mounttest, the users are those given to its Hold, for one of its mount points,
+// and to its HoldElsewhere, for any file or directory that exists.
 func Users(ctx context.Context, targets []Target, opts ...Option) ([]mount.Holder, error) {
 	request, all := newRequestForAll(mount.OpFindUsers, targets, opts)
 	found, err := request.Users(ctx, all...)

@@ -101,7 +101,7 @@ func (e *Error) LogValue() slog.Value {
 // ForOperator returns a copy of err, an error from this module, in which no Hint names a Go option or
 // function. The holders stay, and so does the advice that anyone can follow, such as "stop what uses it".
 // Use it where errors are read by people who cannot change the program, as in the kubelet's log. Call it
-// before wrapping err, because it does not look inside wrapped errors.
+// before wrapping err, because it does not look inside wrapped errors. For nil it returns nil.
 func ForOperator(err error) error {
 	return withHints(err, func(e *Error) string {
 		if advice := fault.AdviceFor(e.Err); advice.Hint() == e.Hint {

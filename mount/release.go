@@ -37,6 +37,10 @@ import (
 //     can be found;
 //   - [ErrInFlight] if the check is blocked by a dead disk.
 //
+// NodeUnstageVolume is repeated after the staging path has gone, so derive device from the volume's ID,
+// as in /dev/disk/by-id. If the driver has the host's /dev, ErrNotExist then means that the disk has been
+// detached already.
+//
 // Each check opens the device with O_EXCL (see open(2)), which claims the device for a moment. An
 // attempt to mount the device during that moment fails with EBUSY.
 func WaitReleased(ctx context.Context, device string) error {

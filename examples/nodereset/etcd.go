@@ -22,7 +22,7 @@ type etcd struct {
 	isElsewhere  bool  // etcd.yaml names another directory than etcdDir
 	isSettled    bool  // the operator has given etcdDir to some flag
 	hasOpenData  bool  // etcdDir holds something that the operator has given to none
-	hasOtherKeys bool  // etcdKeys has keys, and the operator deletes neither those nor etcdDir
+	hasOtherKeys bool  // etcdKeys has keys, and the operator has not asked to delete them
 }
 
 // findEtcd points the profile's target for etcd at the database that is this node's. Only etcd.yaml
@@ -45,7 +45,7 @@ func (r *reset) findEtcd(ctx context.Context) error {
 	if e.data == "" && e.hasOtherKeys { // An etcd that is not the node's own needs them to start again.
 		r.spared = append(r.spared, etcdKeys)
 	}
-	r.watch(etcdData, append(e.parts, etcdDir+"/member")...)
+	r.watch(etcdData, append(e.parts, etcdDir, etcdDir+"/member")...)
 	r.watch("etcd's keys", etcdKeys)
 	return err
 }
@@ -64,6 +64,6 @@ func inspectEtcd(kept, deleted []string) (e etcd) {
 	e.isElsewhere = e.data != "" && last(follow(e.data)) != last(follow(etcdDir))
 	e.isSettled = isIn(etcdDir, given)
 	e.hasOpenData = slices.ContainsFunc(contents(etcdDir), func(p string) bool { return !isIn(p, given) })
-	e.hasOtherKeys = len(glob(etcdKeys+"/*.key")) > 0 && !isIn(etcdKeys, deleted) && (!isIn(etcdDir, deleted) || isIn(etcdDir, kept))
+	e.hasOtherKeys = len(glob(etcdKeys+"/*key*")) > 0 && !isIn(etcdKeys, deleted)
 	return e
 }

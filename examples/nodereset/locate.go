@@ -30,6 +30,7 @@ func (r *reset) locate(ctx context.Context) error {
 	err := r.locateKept(ctx)
 	// The library decides what else is kept. It is not asked about symlinks.
 	r.targets = r.pick(func(t *target) bool { return !t.isLink || !withinAny(t.real, r.kept) && !r.isNeeded(t.real) })
+	r.trees = r.pick((*target).isTree)
 	return err
 }
 

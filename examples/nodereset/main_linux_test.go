@@ -21,7 +21,7 @@ const binaryEnv = "NODERESET"
 
 func TestMain(m *testing.M) {
 	defer func() { os.RemoveAll(buildDir) }()
-	h.Main(m, fusetest.Program, h.Holder)
+	h.Main(m, fusetest.Program, h.Holder, asHiddenInit)
 }
 
 var buildDir string

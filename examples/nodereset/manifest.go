@@ -12,7 +12,7 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-// etcdPaths say where on the host an etcd pod keeps its files. data is "" if that is nowhere.
+// etcdPaths say where on the host an etcd pod keeps its files.
 type etcdPaths struct {
 	data  string
 	parts []string // the database and its log, which may each be on another volume
@@ -57,8 +57,8 @@ func parseEtcdManifest(text string) (found etcdPaths, err error) {
 	case errors.As(err, &misfit): // which speaks of Go's types
 		line, _, _ := strings.Cut(misfit.Errors[0], ":")
 		err = errors.New(line + " does not fit the manifest of a pod")
-	case err == nil && len(pod.Spec.Containers)+len(pod.Spec.Volumes) == 0:
-		err = errors.New("it describes no pod")
+	case err == nil:
+		err = errors.New("it has no hostPath volume for etcd's data")
 	}
 	return found, err
 }
@@ -72,8 +72,8 @@ func findEtcdPaths(containers []container, volumes []podSpecVolume) (found etcdP
 		}
 		return dir
 	}
-	i := slices.IndexFunc(containers, func(c container) bool { return c.option("data-dir") != "" })
-	if i < 0 { // The directory is set in a file, so go by the name that kubeadm gives its volume.
+	i := slices.IndexFunc(containers, func(c container) bool { return path.IsAbs(c.option("data-dir")) })
+	if i < 0 { // The directory is set in a file or by a variable, so go by the name that kubeadm gives its volume.
 		if found.data = hostPath("etcd-data"); found.data != "" {
 			found.parts = []string{found.data + "/member"}
 		}
@@ -92,10 +92,10 @@ func findEtcdPaths(containers []container, volumes []podSpecVolume) (found etcdP
 		return outside
 	}
 	data := containers[i].option("data-dir")
-	if !path.IsAbs(data) {
-		return found, fmt.Errorf("its --data-dir %q is no absolute path", data)
-	}
 	found = etcdPaths{onHost(data), []string{onHost(data + "/member"), onHost(cmp.Or(containers[i].option("wal-dir"), data+"/member/wal"))}}
+	if within(found.data, etcdDir) && slices.ContainsFunc(volumes, func(v podSpecVolume) bool { return path.Clean(v.HostPath.Path) == etcdDir }) {
+		found.data = etcdDir // The pod has all of that.
+	}
 	return found, err
 }
 

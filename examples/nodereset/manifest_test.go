@@ -36,7 +36,6 @@ func TestEtcdDataIsFoundInEveryStyle(t *testing.T) {
 		fmt.Sprintf(kubeadmManifest, ">-\n        /folded"):                                                                                 "/folded",
 		"\ufeff---\r\nx: &d /d\r\nspec:\r\n  volumes:\r\n  - name: etcd-data\r\n    hostPath: {path: *d}\r\n":                               "/d",
 		`{"spec":{"volumes":[{"hostPath":{"path":"/b"},"name":"certs"},{"hostPath":{"type":"Directory","path":"/d"},"name":"etcd-data"}]}}`: "/d",
-		"spec: {volumes: [{name: etcd-data, emptyDir: {}}, {name: etcd-data-old, hostPath: {path: /b}}]}":                                   "",
 	} {
 		if got, err := parseEtcdManifest(manifest); got.data != want || err != nil {
 			t.Errorf("got %q, %v, want %q, from:\n%s", got, err, want, manifest)
@@ -57,14 +56,13 @@ func TestDataDirIsFollowedThroughTheVolumeMounts(t *testing.T) {
 `
 	const usual = "{/srv/etcd [/srv/etcd/member /srv/etcd/member/wal]}"
 	for container, want := range map[string]string{
-		"command: [etcd, --data-dir=/data]":                                      usual,
-		"command: [etcd], args: [--data-dir, /old, -data-dir, /data/]":           usual,
-		`command: [sh, -c, "exec etcd --name a --data-dir '/data' 2>&1"]`:        usual,
-		"env: [{name: ETCD_DATA_DIR, value: /data}]":                             usual,
-		"command: [etcd, --data-dir=/data/my node]":                              "{/srv/etcd/my node [/srv/etcd/my node/member /srv/etcd/my node/member/wal]}",
-		"command: [etcd, --data-dir=/data, --wal-dir=/data/log/wal]":             "{/srv/etcd [/srv/etcd/member /fast/node/wal]}",
-		"command: [etcd, --data-dir=/tmp/x], env: [{name: ETCD_NAME, value: a}]": "{ [ ]}",
-		"command: [etcd, --data-dir=/database]":                                  "{ [ ]}",
+		"command: [etcd, --data-dir=/data]":                               usual,
+		"command: [etcd], args: [--data-dir, /old, -data-dir, /data/]":    usual,
+		`command: [sh, -c, "exec etcd --name a --data-dir '/data' 2>&1"]`: usual,
+		"command: [etcd, --data-dir=$(DATA)]":                             "{/decoy [/decoy/member]}",
+		"env: [{name: ETCD_DATA_DIR, value: /data}]":                      usual,
+		"command: [etcd, --data-dir=/data/my node]":                       "{/srv/etcd/my node [/srv/etcd/my node/member /srv/etcd/my node/member/wal]}",
+		"command: [etcd, --data-dir=/data, --wal-dir=/data/log/wal]":      "{/srv/etcd [/srv/etcd/member /fast/node/wal]}",
 	} {
 		if got, err := parseEtcdManifest(fmt.Sprintf(pod, container)); fmt.Sprint(got) != want || err != nil {
 			t.Errorf("%s: got %v, %v, want %s", container, got, err, want)
@@ -82,13 +80,15 @@ func TestDamagedManifestGetsItsCause(t *testing.T) {
 		"```yaml\n" + good + "```\n":                                               "line 1 is a Markdown fence",
 		"":                                                                         "empty",
 		" \r\n":                                                                    "empty",
-		"# only a comment":                                                         "no pod",
+		"# only a comment":                                                         "no hostPath",
 		"just text":                                                                "line 1 does not fit",
 		"spec:\n  volumes: 3":                                                      "line 2 does not fit",
 		"spec: [":                                                                  "line 1",
 		fmt.Sprintf(kubeadmManifest, "data"):                                       "absolute",
 		fmt.Sprintf(kubeadmManifest, "/a/../b"):                                    `".."`,
-		"spec: {containers: [{command: [etcd, --data-dir=$(DATA)]}]}": "$(DATA)",
+		"spec: {containers: [{command: [etcd, --data-dir=$(DATA)]}]}":                                     "no hostPath",
+		"spec: {volumes: [{name: etcd-data, emptyDir: {}}, {name: etcd-data-old, hostPath: {path: /b}}]}": "no hostPath",
+		good[:strings.Index(good, "  volumes:")]:                                                          "no hostPath",
 	} {
 		if _, err := parseEtcdManifest(manifest); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "struct") {
 			t.Errorf("got %v, want %q, from:\n%s", err, want, manifest)

@@ -50,18 +50,17 @@ func (r *reset) endDryRun(context.Context) error {
 
 // preview gives each target its plan, in the order of the run.
 func (r *reset) preview(ctx context.Context) error {
-	targets := append(r.pick((*target).isTree), r.idleNetworkNamespaces()...)
+	targets := slices.Concat(r.trees, r.idleNetworkNamespaces())
 	all, opts := r.call(ctx, targets)
 	plans, err := cleanup.PreviewAll(ctx, all, opts...)
 	if err != nil {
 		return err
 	}
-	r.mountPoints = map[string]bool{}
 	for i, t := range targets {
 		t.plan, r.foreseen = plans[i], append(r.foreseen, plans[i].Refused...)
-		for _, m := range t.plan.Unmount {
-			r.mountPoints[m.Path] = true
-		}
+	}
+	if err := r.readMounts(ctx); err != nil {
+		return err
 	}
 	if len(r.foreseen) > 0 {
 		r.lookPastObstacles(ctx, targets)
@@ -73,7 +72,7 @@ func (r *reset) preview(ctx context.Context) error {
 				return err
 			}
 		}
-		if goes && !r.deletes(t.real) && !r.isUnmounted(path.Dir(t.real)) {
+		if goes && r.lostAt(t.real) == "" && !r.isUnmounted(path.Dir(t.real)) {
 			t.plan = cleanup.Plan{Delete: []string{t.real}, Entries: 1}
 			targets = append(targets, t)
 		}
@@ -127,16 +126,4 @@ func (r *reset) endsUpEmpty(ctx context.Context, dir *target, earlier []*target)
 	}
 	plan := plans[len(plans)-1]
 	return plan.Entries == entries && slices.Equal(plan.Delete, []string{dir.real}) && len(plan.Unmount) == 0, nil
-}
-
-// deletes reports whether the plan loses the data at p, which has no symlinks.
-func (r *reset) deletes(p string) bool {
-	holds := func(t *target) bool { return t.isTree() && within(p, t.real) }
-	keeps := func(t *target) bool { return withinAny(p, t.plan.Keep) }
-	return slices.ContainsFunc(r.targets, holds) && !slices.ContainsFunc(r.targets, keeps) && !withinAny(p, r.kept) && !r.isUnmounted(p)
-}
-
-// isUnmounted reports whether p is on a mount that the plan takes away.
-func (r *reset) isUnmounted(p string) bool {
-	return r.mountPoints[p] || p != "/" && r.isUnmounted(path.Dir(p))
 }

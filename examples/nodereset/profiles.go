@@ -1,12 +1,18 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"path"
 	"slices"
+
+	"github.com/teardown/teardown/mount"
 )
 
-const kubeletDir = "/var/lib/kubelet"
+const (
+	kubeletDir     = "/var/lib/kubelet"
+	kubeadmBackups = "/etc/kubernetes/tmp"
+)
 
 type profile struct {
 	targets []target
@@ -49,7 +55,12 @@ var profiles = map[string]profile{
 
 func (r *reset) lookAtProfiles(ctx context.Context) error {
 	for _, name := range r.profiles {
-		r.last = append(r.last, profiles[name].last...)
+		for _, p := range profiles[name].last {
+			// Every unmount comes before any deletion, so a path with a mount cannot wait.
+			if inside, _ := mount.List(ctx, p, mount.FollowRoot()); len(inside) == 0 {
+				r.last = append(r.last, p)
+			}
+		}
 		if err := profiles[name].look(r, ctx); err != nil {
 			return err
 		}
@@ -58,8 +69,11 @@ func (r *reset) lookAtProfiles(ctx context.Context) error {
 }
 
 func (r *reset) lookAtKubeadm(ctx context.Context) error {
-	r.watch("kubeadm's upgrade backups, which can hold etcd's data", "/etc/kubernetes/tmp")
-	if err := r.watchKubelet(ctx); err != nil {
+	backups, err := look(ctx, r, kubeadmBackups, func() []string { return glob(kubeadmBackups + "/*etcd*") })
+	if len(backups) > 0 {
+		r.watch("kubeadm's upgrade backups of etcd's data", kubeadmBackups)
+	}
+	if err = cmp.Or(err, r.watchKubelet(ctx)); err != nil {
 		return err
 	}
 	return r.findEtcd(ctx)

@@ -55,7 +55,7 @@ func TestDatabaseThatTheManifestNamesGoes(t *testing.T) {
 		kubeadmNode(t)
 		h.Build(t, "file /data/etcd/member/db", "file /data/etcd/backup", "link /link "+etcdDir)
 		writeManifest(t, "/data/etcd")
-		wantStaying(t, runJSON(t, 0, kubeadm...), etcdDir+"/member")
+		wantStaying(t, runJSON(t, 0, kubeadm...), etcdDir)
 		h.WantEntries(t, "/data/etcd", "backup")
 		h.WantFiles(t, hostsDatabase)
 		h.WantEntries(t, path.Dir(etcdManifest))
@@ -176,6 +176,8 @@ func TestWhatAGuardNeedsGoesLast(t *testing.T) {
 		const certificate = kubelet + "/pki/kubelet-client-current.pem"
 		kubeadmNode(t)
 		h.Build(t, "file "+kubelet+"/pki/kubelet-client-1.pem", "link "+certificate+" kubelet-client-1.pem", "tmpfs "+etcdDir, "file "+hostsDatabase)
+		h.Must(t, os.Remove("/etc/kubernetes/kubelet.conf"))
+		h.Build(t, "link /etc/kubernetes/kubelet.conf /data/precious")
 		h.Must(t, unix.Mount("", etcdDir, "", unix.MS_REMOUNT|unix.MS_RDONLY, ""))
 		args := []string{"--profile", "kubeadm", "--require", "cat /etc/kubernetes/kubelet.conf " + certificate}
 		for range 2 {
@@ -185,5 +187,15 @@ func TestWhatAGuardNeedsGoesLast(t *testing.T) {
 		h.Must(t, unix.Mount("", etcdDir, "", unix.MS_REMOUNT, ""))
 		wantNoUser(t, runJSON(t, 0, args...))
 		wantKubeadmReset(t)
+	})
+}
+
+func TestBusyMountOnWhatGoesLastStopsEveryDeletion(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		kubeadmNode(t)
+		h.Build(t, "tmpfs "+kubelet+"/pki")
+		h.Hold(t, kubelet+"/pki")
+		runJSON(t, 1, "--profile", "kubeadm", anyway)
+		wantNothingDeleted(t)
 	})
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"go.uber.org/multierr"
@@ -23,16 +24,16 @@ type reset struct {
 	waits  map[string]*time.Timer // for the mounts that are slow to go
 
 	targets   []*target
-	kept      []string // the symlinks on the way to the operator's kept paths, and where those end
-	spared    []string // kept without the operator's word
-	last      []string // as in profile
+	trees     []*target // those for which isTree holds
+	kept      []string  // the symlinks on the way to the operator's kept paths, and where those end
+	spared    []string  // kept without the operator's word
+	last      []string  // as in profile
 	valuables []valuable
 
-	mountPoints map[string]bool // of the plan's mounts
-	refused     error           // before the plan was made, and to be shown with it
-	foreseen    []error         // what the library would refuse
-	users       []mount.Holder
-	inUse       []error // the users and suspects, as problems
+	mounts   mounts
+	refused  error   // before the plan was made, and to be shown with it
+	foreseen []error // what the library would refuse
+	inUse    []error // the users and suspects, as problems
 }
 
 type step struct {
@@ -182,6 +183,9 @@ func (r *reset) tearDownFirst(ctx context.Context) error {
 		return err
 	}
 	for _, t := range r.pick(func(t *target) bool { return t.isLink && t.plan.Entries > 0 }) {
+		if err != nil && slices.Contains(r.last, t.Path) {
+			continue
+		}
 		// A directory that has taken the symlink's place must not be removed for it.
 		failed := r.verifyThat(ctx, t.real, func() bool { return readlink(t.real) != "" })
 		if failed == nil {
@@ -198,7 +202,7 @@ func (r *reset) tearDownFirst(ctx context.Context) error {
 // tearDownTrees returns the guard's own error, if that has stopped the call.
 func (r *reset) tearDownTrees(ctx context.Context, alsoKeep []string, guard func(context.Context) error) error {
 	var stopped error
-	trees, opts := r.call(ctx, r.pick((*target).isTree), alsoKeep...)
+	trees, opts := r.call(ctx, r.trees, alsoKeep...)
 	err := cleanup.TeardownAll(ctx, trees, append(opts, cleanup.Guard(func(ctx context.Context) error { stopped = guard(ctx); return stopped }))...)
 	switch r.endWaits(); {
 	case stopped == nil && r.step == "plan":

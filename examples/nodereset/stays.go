@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"path"
+	"regexp"
 	"slices"
 	"time"
 )
@@ -26,10 +27,15 @@ func (r *reset) watch(holds string, dirs ...string) {
 	}
 }
 
+var comment = regexp.MustCompile(`(?m)^\s*#.*$`)
+
 // watchKubelet reads the flags that kubeadm's unit gives the kubelet.
 func (r *reset) watchKubelet(ctx context.Context) error {
-	flags, err := look(ctx, r, kubeletFlags, func() []string {
-		return []string{read(kubeletFlags), read("/etc/default/kubelet"), read("/etc/sysconfig/kubelet")}
+	flags, err := look(ctx, r, kubeletFlags, func() (texts []string) {
+		for _, file := range append(glob("/etc/systemd/system/kubelet.service.d/*.conf"), kubeletFlags, "/etc/default/kubelet", "/etc/sysconfig/kubelet") {
+			texts = append(texts, comment.ReplaceAllString(read(file), ""))
+		}
+		return texts
 	})
 	r.watch(kubeletKeys, kubeletDir+"/pki", flagValue(flags, "cert-dir"))
 	if root := flagValue(flags, "root-dir"); root != "" {
@@ -68,23 +74,30 @@ func (r *reset) nameWhatStays(ctx context.Context) {
 
 // staying returns where the files of dir stay: dir itself, or what a symlink or a mount in it shows.
 func (r *reset) staying(ctx context.Context, dir string) (paths []string) {
-	ctx, cancel := context.WithTimeout(ctx, 5*time.Second) // What cannot be read is named.
+	limited, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
-	ends, err := look(ctx, r, dir, func() (ends []string) {
+	ends, err := look(limited, r, dir, func() (ends []string) {
 		for _, p := range append(contents(dir), dir) {
-			ends = append(ends, last(follow(p)))
+			if end := last(follow(p)); p == dir || !isMissing(end) {
+				ends = append(ends, end)
+			}
 		}
-		return slices.DeleteFunc(ends, isMissing)
+		return ends
 	})
-	if err != nil || len(ends) == 0 {
-		return slices.DeleteFunc([]string{dir}, func(string) bool { return err == nil })
+	if ctx.Err() != nil {
+		return nil
+	} else if err != nil { // What cannot be read is named.
+		return []string{dir}
 	}
 	dir = last(ends)
-	for _, p := range slices.DeleteFunc(ends[:len(ends)-1], r.deletes) {
-		if within(p, dir) && !r.deletes(dir) && !r.mountPoints[p] {
-			p = dir
+	for _, p := range ends[:len(ends)-1] {
+		switch {
+		case r.lostAt(p) != "":
+		case within(p, dir) && r.mounts.on[p].Path == "" && r.lostAt(dir) == "":
+			paths = append(paths, dir)
+		default:
+			paths = append(paths, p)
 		}
-		paths = append(paths, p)
 	}
 	return paths
 }

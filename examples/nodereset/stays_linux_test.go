@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/teardown/teardown/cleanup"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
 
@@ -53,14 +54,15 @@ func TestWhatStaysOfEtcdAndTheKubeletIsNamed(t *testing.T) {
 		file, text  string
 		named, kept string
 	}{
-		"a log on another disk": {nil, etcdManifest, fmt.Sprintf(olderManifest, ", --wal-dir=/wal", etcdDir), "/fast/wal", "/fast/wal/0.wal"},
-		"a linked log":          {[]string{"link /var/lib/etcd/member/wal /fast/wal"}, "", "", "/fast/wal", "/fast/wal/0.wal"},
-		"a mounted log":         {[]string{"bind /fast/wal /var/lib/etcd/member/wal"}, "", "", "/var/lib/etcd/member/wal", "/fast/wal/0.wal"},
-		"upgrade backups":       {nil, "", "", "/etc/kubernetes/tmp", "/etc/kubernetes/tmp/kubeadm-backup-etcd-1/etcd/member/db"},
-		"another root":          {nil, kubeletFlags, `KUBELET_KUBEADM_ARGS="--v=2 --root-dir=/data/k"`, "/data/k /data/k/pki", "/data/k/pki/kubelet-client.pem"},
-		"a root in extra flags": {nil, "/etc/default/kubelet", "KUBELET_EXTRA_ARGS=--root-dir /data/k\n", "/data/k", "/data/k/pods/1/etc-hosts"},
-		"another cert-dir":      {nil, kubeletFlags, `KUBELET_KUBEADM_ARGS="--cert-dir=/certs --v=2"`, "/certs", "/certs/kubelet.key"},
-		"linked keys":           {[]string{"link " + kubelet + "/pki /certs"}, "", "", "/certs", "/certs/kubelet.key"},
+		"a log on another disk":      {nil, etcdManifest, fmt.Sprintf(olderManifest, ", --wal-dir=/wal", etcdDir), "/fast/wal", "/fast/wal/0.wal"},
+		"a linked log":               {[]string{"link /var/lib/etcd/member/wal /fast/wal"}, "", "", "/fast/wal", "/fast/wal/0.wal"},
+		"a mounted log":              {[]string{"bind /fast/wal /var/lib/etcd/member/wal"}, "", "", "/var/lib/etcd/member/wal", "/fast/wal/0.wal"},
+		"a disk in etcd's directory": {[]string{"bind /fast /var/lib/etcd/data"}, "", "", "/var/lib/etcd/data", "/fast/member/db"},
+		"upgrade backups":            {nil, "", "", "/etc/kubernetes/tmp", "/etc/kubernetes/tmp/kubeadm-backup-etcd-1/etcd/member/db"},
+		"another root":               {nil, kubeletFlags, `KUBELET_KUBEADM_ARGS="--v=2 --root-dir=/data/k"`, "/data/k /data/k/pki", "/data/k/pki/kubelet-client.pem"},
+		"a root in extra flags":      {nil, "/etc/default/kubelet", "KUBELET_EXTRA_ARGS=--root-dir /data/k\n#KUBELET_EXTRA_ARGS=--root-dir=/old\n", "/data/k", "/data/k/pods/1/etc-hosts"},
+		"another cert-dir":           {nil, kubeletFlags, `KUBELET_KUBEADM_ARGS="--cert-dir=/certs --v=2"`, "/certs", "/certs/kubelet.key"},
+		"linked keys":                {[]string{"link " + kubelet + "/pki /certs"}, "", "", "/certs", "/certs/kubelet.key"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			onHost(t, func(t *testing.T) {
@@ -89,19 +91,17 @@ func TestAnotherRootIsNotNamedIfItIsResetToo(t *testing.T) {
 
 func TestKeysOfAnExternalEtcdStay(t *testing.T) {
 	onHost(t, func(t *testing.T) {
-		const key = etcdKeys + "/server.key"
+		const key = etcdKeys + "/server-key.pem"
 		h.Build(t, "file "+key, "file /etc/kubernetes/pki/ca.key", "file "+hostsDatabase)
 		r := runJSON(t, 0, "--profile", "kubeadm", "--keep", etcdDir)
 		wantStaying(t, r, etcdKeys)
-		wantText(t, r.Summary, "note: "+etcdDir+"/member stays")
+		wantText(t, r.Summary, "note: "+etcdDir+" stays")
 		h.WantFiles(t, key, hostsDatabase)
 		h.WantEntries(t, "/etc/kubernetes/pki", "etcd")
 
-		for _, flags := range [][]string{{"--empty", etcdDir}, {"--remove", etcdKeys}} {
-			h.Write(t, key)
-			wantNoUser(t, runJSON(t, 0, append(flags, kubeadm...)...))
-			h.WantGone(t, etcdKeys)
-		}
+		wantStaying(t, runJSON(t, 0, "--profile", "kubeadm", "--empty", etcdDir), etcdKeys)
+		wantNoUser(t, runJSON(t, 0, "--profile", "kubeadm", "--remove", etcdKeys))
+		h.WantGone(t, etcdKeys)
 		h.Write(t, key)
 		writeManifest(t, etcdDir)
 		wantNoUser(t, runJSON(t, 0, kubeadm...))
@@ -125,5 +125,51 @@ func TestKeepThroughABindOfATargetKeeps(t *testing.T) {
 		h.Build(t, "file /disk/k/kept", "file /disk/k/junk", "bind /disk/k /k")
 		runJSON(t, 0, "--empty", "/k", "--keep", "/disk/k/kept")
 		h.WantEntries(t, "/k", "kept")
+	})
+}
+
+func TestWhatGoesIsNotNamed(t *testing.T) {
+	for name, c := range map[string]struct{ layout, args []string }{
+		"bound from a disk":      {layout: []string{"bind /disk/kubelet " + kubelet, "file " + kubelet + "/pki/kubelet.key"}},
+		"in an outer path":       {[]string{"file " + etcdKeys + "/server.key"}, []string{"--remove", "/etc/kubernetes"}},
+		"a worker's own backups": {layout: []string{"file /etc/kubernetes/tmp/kubeadm-kubelet-config1/config.yaml"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onHost(t, func(t *testing.T) {
+				h.Build(t, c.layout...)
+				kubeadmNode(t)
+				wantNoUser(t, runJSON(t, 0, append(c.args, kubeadm...)...))
+			})
+		})
+	}
+}
+
+func TestDatabaseInASubdirectoryGoesAndTheRunCanBeRepeated(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		h.Write(t, etcdDir+"/data/member/db")
+		writeText(t, etcdManifest, fmt.Sprintf(olderManifest, "/data", etcdDir))
+		for range 2 {
+			wantNoUser(t, runJSON(t, 0, kubeadm...))
+			h.WantEntries(t, etcdDir)
+		}
+	})
+}
+
+func TestSymlinkStaysIfItIsKeptOrNeeded(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		h.Build(t, "file /data/f", "dir /junk", "link /to-kept /data", "link /to-emptied /junk", "link /kept/link /data")
+		runJSON(t, 0, "--remove", "/to-kept", "--keep", "/to-kept/f", "--remove", "/to-emptied", "--empty", "/to-emptied",
+			"--remove", "/kept/link", "--keep", "/kept")
+		h.WantFiles(t, "/to-kept/f", "/kept/link/f")
+		h.WantEntries(t, "/to-emptied")
+	})
+}
+
+func TestKeepIsNotDroppedForAFaultOfItsTarget(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		h.Build(t, "dir /data", "link /link /data")
+		if got := concerning(t.Context(), []cleanup.Target{{Path: "/link"}}, []string{"/link"}); len(got) != 1 {
+			t.Errorf("got %q", got)
+		}
 	})
 }

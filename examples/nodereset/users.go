@@ -39,9 +39,9 @@ func (r *reset) findUsers(ctx context.Context) (refused error) {
 		return nil
 	}
 	r.screen.status("looking for processes that use it")
-	targets, opts := r.call(ctx, r.pick((*target).isTree))
+	targets, opts := r.call(ctx, r.trees)
 	users, err := cleanup.Users(ctx, targets, opts...)
-	r.users, r.inUse = users, append(blockedRuns(), describeUsers(users)...)
+	r.inUse = append(blockedRuns(), describeUsers(users)...)
 	for _, each := range multierr.Errors(err) {
 		doubt := *failure(each)
 		if doubt.Path, doubt.Err = "", fmt.Errorf("%w%w", refusal(""), doubt.Err); len(doubt.Holders) > 0 {

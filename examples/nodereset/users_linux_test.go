@@ -1,10 +1,12 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"os"
 	"os/exec"
+	"runtime"
 	"strconv"
 	"strings"
 	"syscall"
@@ -304,7 +306,7 @@ func TestProcessesThatProcHidesAreARefusal(t *testing.T) {
 		kubeadmNode(t)
 		startProcess(t, false, "cd /var/lib/etcd/member")
 		for _, hidepid := range []string{"1", "2"} {
-			h.Must(t, unix.Mount("", "/proc", "", unix.MS_REMOUNT, "gid=1,hidepid="+hidepid))
+			h.Must(t, unix.Mount("", "/proc", "", unix.MS_REMOUNT, hiding(hidepid)))
 			h.OnOwnThread(t, func() {
 				h.Must(t, unix.Prctl(unix.PR_CAPBSET_DROP, unix.CAP_SYS_PTRACE, 0, 0, 0))
 				wantRefusal(t, kubeadm, "hidepid", "CAP_SYS_PTRACE", anyway)
@@ -314,6 +316,37 @@ func TestProcessesThatProcHidesAreARefusal(t *testing.T) {
 		wantUntouched(t)
 		h.Write(t, "/x/f")
 		wantNoUser(t, runJSON(t, 0, "--remove", "/x"))
+	})
+}
+
+// hiding returns the options for /proc. Unless it is given another group, root's sees every process.
+func hiding(hidepid string) string {
+	if h.InUserNamespace() {
+		return "hidepid=" + hidepid
+	}
+	return "gid=1,hidepid=" + hidepid
+}
+
+// asHiddenInit becomes the tool, as PID 1 of a node with an etcd that it cannot see.
+var asHiddenInit = h.Program{Name: "hidden-init", Main: func(args []string) error {
+	runtime.LockOSThread()
+	etcd := exec.Command("sleep", "600")
+	etcd.Dir = etcdDir + "/member"
+	if err := errors.Join(unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""), unix.Mount("proc", "/proc", "proc", 0, hiding("2")),
+		etcd.Start(), unix.Prctl(unix.PR_CAPBSET_DROP, unix.CAP_SYS_PTRACE, 0, 0, 0)); err != nil {
+		return err
+	}
+	return unix.Exec(args[0], args, nil)
+}}
+
+func TestProcMayHideProcessesAlthoughItShowsTheFirst(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		kubeadmNode(t)
+		cmd := asHiddenInit.Command(t, tool(t, "--profile", "kubeadm", "--yes").Args...)
+		cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNS | syscall.CLONE_NEWPID}
+		output, _ := cmd.CombinedOutput()
+		wantText(t, string(output), "hidepid")
+		wantNothingDeleted(t)
 	})
 }
 

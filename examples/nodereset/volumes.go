@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"os"
 	"path"
 	"regexp"
 	"slices"
@@ -19,88 +20,81 @@ var (
 	podVolume = regexp.MustCompile(`^(.*?/pods/[^/]+)/volume(?:s|-subpaths|Devices)/|^(.+?)/volumes/kubernetes\.io~|^(.*?/plugins/kubernetes\.io)/`)
 	// ephemeral matches the mounts whose data belongs to their pod, and those of a part of a volume.
 	ephemeral = regexp.MustCompile(`/volumes/kubernetes\.io~(?:empty-dir|secret|configmap|projected|downward-api|git-repo)/|/volume-subpaths/`)
-	// claim matches the directory that a provisioner has made for a volume.
-	claim = regexp.MustCompile(`^.*/pvc-[0-9a-f]{8}-[^/]*`)
-	// storageDirs are those of the local-path provisioner. A drained node has no mount that would show them.
+	// claim matches the name of a directory that a provisioner has made for a volume.
+	claim = regexp.MustCompile(`(?:^|-)pvc-[0-9a-f]`)
+	// storageDirs are those of the local-path provisioner, and hold nothing but volumes.
 	storageDirs = []string{"/var/lib/rancher/k3s/storage", "/opt/local-path-provisioner"}
 )
 
-// checkVolumes refuses the pods' volumes that the reset would miss, and those whose data it would delete.
-func (r *reset) checkVolumes(ctx context.Context) error {
-	table, err := mount.System().List(ctx, mount.Query{Root: "/"})
-	if err != nil {
-		return err
-	}
-	stored, err := look(ctx, r, storageDirs[0], func() (dirs []string) {
-		for _, dir := range storageDirs {
-			dirs = append(dirs, contents(last(follow(dir)))...)
-		}
-		return dirs
-	})
-	for _, h := range r.users { // A hostPath volume is mounted in its container alone.
-		if dir := claim.FindString(h.Path); dir != "" && !podVolume.MatchString(dir+"/") {
-			stored = append(stored, dir)
+// checkVolumes refuses the pods' volumes whose data the reset would delete, and those that it would miss.
+func (r *reset) checkVolumes(ctx context.Context) (refused error) {
+	var volumes []string
+	for _, m := range r.mounts.all {
+		if r.mounts.going[m.Path] && podVolume.MatchString(m.Path) && !ephemeral.MatchString(m.Path) {
+			image := read(fmt.Sprintf("/sys/dev/block/%d:%d/loop/backing_file", m.Major, m.Minor))
+			volumes = append(volumes, cmp.Or(strings.TrimSuffix(image, "\n"), m.Path))
 		}
 	}
-	for _, dir := range slices.Compact(slices.Sorted(slices.Values(append(stored, r.sourcesOfVolumes(table)...)))) {
-		if r.deletes(dir) && !r.isGivenUp(dir) {
-			err = multierr.Append(err, refuse(dir, "it holds a pod's persistent volume", "pass --keep with this path to leave it, or --remove to delete its data"))
+	// The host has no mount of a hostPath volume, nor of any on a drained node.
+	for _, t := range r.trees {
+		if on := r.mounts.holding(t.real); !r.isUnmounted(t.real) && (!on.IsNetwork() || on.Path == "/") {
+			found, err := look(ctx, r, t.Path, func() []string { return r.mounts.findClaims(t.real, 4) })
+			volumes, refused = append(volumes, found...), multierr.Append(refused, err)
+		}
+	}
+	named := map[string]bool{"": true}
+	for _, volume := range volumes {
+		if dir := r.lostAt(volume); !named[dir] && !r.isGivenUp(dir) {
+			named[dir] = true
+			refused = multierr.Append(refused, refuse(dir, "it holds a pod's persistent volume", "pass --keep with this path to leave it, or --remove to delete its data"))
 		}
 	}
 	if len(r.profiles) > 0 {
-		err = multierr.Append(err, r.refuseMissedVolumes(ctx, table))
+		refused = multierr.Append(refused, r.refuseMissedVolumes(ctx))
 	}
-	return err
+	return refused
+}
+
+// findClaims searches some levels below dir. It enters no mount, nor the directories in which the kubelet
+// names mount points after their volumes.
+func (m mounts) findClaims(dir string, levels int) (found []string) {
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		switch p := path.Join(dir, entry.Name()); {
+		case !entry.IsDir() || m.on[p].Path != "" || entry.Name() == "pods" || entry.Name() == "kubernetes.io":
+		case claim.MatchString(entry.Name()) && len(contents(p)) > 0:
+			found = append(found, p)
+		case levels > 1:
+			found = append(found, m.findClaims(p, levels-1)...)
+		}
+	}
+	return found
 }
 
 // isGivenUp reports whether the operator has named a volume to be deleted, or the directory that holds the
 // volumes. A path that is reset for its own sake does not count as that.
 func (r *reset) isGivenUp(volume string) bool {
-	return slices.ContainsFunc(r.pick((*target).isTree), func(t *target) bool {
-		isInner := slices.ContainsFunc(r.targets, func(outer *target) bool { return outer.isTree() && within(path.Dir(t.real), outer.real) })
+	return slices.ContainsFunc(r.trees, func(t *target) bool {
+		isInner := slices.ContainsFunc(r.trees, func(outer *target) bool { return within(path.Dir(t.real), outer.real) })
 		return slices.Contains(r.named, t.Path) && (t.real == volume || t.real == path.Dir(volume) && (isInner || slices.Contains(storageDirs, t.Path)))
 	})
 }
 
-// sourcesOfVolumes returns the paths at which the data of the plan's persistent volumes can be found.
-func (r *reset) sourcesOfVolumes(table []mount.Mount) (sources []string) {
-	others := map[[2]uint32][]mount.Mount{}
-	for _, m := range table {
-		if device := [2]uint32{m.Major, m.Minor}; !r.mountPoints[m.Path] && !podVolume.MatchString(m.Path) {
-			others[device] = append(others[device], m)
-		}
-	}
-	for _, m := range table {
-		if !r.mountPoints[m.Path] || !podVolume.MatchString(m.Path) || ephemeral.MatchString(m.Path) {
-			continue
-		}
-		for _, disk := range others[[2]uint32{m.Major, m.Minor}] {
-			if source := path.Join(disk.Path, strings.TrimPrefix(m.FSRoot, disk.FSRoot)); within(m.FSRoot, disk.FSRoot) && !strings.HasSuffix(m.FSRoot, "//deleted") {
-				sources = append(sources, source)
-			}
-		}
-		if image := read(fmt.Sprintf("/sys/dev/block/%d:%d/loop/backing_file", m.Major, m.Minor)); image != "" {
-			sources = append(sources, strings.TrimSuffix(image, "\n"))
-		}
-	}
-	return sources
-}
-
 // refuseMissedVolumes keeps a profile from calling a node clean whose pods have their directories elsewhere.
-func (r *reset) refuseMissedVolumes(ctx context.Context, table []mount.Mount) (refused error) {
+func (r *reset) refuseMissedVolumes(ctx context.Context) (refused error) {
 	settled := slices.Clone(r.kept)
-	for _, t := range r.pick((*target).isTree) {
+	for _, t := range r.trees {
 		settled = append(settled, t.real)
 	}
 	// A directory that is bound from a disk shows each volume under both paths.
 	owners, isSettled := map[mount.Mount][]string{}, map[mount.Mount]bool{}
-	for _, m := range table {
+	for _, m := range r.mounts.all {
 		if match := podVolume.FindStringSubmatch(m.Path); match != nil {
 			owner := cmp.Or(match[1:]...)
 			volume := mount.Mount{Path: m.Path[len(path.Dir(owner)):], Major: m.Major, Minor: m.Minor, FSRoot: m.FSRoot}
 			owners[volume], isSettled[volume] = append(owners[volume], owner), isSettled[volume] || withinAny(m.Path, settled)
 			if path.Base(path.Dir(owner)) == "pods" {
-				r.watch(kubeletKeys, path.Dir(path.Dir(owner))+"/pki")
+				r.watch("keys, which may be the kubelet's", path.Dir(path.Dir(owner))+"/pki")
 			}
 		}
 	}

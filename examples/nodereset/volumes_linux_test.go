@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/teardown/teardown/internal/testing/fusetest"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
 
@@ -24,8 +25,11 @@ func TestPersistentVolumeInAPathToDeleteIsARefusal(t *testing.T) {
 		"CSI": {kubelet + "/plugins/driver/data/1", func(t *testing.T, dir string) {
 			h.Build(t, "bind "+dir+" "+kubelet+"/pods/p/volumes/kubernetes.io~csi/pv/mount")
 		}},
-		"drained":  {k3s + "/storage/" + claimName, func(*testing.T, string) {}},
-		"hostPath": {k3s + "/other/" + claimName, func(t *testing.T, dir string) { startProcess(t, true, slave+"mount --bind "+dir+" /mnt") }},
+		"drained": {k3s + "/storage/" + claimName, func(*testing.T, string) {}},
+		"hostPath": {k3s + "/other/" + claimName, func(t *testing.T, dir string) {
+			h.Build(t, "file "+kubelet+"/pods/p/etc-hosts")
+			startProcess(t, true, slave+"mount --bind "+dir+" /mnt; mount --bind "+kubelet+"/pods/p/etc-hosts /etc/hosts")
+		}},
 	} {
 		for _, flag := range []string{"--keep", "--remove"} {
 			t.Run(name+flag, func(t *testing.T) {
@@ -132,4 +136,30 @@ func TestEveryAdviceIsSafeToFollow(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestPersistentVolumeIsFoundUnderAnyPath(t *testing.T) {
+	for name, c := range map[string]struct{ layout, args []string }{
+		"in an emptied path":   {[]string{"dir /data", "link /data/k3s " + k3s, "dir " + k3s}, []string{"--remove", "/var/lib/rancher", "--empty", k3s}},
+		"in a bind's source":   {[]string{"bind /data/k3s " + k3s}, []string{"--remove", k3s, "--remove", "/data/k3s"}},
+		"in another directory": {nil, []string{"--remove", "/data/k3s", anyway}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onHost(t, func(t *testing.T) {
+				const rows = "/data/k3s/storage/" + claimName + "/rows"
+				h.Build(t, append(c.layout, "file "+rows)...)
+				wantRefusal(t, c.args, claimName+": it holds a pod's persistent volume")
+				h.WantFiles(t, rows)
+			})
+		})
+	}
+}
+
+func TestSearchForVolumesEntersNoHungMountAsRoot(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		kubeadmNode(t)
+		fusetest.Mount(t, "/data", "/opt/local-path-provisioner").Stall()
+		fusetest.Mount(t, "/data", kubelet+"/hung").Stall()
+		runJSON(t, 0, "--profile", "kubeadm", "--dry-run", "--timeout", "1m")
+	})
 }

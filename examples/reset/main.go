@@ -18,7 +18,7 @@ import (
 	"github.com/teardown/teardown/sysctl"
 )
 
-// Each directory stays, and so does a disk or a symlink that the operator has put there.
+// Each directory stays, with its disk or symlink. Add etcd's only if you know it to be this node's own.
 var (
 	targets = []cleanup.Target{{Path: "/var/lib/kubelet"}, {Path: "/etc/kubernetes/manifests"}, {Path: "/etc/kubernetes/pki"}}
 	options = []cleanup.Option{cleanup.FollowRoot(), cleanup.EmptyMountedRoot()}
@@ -50,7 +50,7 @@ func reset(ctx context.Context, yes bool) error {
 	if err := cleanup.TeardownAll(ctx, targets, append(options, cleanup.Guard(refuseUsers), count)...); err != nil {
 		return err
 	}
-	fmt.Printf("The node is reset. Deleted %d entries.\n", deleted)
+	fmt.Printf("The directories are reset. Deleted %d entries.\n", deleted)
 	return nil
 }
 

@@ -43,7 +43,7 @@ func TestResetRefusesPlansAndTearsDown(t *testing.T) {
 		want(0, nil, `unmount "/disk/pods/p/volume"`, `delete "/disk/pods"`, `delete "/etc/kubernetes/pki/ca.key"`)
 		h.WantFiles(t, volume+"/rows", "/etc/kubernetes/pki/ca.key")
 
-		want(0, yes, "The node is reset. Deleted 4 entries.")
+		want(0, yes, "The directories are reset. Deleted 4 entries.")
 		h.WantEntries(t, "/var/lib/kubelet")
 		h.WantMounts(t, "/disk", "/disk")
 		h.WantFiles(t, "/data/rows")

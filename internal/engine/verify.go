@@ -172,7 +172,9 @@ func (c *call) obstacleError(obstacle mounttree.Obstacle, entry string, left *re
 		return fault.Wrap(fault.Offer(err, offer, remedy), fault.ErrMountsRemain)
 	case c.MountPointOnly && obstacle.Entry == obstacle.Path:
 		// The mount is on an entry of the directory, where such a call never unmounts.
-		return left.stillMountedError()
+		text := left.withOutcome("it is mounted, and only the mounts on the given path itself are unmounted")
+		err := fault.New(fault.ErrMountsRemain, text, "check that path")
+		return fault.Offer(err, "use Teardown to unmount and delete everything below it", "Teardown")
 	case c.MountPointOnly:
 		offer = "" // Such a call takes neither Keep nor KeepDir.
 	case c.byPath[entry] != nil:

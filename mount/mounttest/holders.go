@@ -10,7 +10,8 @@ import (
 
 // Hold makes the mount on path busy until [Mounter.Release] is called, and returns m. It is like
 // [Mounter.Busy] with a negative count, but the error of the failed call has holder in its Holders.
-// Call Hold again to add another holder.
+// Call Hold again to add another holder. Hold has no effect while the fake has no mount on path itself:
+// for a plain file that cleanup.Users is to report, use [Mounter.HoldElsewhere].
 func (m *Mounter) Hold(path string, holder mount.Holder) *Mounter {
 	return m.setUp(func(ns *namespace) {
 		if ns.holders == nil {

@@ -55,9 +55,9 @@ func sleepers(n int, enter func(i int) error) (stop func()) {
 	}
 }
 
-// running starts containers, each in a namespace of its own with /proc, /sys, /dev and a volume.
-func running(n int) (stop func()) {
-	return sleepers(n, func(i int) error {
+// running starts 200 containers, each in a namespace of its own with /proc, /sys, /dev and a volume.
+func running() (stop func()) {
+	return sleepers(200, func(i int) error {
 		dir := fmt.Sprint("/containers/", i)
 		return host.EnterContainer(dir+"/rootfs", "/proc:/proc", "/sys:/sys", mkdir(dir+"/volume")+":/data")
 	})
@@ -128,7 +128,7 @@ func unpublishBesideAgent(n int) {
 
 // lookAtPods times the calls that a reset tool makes before it tears down.
 func lookAtPods() {
-	defer running(200)()
+	defer running()()
 	prepare(pods(250))
 	defer sleepIn(func() error { return host.EnterContainer("/user", root+":/data") })() // a bind of the whole root is no obstacle
 	targets := []cleanup.Target{{Path: root}}
@@ -162,18 +162,18 @@ func expect(err error, isRight bool) error {
 func neighbourRows() []row {
 	return []row{
 		{"node: 100 bundles at once, beside 400 overlays and 200 containers", func() {
-			defer running(200)()
+			defer running()()
 			defer containers(400, 10)()
 			compareEach(atOnce(100, teardowns[0], teardownWith("ignoring", ignoring)), atOnce(100, teardowns[1:]...), each(100, bundle), isEmpty)
 		}},
 		{"node: a bundle of which an agent has a copy, beside 200 containers", func() {
-			defer running(200)()
+			defer running()()
 			build, stop := copiedByAgent(bundle)
 			defer stop()
 			compare(teardowns, build, isGone)
 		}},
 		{"node: a bundle beside 200 containers", func() {
-			defer running(200)()
+			defer running()()
 			compare(teardowns, bundle, isGone)
 		}},
 		{"node: a bundle beside 20 services that each have a copy of 2,000 mounts", func() {
