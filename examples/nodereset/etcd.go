@@ -45,7 +45,7 @@ func (r *reset) findEtcd(ctx context.Context) error {
 	if e.data == "" && e.hasOtherKeys { // An etcd that is not the node's own needs them to start again.
 		r.spared = append(r.spared, etcdKeys)
 	}
-	r.watch(etcdData, append(e.parts, etcdDir, etcdDir+"/member")...)
+	r.watch(etcdData, append([]string{etcdDir, etcdDir + "/member"}, e.parts...)...)
 	r.watch("etcd's keys", etcdKeys)
 	return err
 }

@@ -115,7 +115,7 @@ func (r *reset) endsUpEmpty(ctx context.Context, dir *target, earlier []*target)
 		}
 	}
 	all, opts := r.call(ctx, append(slices.DeleteFunc(slices.Clone(earlier), func(t *target) bool { return t.isLink }), dir))
-	if r.step == "plan" && len(r.foreseen) > 0 { // as in lookPastObstacles
+	if r.step == "plan" { // The mounts that are stored in the earlier targets are those targets' matter.
 		opts = append(opts, cleanup.IgnoreDependentMounts())
 	}
 	plans, err := cleanup.PreviewAll(ctx, all, opts...)
