@@ -6,6 +6,8 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/teardown/teardown/internal/testing/fusetest"
 	h "github.com/teardown/teardown/internal/testing/hosttest"
 )
@@ -161,5 +163,20 @@ func TestSearchForVolumesEntersNoHungMountAsRoot(t *testing.T) {
 		fusetest.Mount(t, "/data", "/opt/local-path-provisioner").Stall()
 		fusetest.Mount(t, "/data", kubelet+"/hung").Stall()
 		runJSON(t, 0, "--profile", "kubeadm", "--dry-run", "--timeout", "1m")
+	})
+}
+
+func TestImageOfAPersistentVolumeIsARefusalAsRoot(t *testing.T) {
+	onHost(t, func(t *testing.T) {
+		const image = k3s + "/db.img"
+		h.Build(t, "dir "+k3s, "dir "+localVolume)
+		h.RunProgram(t, "mkfs.ext4", "-q", image, "8M")
+		device, closeDevice := h.Loop(t, image)
+		h.Must(t, unix.Mount(device, localVolume, "ext4", 0, ""))
+		closeDevice()
+		args := []string{"--remove", k3s, "--empty", kubelet}
+		wantRefusal(t, args, image+": it holds a pod's persistent volume")
+		runJSON(t, 0, append(args, "--keep", image)...)
+		h.WantEntries(t, k3s, "db.img")
 	})
 }
