@@ -88,7 +88,7 @@ func TestDamagedManifestGetsItsCause(t *testing.T) {
 		fmt.Sprintf(kubeadmManifest, "/a/../b"):                                    `".."`,
 		"spec: {containers: [{command: [etcd, --data-dir=$(DATA)]}]}":                                     "no hostPath",
 		"spec: {volumes: [{name: etcd-data, emptyDir: {}}, {name: etcd-data-old, hostPath: {path: /b}}]}": "no hostPath",
-		good[:strings.Index(good, "  volumes:")]:                                                          "no hostPath",
+		strings.Split(good, "  volumes:")[0]:                                                              "no hostPath",
 	} {
 		if _, err := parseEtcdManifest(manifest); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "struct") {
 			t.Errorf("got %v, want %q, from:\n%s", err, want, manifest)
