@@ -193,8 +193,9 @@ func (r *reset) tearDownFirst(ctx context.Context) error {
 		}
 		err = multierr.Append(err, failed)
 	}
-	if idle, opts := r.call(ctx, r.idleNetworkNamespaces()); len(idle) > 0 {
-		err = multierr.Append(err, cleanup.TeardownAll(ctx, idle, opts...))
+	if idle := r.idleNetworkNamespaces(); len(idle) > 0 {
+		files, opts := r.call(ctx, idle)
+		err = multierr.Append(err, cleanup.TeardownAll(ctx, files, opts...))
 	}
 	return err
 }

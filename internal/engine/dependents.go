@@ -129,12 +129,8 @@ func (c *call) markDependents(marks *rootpath.Marks, dependents []survey.Depende
 func listingRequest(job *unmount.Job) survey.Request {
 	request := survey.Request{Dependents: true, Listing: job.Listing}
 	for _, t := range job.Targets {
-		dir := t.ListedPath
-		if !t.Config.KeepRoot {
-			dir, _ = mounttree.Split(dir)
-		}
 		// Some mounters list no device numbers, and so do not tell which directory a bind shows.
-		if n := job.Tree.Table.MountAt(dir); n != nil && !n.ToUnmount() && n.Major|n.Minor != 0 {
+		if n := job.Tree.Table.ContainingMount(t.ListedPath, t.Config.KeepRoot); n != nil && !n.ToUnmount() && n.Major|n.Minor != 0 {
 			request.Roots = append(request.Roots, survey.Root{Path: t.ListedPath, MountID: n.ID})
 		} else if n == nil && job.Mounter.IsMounttestFake() { // It was given only some lines of a table.
 			request.Roots = append(request.Roots, survey.Root{Path: t.ListedPath})

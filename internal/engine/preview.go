@@ -91,11 +91,7 @@ func (c *call) predictUnmount(job *unmount.Job, refuses func() bool) {
 	}
 	// A real unmount would leave the path of a root inside one of these mounts leading elsewhere.
 	for _, t := range job.Targets {
-		dir := t.ListedPath
-		if !t.Config.KeepRoot {
-			dir, _ = mounttree.Split(dir)
-		}
-		if n := job.Tree.Table.MountAt(dir); n != nil && n.WillBeUnmounted() && !t.Root.Missing {
+		if n := job.Tree.Table.ContainingMount(t.ListedPath, t.Config.KeepRoot); n != nil && n.WillBeUnmounted() && !t.Root.Missing {
 			t.Replaced = true
 		}
 	}

@@ -180,6 +180,15 @@ func (t *Table) MountAt(path string) *Node {
 	return current
 }
 
+// ContainingMount returns the mount whose filesystem holds the root directory at path: the mount that path
+// leads to if that stays, as with Root.KeepRoot, and otherwise the one that its parent directory is on.
+func (t *Table) ContainingMount(path string, keepRoot bool) *Node {
+	if !keepRoot {
+		path, _ = Split(path)
+	}
+	return t.MountAt(path)
+}
+
 // IsMountPoint reports whether a lookup of path ends at the root directory of a mount.
 func (t *Table) IsMountPoint(path string) bool {
 	top := t.MountAt(path)

@@ -159,11 +159,7 @@ func (tree *Tree) findTopLevel() (groups [][]*Node) {
 
 // addRoot sets root.ContainingMount, and adds the root to the tree's indexes.
 func (tree *Tree) addRoot(root *Root) {
-	dir := root.Path
-	if !root.KeepRoot {
-		dir, _ = Split(dir)
-	}
-	root.ContainingMount = tree.Table.MountAt(dir)
+	root.ContainingMount = tree.Table.ContainingMount(root.Path, root.KeepRoot)
 	tree.roots[root.Path] = root
 	if _, known := tree.dentryOf(root.Path); known {
 		tree.rootDirs.Add(&root.ContainingMount.Mount, root.Path)

@@ -33,11 +33,7 @@ func newReach(scope Scope, own *view, mounts []mount) *reach {
 		volumes: mounttree.DirIndex{}, outside: mounttree.DirIndex{}, originals: map[[2]mounttree.Dentry]bool{},
 	}
 	for _, root := range scope.Roots {
-		dir := root.Path
-		if !root.KeepRoot {
-			dir, _ = mounttree.Split(dir)
-		}
-		r.roots.Add(&own.MountAt(dir).Mount, root.Path)
+		r.roots.Add(&own.ContainingMount(root.Path, root.KeepRoot).Mount, root.Path)
 		r.isRoot[root.Path] = true
 	}
 	for _, m := range mounts {
